@@ -1,0 +1,1 @@
+"""What kernels need around them: compiling, caching, devices, streams and overlap checks."""

@@ -1,0 +1,103 @@
+"""From a frozen spec to a callable kernel: out of memory, else off the disk, else through the compiler."""
+
+import dataclasses
+import enum
+import hashlib
+import inspect
+import re
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from keen_attn.errors import UnsupportedError
+from keen_attn.runtime import cache, dsl
+from keen_attn.runtime.dsl import missing_toolchain
+
+__all__ = ["Spec", "load", "missing_toolchain", "object_code", "precompile"]
+
+KERNELS = Path(__file__).parent.parent / "kernels"
+
+
+class Spec(Protocol):
+    """A frozen dataclass of plain values, tuples and such dataclasses, which fully describes a kernel."""
+
+    def build(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """Import the DSL, and return a `@cute.jit` function with the fake arguments to trace it with."""
+
+
+_loaded: dict[tuple[Spec, str], Callable[..., Any]] = {}
+_lock = threading.RLock()
+
+
+def load(spec: Spec, target: str) -> Callable[..., Any]:
+    """The tvm-ffi function of `spec` on `target`, such as "sm_90a". A repeated call is one dict look-up."""
+    if (function := _loaded.get((spec, target))) is not None:
+        return function
+    with _lock:
+        if (spec, target) not in _loaded:
+            _loaded[spec, target] = dsl.load_object(object_code(spec, target), _symbol(spec, target))
+        return _loaded[spec, target]
+
+
+def precompile(spec: Spec, target: str) -> None:
+    """Put `spec` in the disk cache. This needs no GPU."""
+    object_code(spec, target)
+
+
+def object_code(spec: Spec, target: str) -> bytes:
+    """The object file of `spec`: its host code, with the GPU code embedded."""
+    if problem := missing_toolchain():
+        raise UnsupportedError(problem)
+    if not re.fullmatch(r"sm_\d+[af]?", target):
+        raise ValueError(f"target is {target!r}, but must be a GPU architecture such as 'sm_90a'")
+    symbol = _symbol(spec, target)
+
+    def make() -> bytes:
+        # As a warning it shows on stderr with no handler installed, and explains a pause of seconds.
+        cache.logger.warning("keen-attn: compiling %s for %s", spec, target)
+        return dsl.compile_object(spec.build, target, symbol)
+
+    # A folder per toolchain and source, so that stale entries can be deleted together.
+    name = f"{_digest(dsl.identity(), _source_at_import)}/{symbol}.o"
+    # After an edit or an upgrade under a running process, nobody knows which source was traced.
+    return cache.fetch(name, make, keep=lambda: _source_digest() == _source_at_import)
+
+
+def _symbol(spec: Spec, target: str) -> str:
+    """Name the function and its cache entry."""
+    fields = _describe(spec)
+    # A spec from outside the library has its kernel in its own file, if anywhere we can tell.
+    file = getattr(inspect.getmodule(type(spec)), "__file__", None)
+    foreign = file and Path(file).is_file() and not Path(file).is_relative_to(KERNELS.parent)
+    return (
+        f"{type(spec).__name__}_{target}_{_digest(fields, Path(str(file)).read_bytes() if foreign else b'')}"
+    )
+
+
+def _describe(value: Any) -> object:
+    """Reduce a spec to plain values. Its own repr may leave fields out, or hold an address."""
+    if value is None or isinstance(value, (int, float, str, enum.Enum)):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(_describe, value))
+    kind = type(value)
+    if dataclasses.is_dataclass(kind) and value.__dataclass_params__.frozen:
+        fields = {field.name: _describe(getattr(value, field.name)) for field in dataclasses.fields(kind)}
+        return kind.__module__, kind.__qualname__, fields
+    raise TypeError(
+        f"a kernel spec is a frozen dataclass of numbers, strings, tuples and such dataclasses, got {value!r}"
+    )
+
+
+def _source_digest() -> str:
+    # Editors leave dangling links with names such as .#file.py.
+    files = sorted(path for path in KERNELS.rglob("*.py") if path.is_file())
+    return _digest(*((path.relative_to(KERNELS).as_posix(), path.read_bytes()) for path in files))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+_source_at_import = _source_digest()

@@ -1,0 +1,101 @@
+"""The seam to CuTe DSL: is it here, which build is it, and turning a spec into an object file and back.
+
+This is the only module that may use the DSL's private names. It imports the DSL inside functions only.
+"""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+# Distribution: the module it provides, and the versions that are tested.
+REQUIRED = {
+    "nvidia-cutlass-dsl": ("cutlass", ">=4.8.1,<4.9"),
+    "apache-tvm-ffi": ("tvm_ffi", ">=0.1.11,<0.2"),
+}
+
+# These change the generated code, so a debugging build must not be mistaken for an ordinary one.
+_CODE_SETTINGS = ("COMPILER_OPT", "DEBUG", "ENABLE_ASSERTIONS", "LINEINFO")
+
+# The DSL keeps its options and the trace in progress on one global object.
+_lock = threading.RLock()
+
+
+@functools.cache
+def missing_toolchain() -> str | None:
+    """Say why kernels cannot be built here and what to install, or return None if they can."""
+    if sys.platform != "linux":
+        return f"CuTe DSL needs Linux, and this is {sys.platform}"
+    problems, wanted = [], []
+    for name, (module, tested) in REQUIRED.items():
+        try:
+            version = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            version = None
+        if version is None or importlib.util.find_spec(module) is None:
+            problems.append(f"{name} is not installed")
+        elif not SpecifierSet(tested).contains(version, prereleases=True):
+            problems.append(f"{name} {version} is outside the tested range")
+        else:
+            continue
+        wanted.append(f"'{name}{tested}'")
+    return f"{' and '.join(problems)}: run pip install {' '.join(wanted)}" if problems else None
+
+
+@functools.cache
+def identity() -> tuple[str, ...]:
+    """Everything about the toolchain that an object depends on. Python and torch leave no trace in one."""
+    import cutlass
+
+    return (
+        *(f"{name} {importlib.metadata.version(name)}" for name in REQUIRED),
+        # With both flavours installed, the DSL picks one by the driver as it is imported.
+        f"CUDA {cutlass.CUDA_VERSION.major}.{cutlass.CUDA_VERSION.minor}",
+        platform.machine(),
+        *(f"{name}={os.environ.get(f'CUTE_DSL_{name}', '')}" for name in _CODE_SETTINGS),
+    )
+
+
+def compile_object(build: Callable[[], tuple[Any, tuple[Any, ...]]], target: str, symbol: str) -> bytes:
+    """Compile what `build` returns for `target`, into an object file that exports `symbol`."""
+    import cutlass
+    import cutlass.cute as cute
+
+    try:
+        cutlass.Arch.from_string(target)
+    except (KeyError, ValueError):
+        raise ValueError(f"target is {target!r}, but must be a GPU architecture such as 'sm_90a'") from None
+
+    settings = cutlass.cutlass_dsl.CuTeDSL._get_dsl().envar
+    with _lock, tempfile.TemporaryDirectory(prefix="keen-attn-") as folder:
+        # --gpu-arch covers the trace alone. Instructions that `build` makes before it are checked against
+        # this setting, which the DSL took from CUTE_DSL_ARCH or from the first GPU.
+        previous, settings._arch = settings._arch, target
+        try:
+            function, arguments = build()
+            compiled = cute.compile(function, *arguments, options=f"--enable-tvm-ffi --gpu-arch {target}")
+        finally:
+            settings._arch = previous
+        path = Path(folder, "kernel.o")
+        compiled.export_to_c(object_file_path=str(path), function_name=symbol)
+        return path.read_bytes()
+
+
+def load_object(code: bytes, symbol: str) -> Callable[..., Any]:
+    """Link an object file into this process. The function that is returned keeps it alive."""
+    import cutlass.cute as cute
+
+    # The DSL loads only from a path. A private copy holds exactly the bytes whose checksum was verified.
+    with _lock, tempfile.NamedTemporaryFile(prefix="keen-attn-", suffix=".o") as file:
+        file.write(code)
+        file.flush()
+        return cute.runtime.load_module(file.name, enable_tvm_ffi=True)[symbol]
