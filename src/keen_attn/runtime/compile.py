@@ -66,13 +66,10 @@ def object_code(spec: Spec, target: str) -> bytes:
 
 def _symbol(spec: Spec, target: str) -> str:
     """Name the function and its cache entry."""
-    fields = _describe(spec)
-    # A spec from outside the library has its kernel in its own file, if anywhere we can tell.
-    file = getattr(inspect.getmodule(type(spec)), "__file__", None)
-    foreign = file and Path(file).is_file() and not Path(file).is_relative_to(KERNELS.parent)
-    return (
-        f"{type(spec).__name__}_{target}_{_digest(fields, Path(str(file)).read_bytes() if foreign else b'')}"
-    )
+    # The kernel of a spec from outside the library is not under KERNELS, so take the spec's own file.
+    file = Path(getattr(inspect.getmodule(type(spec)), "__file__", None) or "")
+    source = file.read_bytes() if file.is_file() and not file.is_relative_to(KERNELS.parent) else b""
+    return f"{type(spec).__name__}_{target}_{_digest(_describe(spec), source)}"
 
 
 def _describe(value: Any) -> object:
@@ -93,7 +90,9 @@ def _describe(value: Any) -> object:
 def _source_digest() -> str:
     # Editors leave dangling links with names such as .#file.py.
     files = sorted(path for path in KERNELS.rglob("*.py") if path.is_file())
-    return _digest(*((path.relative_to(KERNELS).as_posix(), path.read_bytes()) for path in files))
+    sources = [(path.relative_to(KERNELS).as_posix(), path.read_bytes()) for path in files]
+    # The compiler's options are in dsl.py.
+    return _digest(sources, Path(dsl.__file__).read_bytes())
 
 
 def _digest(*parts: object) -> str:

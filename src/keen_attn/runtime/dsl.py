@@ -26,6 +26,9 @@ REQUIRED = {
 # These change the generated code, so a debugging build must not be mistaken for an ordinary one.
 _CODE_SETTINGS = ("COMPILER_OPT", "DEBUG", "ENABLE_ASSERTIONS", "LINEINFO")
 
+# LLVM's name for the plainest CPU of each kind, and a feature it has: an empty list would mean this CPU's.
+_BASELINE_CPUS = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
+
 # The DSL keeps its options and the trace in progress on one global object.
 _lock = threading.RLock()
 
@@ -85,9 +88,26 @@ def compile_object(build: Callable[[], tuple[Any, tuple[Any, ...]]], target: str
             compiled = cute.compile(function, *arguments, options=f"--enable-tvm-ffi --gpu-arch {target}")
         finally:
             settings._arch = previous
+        _use_baseline_cpu(compiled.ir_module)
         path = Path(folder, "kernel.o")
         compiled.export_to_c(object_file_path=str(path), function_name=symbol)
         return path.read_bytes()
+
+
+def _use_baseline_cpu(module: Any) -> None:
+    """Keep the launcher off this CPU's extensions, since machines with other CPUs may share the cache."""
+    from cutlass._mlir import ir
+
+    if platform.machine() not in _BASELINE_CPUS:
+        return
+    cpu, feature = _BASELINE_CPUS[platform.machine()]
+    with module.context:
+        for view in module.body.operations:
+            if view.operation.name == "llvm.func":
+                view.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+                view.attributes["target_features"] = ir.Attribute.parse(
+                    f'#llvm.target_features<["{feature}"]>'
+                )
 
 
 def load_object(code: bytes, symbol: str) -> Callable[..., Any]:
