@@ -1,0 +1,49 @@
+"""Attention kernels for PyTorch, written in CuTe DSL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from keen_attn.errors import FallbackWarning, UnsupportedError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "Intervals",
+    "Targets",
+    "UnsupportedError",
+    "hstu_attention",
+    "hstu_attention_backward",
+    "hstu_attention_forward",
+    "hstu_attention_paged",
+]
+
+# These names need torch, which takes seconds to import, so they load on first use.
+_HOMES = {
+    "Intervals": "masks",
+    "Targets": "masks",
+    "hstu_attention": "ops.hstu",
+    "hstu_attention_backward": "ops.hstu",
+    "hstu_attention_forward": "ops.hstu",
+    "hstu_attention_paged": "ops.hstu",
+}
+
+if TYPE_CHECKING:
+    from keen_attn.masks import Intervals, Targets
+    from keen_attn.ops.hstu import (
+        hstu_attention,
+        hstu_attention_backward,
+        hstu_attention_forward,
+        hstu_attention_paged,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

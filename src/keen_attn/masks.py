@@ -7,6 +7,33 @@ from torch import Tensor
 UNBOUNDED = -1
 
 
+class Intervals(NamedTuple):
+    """Query `row` sees key `j` when `bounds[row, n, 0] <= j < bounds[row, n, 1]` for some `n`.
+
+    `bounds` is int32 or int64 `[Tq, n, 2]`, and `j` counts from the start of the row's sequence. Intervals
+    may be empty, unsorted or overlapping, and are clipped to the sequence.
+    """
+
+    bounds: Tensor
+
+
+class Targets(NamedTuple):
+    """The recommender mask, over sequences laid out as `[contexts | history | targets]`.
+
+    Contexts see all non-targets. History is causal. A target sees the non-targets and, causally, its own
+    group of `group_size` targets. Each count is an int or a `[B]` tensor.
+
+    `max_attn_len > 0` limits how far back history and targets look, except for the targets and the last
+    `min_full_attn_len` history tokens when that is above 0. Both need `group_size=1`.
+    """
+
+    num_targets: Tensor | int | None = None
+    num_contexts: Tensor | int = 0
+    group_size: int = 1
+    max_attn_len: int = 0
+    min_full_attn_len: int = 0
+
+
 class FlatMask(NamedTuple):
     """Every mask argument of one call, validated. Each integer fits in an int32."""
 

@@ -1,0 +1,113 @@
+"""HSTU attention in plain PyTorch. The backward recomputes the scores, so memory stays linear in length.
+
+Within a group, tensors are `[sequences, kv_heads, rows, heads per kv head, size]`. The query heads that share
+a key head are thus more rows of one matrix product, which also sums their key and value gradients.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from keen_attn.eager.blocks import Block, plan
+from keen_attn.eager.packing import unpage
+from keen_attn.masks import FlatMask
+
+_HIDDEN = -1e30  # SiLU and its derivative are both exactly 0 here, so one fill masks both
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    mask: FlatMask,
+    alpha: float,
+    scale: float,
+) -> None:
+    with _accumulating(q) as dtype:
+        out.zero_()
+        for (_, queries, keys), blocks in plan(cu_q, cu_k, mask, q.shape[1]):
+            group_q = queries.gather_heads(q, k.shape[1], dtype).mul_(alpha)
+            group_k, group_v = (keys.gather_heads(x, k.shape[1], dtype) for x in (k, v))
+            group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[2])
+            for block in blocks:
+                weights = silu(_scores(group_q, group_k, block), inplace=True)
+                _cut(group_out, block.queries).add_(weights @ _cut(group_v, block.keys))
+            queries.scatter_heads(group_out.mul_(scale), out)
+
+
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    mask: FlatMask,
+    alpha: float,
+    scale: float,
+) -> None:
+    with _accumulating(q) as dtype:
+        for grad in (dq, dk, dv):
+            grad.zero_()
+        for (_, queries, keys), blocks in plan(cu_q, cu_k, mask, q.shape[1]):
+            group_q = queries.gather_heads(q, k.shape[1], dtype).mul_(alpha)
+            group_dout = queries.gather_heads(dout, k.shape[1], dtype)
+            group_k, group_v = (keys.gather_heads(x, k.shape[1], dtype) for x in (k, v))
+            group_dq, group_dk, group_dv = (torch.zeros_like(x) for x in (group_q, group_k, group_v))
+            for block in blocks:
+                rows, columns, _ = block
+                scores, block_dout = _scores(group_q, group_k, block), _cut(group_dout, rows)
+                dscores = torch.ops.aten.silu_backward(block_dout @ _cut(group_v, columns).mT, scores)
+                _cut(group_dv, columns).add_(silu(scores, inplace=True).mT @ block_dout)
+                _cut(group_dk, columns).add_(dscores.mT @ _cut(group_q, rows))
+                _cut(group_dq, rows).add_(dscores @ _cut(group_k, columns))
+            queries.scatter_heads(group_dq.mul_(alpha * scale), dq)
+            keys.scatter_heads(group_dk.mul_(scale), dk)
+            keys.scatter_heads(group_dv.mul_(scale), dv)
+
+
+def paged(
+    q: Tensor,
+    kv_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    out: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    page_ids: Tensor,
+    page_indptr: Tensor,
+    mask: FlatMask,
+    alpha: float,
+    scale: float,
+) -> None:
+    with _accumulating(q):
+        k, v, cu_k = unpage(kv_cache, k, v, cu_q, cu_k, page_ids, page_indptr, mask.num_targets)
+    forward(q, k, v, out, cu_q, cu_k, mask, alpha, scale)
+
+
+@contextmanager
+def _accumulating(q: Tensor) -> Iterator[torch.dtype]:
+    """The dtype to compute in, with autograd off, and autocast too since it would lower that dtype."""
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        yield torch.promote_types(q.dtype, torch.float32)
+
+
+def _cut(x: Tensor, rows: slice) -> Tensor:
+    """A view of some rows, as a matrix for each sequence and key head."""
+    return x[:, :, rows].flatten(2, 3)
+
+
+def _scores(q: Tensor, k: Tensor, block: Block) -> Tensor:
+    scores = _cut(q, block.queries) @ _cut(k, block.keys).mT
+    if block.hidden is not None:
+        scores.unflatten(2, (-1, q.shape[3])).masked_fill_(block.hidden, _HIDDEN)
+    return scores

@@ -1,0 +1,1 @@
+"""The public operators: validate a call, choose its backend, and register it with PyTorch."""

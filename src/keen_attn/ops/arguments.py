@@ -1,0 +1,83 @@
+"""Checks of types, shapes and devices. None reads a tensor's values or builds a message unless it fails."""
+
+import sys
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+# No sequence is this long, so a larger width or count means the same. Kernels can add a position to it
+# without leaving int32.
+LONGEST = 2**30
+
+_LARGEST_FLOAT = sys.float_info.max
+
+
+def check_tensor(
+    name: str,
+    x: object,
+    axes: tuple[str, ...],
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device | None = None,
+) -> torch.Size:
+    """Check that `x` is a tensor with these axes, one of these dtypes, on this device. Return its shape."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    shape = x.shape
+    if len(shape) != len(axes):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(shape)}")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {x.dtype}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} must be on {device} with the other inputs, got {x.device}")
+    return shape
+
+
+def check_shaped(name: str, x: object, axes: tuple[str, ...], shape: tuple[int, ...], like: Tensor) -> None:
+    """Check that `x` has exactly this shape, and the dtype and device of `like`."""
+    got = check_tensor(name, x, axes, (like.dtype,), like.device)
+    if got != shape:
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}] = {list(shape)}, got {list(got)}")
+
+
+def check_offsets(name: str, x: object, device: torch.device, batch: int | None = None) -> int:
+    """Check a tensor of `B + 1` offsets, and return `B`."""
+    count = check_tensor(name, x, ("B + 1",), INTEGERS, device)[0]
+    if batch is not None and count != batch + 1:
+        raise ValueError(f"{name} must have B + 1 = {batch + 1} offsets as cu_seqlens_q has, got {count}")
+    if count < 1:
+        raise ValueError(f"{name} must have B + 1 offsets, so at least one, got none")
+    return count - 1
+
+
+def check_int(name: str, x: Any, least: int) -> int:
+    """Return `x` as an int, capped at `LONGEST`."""
+    if type(x) is not int and not isinstance(x, torch.SymInt):
+        if isinstance(x, bool) or not isinstance(x, Integral):
+            raise TypeError(f"{name} must be an int, got {type(x).__name__}")
+        x = int(x)
+    if x < least:
+        raise ValueError(f"{name} must be at least {least}, got {x}")
+    return x if x < LONGEST else LONGEST
+
+
+def check_real(name: str, x: Any, positive: bool = False) -> float:
+    """Return `x` as a finite Python number. An int stays one, so that a symbolic length stays symbolic."""
+    if type(x) is not int and not isinstance(x, (float, torch.SymInt, torch.SymFloat)):
+        if isinstance(x, bool) or not isinstance(x, Real):
+            raise TypeError(f"{name} must be a number, got {type(x).__name__}")
+        x = float(x)
+    if type(x) is not int and not -_LARGEST_FLOAT <= x <= _LARGEST_FLOAT:
+        raise ValueError(f"{name} must be finite, got {x}")
+    if positive and x <= 0:
+        raise ValueError(f"{name} must be above 0, got {x}")
+    return x
+
+
+def check_flag(name: str, x: object) -> None:
+    if x is not True and x is not False:
+        raise TypeError(f"{name} must be a bool, got {type(x).__name__}")

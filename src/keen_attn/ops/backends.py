@@ -1,0 +1,68 @@
+"""Choosing between a GPU kernel and the torch backend."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Literal
+
+from torch import Tensor
+
+from keen_attn.errors import FallbackWarning, UnsupportedError
+from keen_attn.runtime import compile as compiler
+from keen_attn.runtime.devices import Device, describe
+from keen_attn.runtime.streams import is_capturing
+
+Backend = Literal["auto", "cute", "torch"]
+
+# Takes a target and a call's facts, and returns every reason why no kernel serves them.
+Unsupported = Callable[..., list[str]]
+
+_warned: set[str] = set()
+
+
+def check_backend(backend: object) -> None:
+    if backend not in ("auto", "cute", "torch"):
+        raise ValueError(f"backend must be 'auto', 'cute' or 'torch', got {backend!r}")
+
+
+def choose(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) -> Device | None:
+    """The GPU whose kernel runs a call on `x`, or None for the torch backend."""
+    if not x.is_cuda:
+        if backend == "cute":
+            reasons = [f"the inputs are on {x.device}, and kernels need a CUDA device"]
+            raise _refusal(reasons + _obstacles("sm_90a", unsupported, facts))
+        return None
+
+    if backend == "torch":
+        reasons = []
+    else:
+        device, reasons = _examine(x.get_device(), unsupported, facts)
+        if not reasons:
+            return device
+        if backend == "cute":
+            raise _refusal(reasons)
+    if is_capturing(x.device):
+        raise UnsupportedError(
+            "the torch backend reads offsets on the host, so a CUDA graph cannot capture it"
+            + "".join(f"; no kernel serves the call: {reason}" for reason in reasons)
+        )
+    for reason in reasons:
+        if reason not in _warned:
+            warnings.warn(f"keen_attn runs the slower torch backend: {reason}", FallbackWarning, stacklevel=4)
+            _warned.add(reason)
+    return None
+
+
+@cache
+def _examine(index: int, unsupported: Unsupported, facts: tuple[Hashable, ...]) -> tuple[Device, list[str]]:
+    device = describe(index)
+    return device, _obstacles(device.target, unsupported, facts)
+
+
+def _obstacles(target: str, unsupported: Unsupported, facts: tuple[Hashable, ...]) -> list[str]:
+    missing = compiler.missing_toolchain()
+    return unsupported(target, *facts) + ([missing] if missing else [])
+
+
+def _refusal(reasons: list[str]) -> UnsupportedError:
+    return UnsupportedError("backend='cute' cannot run this call: " + "; ".join(reasons))

@@ -1,0 +1,252 @@
+"""HSTU attention: the public functions and their validation."""
+
+import torch
+from torch import Tensor
+
+from keen_attn.masks import Intervals, Targets
+from keen_attn.ops import hstu_dispatch as dispatch
+from keen_attn.ops.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_flag,
+    check_offsets,
+    check_real,
+    check_shaped,
+    check_tensor,
+)
+from keen_attn.ops.backends import Backend, check_backend
+from keen_attn.ops.flat_mask import Window, flatten_mask
+from keen_attn.ops.modes import any_autocast, autocast
+from keen_attn.runtime.streams import run_on
+
+_Q, _K, _V, _OUT = ("Tq", "H", "D"), ("Tk", "Hk", "D"), ("Tk", "Hk", "Dv"), ("Tq", "H", "Dv")
+_CACHE, _BESIDE = ("pages", "2", "page_size", "Hk", "D"), ("Tq", "Hk", "D")
+_PAGE_SIZES = (16, 32, 64, 128, 256)
+
+
+def hstu_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    scaling_seqlen: float,
+    alpha: float = 1.0,
+    causal: bool = False,
+    window: Window | None = None,
+    mask: Intervals | Targets | None = None,
+    deterministic: bool = False,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`(seen * silu(alpha * q k^T) / scaling_seqlen) v` over packed sequences, with autograd.
+
+    Args:
+        q: `[Tq, H, D]`.
+        k: `[Tk, Hk, D]`, where `Hk` divides `H`.
+        v: `[Tk, Hk, Dv]`.
+        cu_seqlens_q: `[B + 1]` offsets; sequence `b` owns rows `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
+            Rows outside every sequence get zeros.
+        cu_seqlens_k: the same for `k` and `v`. Defaults to `cu_seqlens_q`.
+        scaling_seqlen: the divisor. Use a constant, so that no user's result depends on the batch.
+        alpha: multiplies the scores.
+        causal: query `i` stands at key position `p = i + Lk - Lq`, and sees keys up to `p`.
+        window: `(left, right)` keeps keys `p - left` to `p + right`. `None` or -1 is unbounded.
+        mask: `Intervals`, which `causal` and `window` restrict further, or `Targets`, which goes alone.
+        deterministic: give the same bits of gradient on each run.
+        backend: `"cute"` for a GPU kernel, `"torch"` for plain PyTorch, `"auto"` for a kernel if one exists.
+
+    Returns:
+        `[Tq, H, Dv]`, of `q`'s dtype.
+    """
+    if any_autocast():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    _check_qkv(q, k, v)
+    call = _check_call(
+        q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
+    )
+    return dispatch.attention(q, k, v, call)
+
+
+def hstu_attention_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    scaling_seqlen: float,
+    alpha: float = 1.0,
+    causal: bool = False,
+    window: Window | None = None,
+    mask: Intervals | Targets | None = None,
+    deterministic: bool = False,
+    backend: Backend = "auto",
+    out: Tensor | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> Tensor:
+    """`hstu_attention` without autograd.
+
+    Args:
+        out: overwritten and returned. It may have any strides, but share no element with another argument.
+        stream: allocate and launch on this stream. It waits for nothing: order it after the producers.
+    """
+    if stream is not None:
+        return run_on(hstu_attention_forward, locals())
+    if any_autocast() and out is None:
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    out_shape = _check_qkv(q, k, v)
+    if out is not None:
+        check_shaped("out", out, _OUT, out_shape, q)
+    call = _check_call(
+        q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
+    )
+    return dispatch.forward(q, k, v, call, out)
+
+
+def hstu_attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    scaling_seqlen: float,
+    alpha: float = 1.0,
+    causal: bool = False,
+    window: Window | None = None,
+    mask: Intervals | Targets | None = None,
+    deterministic: bool = False,
+    backend: Backend = "auto",
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients `(dq, dk, dv)` of `hstu_attention`, given the gradient `dout` of its output.
+
+    `dq`, `dk`, `dv` and `stream` work as `out` and `stream` do in `hstu_attention_forward`.
+    """
+    if stream is not None:
+        return run_on(hstu_attention_backward, locals())
+    if any_autocast() and dq is None and dk is None and dv is None:
+        dout, q, k, v = autocast(dout), autocast(q), autocast(k), autocast(v)
+    check_shaped("dout", dout, _OUT, _check_qkv(q, k, v), q)
+    for name, given, axes, like in (("dq", dq, _Q, q), ("dk", dk, _K, k), ("dv", dv, _V, v)):
+        if given is not None:
+            check_shaped(name, given, axes, like.shape, like)
+    call = _check_call(
+        q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
+    )
+    return dispatch.backward(dout, q, k, v, call, (dq, dk, dv))
+
+
+def hstu_attention_paged(
+    q: Tensor,
+    kv_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    page_ids: Tensor,
+    page_indptr: Tensor,
+    *,
+    scaling_seqlen: float,
+    alpha: float = 1.0,
+    causal: bool = False,
+    window: Window | None = None,
+    mask: Intervals | Targets | None = None,
+    deterministic: bool = False,
+    backend: Backend = "auto",
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    out: Tensor | None = None,
+    stream: torch.cuda.Stream | None = None,
+) -> Tensor:
+    """`hstu_attention_forward` with keys and values in a paged cache.
+
+    Args:
+        kv_cache: `[pages, 2, page_size, Hk, D]`, keys then values. `page_size` is 16, 32, 64, 128 or 256.
+        cu_seqlens_k: `[B + 1]` offsets whose differences count each sequence's keys, cached or not.
+        page_ids: key `j` of sequence `b` is in page `page_ids[page_indptr[b] + j // page_size]`.
+        page_indptr: `[B + 1]` offsets into `page_ids`.
+        k: `[Tq, Hk, D]`, packed like `q`. With it, `v` and a `Targets` mask, each sequence's last
+            `num_targets` keys come from its last rows here, not from the cache.
+        v: the values that go with `k`.
+    """
+    if stream is not None:
+        return run_on(hstu_attention_paged, locals())
+    if any_autocast() and out is None:
+        q, kv_cache, k, v = autocast(q), autocast(kv_cache), autocast(k), autocast(v)
+    rows, heads, head_dim = check_tensor("q", q, _Q, FLOATS)
+    device = q.device
+    shape = check_tensor("kv_cache", kv_cache, _CACHE, (q.dtype,), device)
+    _, halves, page_size, kv_heads, key_dim = shape
+    if halves != 2 or page_size not in _PAGE_SIZES:
+        raise ValueError(
+            "kv_cache must have shape [pages, 2, page_size, Hk, D] with a page_size of 16, 32, 64, 128 or "
+            f"256, got {list(shape)}"
+        )
+    _check_heads("kv_cache", heads, head_dim, kv_heads, key_dim)
+    if k is not None or v is not None:
+        check_shaped("k", k, _BESIDE, (rows, kv_heads, head_dim), q)
+        check_shaped("v", v, _BESIDE, (rows, kv_heads, head_dim), q)
+        if not isinstance(mask, Targets):
+            raise ValueError(f"k and v hold targets, so mask must be Targets, got {type(mask).__name__}")
+    if out is not None:
+        check_shaped("out", out, _Q, (rows, heads, head_dim), q)
+    call = _check_call(
+        q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
+    )
+    check_tensor("page_ids", page_ids, ("entries",), INTEGERS, device)
+    check_offsets("page_indptr", page_indptr, device, cu_seqlens_q.shape[0] - 1)
+    return dispatch.paged(q, kv_cache, k, v, page_ids, page_indptr, call, out)
+
+
+def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int]:
+    """Return the output's shape."""
+    rows, heads, head_dim = check_tensor("q", q, _Q, FLOATS)
+    dtypes, device = (q.dtype,), q.device
+    keys, kv_heads, key_dim = check_tensor("k", k, _K, dtypes, device)
+    values, value_heads, value_dim = check_tensor("v", v, _V, dtypes, device)
+    _check_heads("k", heads, head_dim, kv_heads, key_dim)
+    if values != keys or value_heads != kv_heads or value_dim < 1:
+        raise ValueError(
+            f"v must have shape [Tk, Hk, Dv] with k's Tk = {keys} and Hk = {kv_heads}, and Dv >= 1, "
+            f"got {list(v.shape)}"
+        )
+    return rows, heads, value_dim
+
+
+def _check_heads(name: str, heads: int, head_dim: int, kv_heads: int, key_dim: int) -> None:
+    if heads < 1 or head_dim < 1:
+        raise ValueError(f"q must have at least one head of size 1 or more, got {heads} of size {head_dim}")
+    if key_dim != head_dim:
+        raise ValueError(f"{name} must have q's head size {head_dim}, got {key_dim}")
+    if kv_heads < 1 or heads % kv_heads != 0:
+        raise ValueError(f"{name} must have a number of heads that divides q's {heads}, got {kv_heads}")
+
+
+def _check_call(
+    q: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor | None,
+    scaling_seqlen: float,
+    alpha: float,
+    causal: bool,
+    window: Window | None,
+    mask: Intervals | Targets | None,
+    deterministic: bool,
+    backend: Backend,
+) -> dispatch.Call:
+    """Check the arguments that all four functions share."""
+    device = q.device
+    batch = check_offsets("cu_seqlens_q", cu_q, device)
+    if cu_k is None:
+        cu_k = cu_q
+    else:
+        check_offsets("cu_seqlens_k", cu_k, device, batch)
+    check_flag("deterministic", deterministic)
+    check_backend(backend)
+    flat = flatten_mask(causal, window, mask, q, batch)
+    divisor = check_real("scaling_seqlen", scaling_seqlen, True)
+    return cu_q, cu_k, flat, float(check_real("alpha", alpha)), divisor, deterministic, backend

@@ -1,0 +1,37 @@
+"""The PyTorch modes that change how a call runs: tracing and autocast."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+_T = TypeVar("_T")
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+# One cheap test for every device type. Where it is true, `autocast` looks closer.
+any_autocast = torch._C._is_any_autocast_enabled
+
+
+def needs_operator(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether a tracer, a mode or a subclass has to see this call as one PyTorch operator.
+
+    Other calls go straight to a backend, since the dispatcher takes longer than launching a kernel.
+    """
+    if is_compiling() or type(first) not in _PLAIN or first.is_meta:
+        return True
+    for x in others:
+        if type(x) not in _PLAIN:
+            return True
+    return _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()
+
+
+def autocast(x: _T) -> _T:
+    """Cast `x` as autocast casts an operand of a matrix product. Anything else is left for validation."""
+    if isinstance(x, Tensor) and x.dtype in (torch.float32, torch.float16, torch.bfloat16) and not x.is_meta:
+        kind = x.device.type
+        if torch.is_autocast_enabled(kind):
+            return x.to(torch.get_autocast_dtype(kind))  # type: ignore[return-value]
+    return x

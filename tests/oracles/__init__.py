@@ -1,0 +1,1 @@
+"""Dense fp64 definitions of the operators. They share no code with the library."""
