@@ -1,0 +1,1 @@
+"""Weightings, masks, planning and pipelines, which know no GPU family."""

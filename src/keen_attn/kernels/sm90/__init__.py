@@ -1,0 +1,1 @@
+"""Hopper kernels: warp-specialised, with TMA and wgmma."""

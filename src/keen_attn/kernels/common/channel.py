@@ -1,0 +1,57 @@
+"""A ring of shared-memory buffers between one producer warp and the consumer warps."""
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from keen_attn.kernels.common import ptx
+
+
+@dataclass(frozen=True)
+class Channel:
+    """Each side counts its own uses from zero and passes that count, so the channel itself has no state."""
+
+    barriers: Int32  # 16 bytes a stage: "full", then "empty"
+    buffers: Int32
+    stages: int
+    stage_bytes: int
+
+    def _stage(self, use: Int32) -> Int32:
+        return use - ptx.divide(use, self.stages) * self.stages
+
+    def _lap(self, use: Int32) -> Int32:
+        return ptx.divide(use, self.stages) & 1
+
+    def _barrier(self, use: Int32, offset: int) -> cute.Pointer:
+        address = self.full_barrier(use) + offset
+        return cute.make_ptr(Int64, address, cute.AddressSpace.smem, assumed_align=8)
+
+    def full_barrier(self, use: Int32) -> Int32:
+        return self.barriers + self._stage(use) * 16
+
+    def buffer(self, use: Int32) -> Int32:
+        return self.buffers + self._stage(use) * self.stage_bytes
+
+    def initialise(self, consumer_warps: int) -> None:
+        """For one thread, before a block-wide barrier."""
+        for stage in range(self.stages):
+            cute.arch.mbarrier_init(self._barrier(Int32(stage), 0), 1)
+            cute.arch.mbarrier_init(self._barrier(Int32(stage), 8), consumer_warps)
+
+    def acquire(self, use: Int32) -> None:
+        """Producer: wait until every consumer has released the buffer's previous contents."""
+        cute.arch.mbarrier_wait(self._barrier(use, 8), self._lap(use) ^ 1)
+
+    def expect(self, use: Int32, copied_bytes: int) -> None:
+        """Producer, one thread: publish its earlier writes, once that many bytes have been copied in too."""
+        cute.arch.mbarrier_arrive_and_expect_tx(self._barrier(use, 0), copied_bytes)
+
+    def wait(self, use: Int32) -> None:
+        """Consumer: wait until the buffer is full."""
+        cute.arch.mbarrier_wait(self._barrier(use, 0), self._lap(use))
+
+    def release(self, use: Int32) -> None:
+        """Consumer, a whole warp: it has finished reading the buffer."""
+        cute.arch.sync_warp()
+        ptx.asm("mbarrier.arrive.shared.b64 _, [%0];", self.full_barrier(use) + 8, when=ptx.lane() == 0)

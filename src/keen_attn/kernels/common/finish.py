@@ -1,0 +1,135 @@
+"""Small kernels that round fp32 sums into an output: the parts of split tiles, and the added-up `dq`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
+
+from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.plan import Item, Plan
+
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A 16-bit `[rows, heads, width]` output. Its width is a multiple of 8, and its rows are aligned."""
+
+    address: Int64
+    row_bytes: Int64
+    head_bytes: Int64
+    width: Int32
+    dtype: Constexpr[Any]
+
+    @staticmethod
+    def of(tensor: cute.Tensor) -> "Destination":
+        row_bytes, head_bytes = (Int64(stride) * 2 for stride in tensor.stride[:2])
+        address = Int64(tensor.iterator.toint())
+        return Destination(address, row_bytes, head_bytes, Int32(tensor.shape[2]), tensor.element_type)
+
+    def at(self, row: Int32, head: Int32, feature: Any) -> Int64:
+        return self.address + ptx.wide(row, self.row_bytes) + ptx.wide(head, self.head_bytes) + feature * 2
+
+    def store(self, row: Int32, head: Int32, feature: Int32, values: list[Float32], when: Boolean) -> None:
+        words = [ptx.pack(self.dtype, *values[i : i + 2]) for i in range(0, 8, 2)]
+        ptx.store("global", self.at(row, head, feature), *words, when=when & (feature < self.width))
+
+
+def _load_eight(address: Int64) -> list[Float32]:
+    return [*ptx.load("global", address, 4, Float32), *ptx.load("global", address + 16, 4, Float32)]
+
+
+@dataclass(frozen=True)
+class PartSums:
+    """fp32 `[slots, heads, tile_rows, width]`, in which slots times heads is at most the grid's width."""
+
+    address: Int64
+    heads: Int32
+    tile_rows: Constexpr[int]
+    width: Constexpr[int]
+
+    def at(self, slot: Int32, head: Int32, row: Int32, feature: Any) -> Int64:
+        return self.address + (((slot * self.heads + head) * self.tile_rows + row) * self.width + feature) * 4
+
+    @cute.jit
+    def merge(self, plan: Plan, out: Destination, scale: Float32, stream: Any) -> None:
+        if plan.may_split:
+            grid = [plan.problem.blocks, self.tile_rows * self.width // (8 * _THREADS), 1]
+            _merge(self, plan, out, scale).launch(grid=grid, block=[_THREADS, 1, 1], stream=stream, use_pdl=True)
+
+
+@cute.kernel
+def _merge(sums: PartSums, plan: Plan, out: Destination, scale: Float32) -> None:
+    """The blocks of a tile's first part add all its parts, in order, so the result has the same bits each run."""
+    cute.arch.griddepcontrol_wait()
+    slot = ptx.divide(ptx.block(), sums.heads)
+    head = ptx.block() - slot * sums.heads
+    element = (Int32(cute.arch.block_idx()[1]) * _THREADS + ptx.thread()) * 8
+    row, feature = ptx.divide(element, sums.width), element & (sums.width - 1)
+    if slot < plan.totals()[1]:
+        item = Item.load("global", plan.part_address(slot))
+        if (item.part == 0) & (item.row + row < item.sequence.len_q):
+            total = [Float32(0.0)] * 8
+            for part in cutlass.range(item.parts, unroll=4):
+                total = _add(total, _load_eight(sums.at(slot + part, head, row, feature)))
+            out.store(item.sequence.q_start + item.row + row, head, feature, _scaled(total, scale), Boolean(True))
+
+
+def _add(a: list[Float32], b: list[Float32]) -> list[Float32]:
+    return [x + y for x, y in zip(a, b, strict=True)]
+
+
+def _scaled(values: list[Float32], scale: Float32) -> list[Float32]:
+    return [value * scale for value in values]
+
+
+@dataclass(frozen=True)
+class QuerySums:
+    """fp32 `[heads, panels, rows, panel]`, so that a warp's share of a tile is one contiguous block.
+
+    Within a row, groups of 8 features are permuted by `group ^ row % 4`. That lets the same bytes be
+    staged in shared memory without bank conflicts.
+    """
+
+    address: Int64
+    rows: Int32
+    heads: Int32
+    width: Constexpr[int]
+
+    @property
+    def panel(self) -> int:
+        return min(self.width, 64)
+
+    @property
+    def size(self) -> Int64:
+        return ptx.wide(self.rows, self.heads) * (self.width * 4)
+
+    def at(self, head: Int32, panel: Any, row: Int32) -> Int64:
+        return self.address + (ptx.wide(head * (self.width // self.panel) + panel, self.rows) + row) * (self.panel * 4)
+
+    def round(self, out: Destination, scale: Float32, stream: Any) -> None:
+        blocks = ptx.ceil_divide(self.rows, 4 * _THREADS * 8 // self.width) * self.heads
+        _round(self, out, scale).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True)
+
+
+@cute.kernel
+def _round(sums: QuerySums, out: Destination, scale: Float32) -> None:
+    cute.arch.griddepcontrol_wait()
+    _round_block(sums, out, scale)
+
+
+def _round_block(sums: QuerySums, out: Destination, scale: Float32) -> None:
+    step = _THREADS * 8 // sums.width
+    tile = ptx.divide(ptx.block(), sums.heads)
+    head = ptx.block() - tile * sums.heads
+    feature = (ptx.thread() * 8) & (sums.width - 1)
+    rows = [(tile * 4 + i) * step + ptx.divide(ptx.thread() * 8, sums.width) for i in range(4)]
+    panel, inside = ptx.divide(feature, sums.panel), feature & (sums.panel - 1)
+    loaded = [
+        _load_eight(sums.at(head, panel, ptx.least(row, sums.rows - 1)) + (inside ^ ((row & 3) * 8)) * 4)
+        for row in rows
+    ]
+    for row, values in zip(rows, loaded, strict=True):
+        out.store(row, head, feature, _scaled(values, scale), row < sums.rows)

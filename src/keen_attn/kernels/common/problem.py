@@ -1,0 +1,87 @@
+"""The run-time facts of a call. Metadata may hold anything, so every value is clamped where it is read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from keen_attn.kernels.common import ptx
+
+
+@dataclass(frozen=True)
+class Ints:
+    """A strided int32 or int64 vector. With address 0, `step` is a constant that every index gives."""
+
+    address: Int64
+    step: Int64  # in bytes, plus 1 for int64
+
+    def at(self, index: Any, offset: Any = 0) -> Int32:
+        """The element `offset` bytes after `index`, saturated to an int32."""
+        address = self.address + ptx.wide(index, self.step & -2) + offset
+        return ptx.asm(
+            "{ .reg .pred long; .reg .s64 x; setp.ne.b32 long, %2, 0;"
+            " @long ld.global.nc.s64 x, [%1]; @!long ld.global.nc.s32 x, [%1]; cvt.sat.s32.s64 %0, x; }",
+            address,
+            Int32(self.step) & 1,
+            returns=[Int32],
+        )
+
+    @cute.jit
+    def at_or_constant(self, index: Int32) -> Int32:
+        value = Int32(self.step)
+        if self.address != 0:
+            value = self.at(index)
+        return value
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One sequence. It lies inside the packed tensors, and its counts are at most `len_k`."""
+
+    q_start: Int32
+    len_q: Int32
+    k_start: Int32
+    len_k: Int32
+    num_targets: Int32
+    num_contexts: Int32
+    index: Int32
+
+    def position(self, row: Int32) -> Int32:
+        """The key position at which a query row stands."""
+        return row + self.len_k - self.len_q
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: Int32
+    rows_q: Int32
+    rows_k: Int32
+    heads: Int32
+    group: Int32  # query heads for each key head
+    blocks: Int32  # the width of a persistent grid
+    cu_q: Ints
+    cu_k: Ints
+    num_targets: Ints
+    num_contexts: Ints
+
+    def sequence(self, index: Int32, trusted: Any = True) -> Sequence:
+        """Sequences -1 and `batch` are the spare rows before and after the real ones.
+
+        Unless the offsets are `trusted` they all count as 0, which makes every row a spare one.
+        """
+
+        def extent(offsets: Ints, rows: Int32) -> tuple[Int32, Int32]:
+            limit = rows * Int32(trusted)
+            start = ptx.clamp(offsets.at(ptx.most(index, 0)), 0, limit)
+            end = ptx.clamp(offsets.at(ptx.least(index + 1, self.batch)), 0, limit)
+            start = ptx.select(index < 0, 0, start)
+            return start, ptx.select(index >= self.batch, rows, end) - start
+
+        (q_start, len_q), (k_start, len_k) = extent(self.cu_q, self.rows_q), extent(self.cu_k, self.rows_k)
+        real = ptx.clamp(index, 0, self.batch - 1)
+        targets, contexts = (
+            ptx.clamp(counts.at_or_constant(real), 0, len_k)
+            for counts in (self.num_targets, self.num_contexts)
+        )
+        return Sequence(q_start, len_q, k_start, len_k, targets, contexts, real)

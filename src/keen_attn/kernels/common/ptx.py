@@ -1,0 +1,113 @@
+"""Single instructions on plain integers. Shared addresses are Int32 and global ones Int64, both in bytes."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+Space = Literal["shared", "global"]
+
+
+def asm(code: str, *inputs: Any, returns: Sequence[Any] = (), when: Boolean | None = None) -> Any:
+    """Inline PTX in which `%0`, `%1`, ... name the results and then the inputs, as in CUDA C++."""
+    if when is not None:
+        code = f"{{ .reg .pred go; setp.ne.b32 go, %{len(returns) + len(inputs)}, 0; @go {code} }}"
+        inputs = (*inputs, Int32(when))
+
+    def operand(match: re.Match[str]) -> str:
+        index = int(match[1])
+        return f"{{$w{index}}}" if index < len(returns) else f"{{$r{index - len(returns)}}}"
+
+    code = re.sub(r"%(\d+)", operand, code)
+    return cute.arch.inline_ptx(code, write_only_types=list(returns), read_only_args=list(inputs))
+
+
+def registers(first: int, count: int) -> str:
+    """A vector operand, such as `{ %1, %2 }`."""
+    return "{ " + ", ".join(f"%{first + i}" for i in range(count)) + " }"
+
+
+def _vector(count: int) -> str:
+    return f".v{count}" if count > 1 else ""
+
+
+def load(space: Space, address: Any, count: int = 1, dtype: Any = Int32) -> Any:
+    """One 32-bit value, or a tuple of 2 or 4 that is aligned as a whole."""
+    code = f"ld.{space}{_vector(count)}.b32 {registers(0, count)}, [%{count}];"
+    return asm(code, address, returns=[dtype] * count)
+
+
+def store(space: Space, address: Any, *values: Any, when: Boolean | None = None) -> None:
+    words = [value.bitcast(Int32) if isinstance(value, Float32) else Int32(value) for value in values]
+    asm(f"st.{space}{_vector(len(words))}.b32 [%0], {registers(1, len(words))};", address, *words, when=when)
+
+
+def fetch_add(space: Space, address: Any, value: Any, when: Boolean | None = None) -> Int32:
+    """The value before the addition. It is undefined where `when` is false."""
+    return asm(f"atom.{space}.add.s32 %0, [%1], %2;", address, Int32(value), returns=[Int32], when=when)
+
+
+def pack(dtype: Any, low: Float32, high: Float32) -> Int32:
+    """Round two values to a 16-bit type, into one word."""
+    kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
+    return asm(f"cvt.rn.{kind}.f32 %0, %2, %1;", low, high, returns=[Int32])
+
+
+def bits_between(low: Int32, high: Int32) -> Int32:
+    """A word with the bits `[low, high)` set. Neither may be negative; both may pass 32."""
+    from_low, from_high = (asm("shl.b32 %0, -1, %1;", x, returns=[Int32]) for x in (low, high))
+    return from_low & ~from_high
+
+
+def lowest_bit(word: Int32) -> Int32:
+    return Int32(cute.arch.clz(cute.arch.brev(word)))
+
+
+def select(condition: Boolean, yes: Any, no: Any, dtype: Any = Int32) -> Any:
+    return dtype(cutlass.select_(condition, dtype(yes), dtype(no)))
+
+
+def least(a: Any, b: Any) -> Int32:
+    return Int32(cutlass.min(Int32(a), Int32(b)))
+
+
+def most(a: Any, b: Any) -> Int32:
+    return Int32(cutlass.max(Int32(a), Int32(b)))
+
+
+def clamp(value: Any, low: Any, high: Any) -> Int32:
+    return least(most(value, low), high)
+
+
+def divide(a: Any, b: Any) -> Int32:
+    """`a // b` where neither is negative, without the sign fix-ups of a floor division."""
+    return Int32(cutlass.Uint32(a) // cutlass.Uint32(b))
+
+
+def ceil_divide(a: Any, b: Any) -> Int32:
+    return divide(a + b - 1, b)
+
+
+def wide(a: Any, b: Any) -> Int64:
+    """A 64-bit product."""
+    return Int64(a) * Int64(b)
+
+
+def thread() -> Int32:
+    return Int32(cute.arch.thread_idx()[0])
+
+
+def block() -> Int32:
+    return Int32(cute.arch.block_idx()[0])
+
+
+def lane() -> Int32:
+    return thread() & 31
+
+
+def shared_base() -> Int32:
+    """The start of the block's dynamic shared memory, aligned for swizzled tiles."""
+    return Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())

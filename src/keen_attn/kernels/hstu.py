@@ -1,0 +1,222 @@
+"""Launching HSTU kernels on validated tensors: choose the spec, stage, allocate scratch, call.
+
+Every element of each output is written. Work goes to the current stream of the tensors' device.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keen_attn.kernels.sm90 import tuning
+from keen_attn.kernels.specs import (
+    ITEM_BYTES,
+    MAX_ROWS,
+    MIN_TILE,
+    TABLE_ROW_BYTES,
+    AttentionSpec,
+    MaskKind,
+)
+from keen_attn.kernels.staging import readable, writable, write_back
+from keen_attn.masks import FlatMask
+from keen_attn.runtime.compile import load
+from keen_attn.runtime.devices import Device
+
+HEAD_SIZES = (32, 64, 128, 256)
+
+# A forward pass may split its keys when it has this many, twice as many as queries, and too few queries
+# to fill the GPU. That costs scratch and a launch, but no compilation.
+_SPLIT_KEYS = 1024
+
+_NO_TARGETS, _NO_INTERVALS, _NO_PAGES = (0,) * 7, (0,) * 6, (0,) * 6
+
+
+def unsupported(target: str, dtype: torch.dtype, head_dim: int, value_dim: int) -> list[str]:
+    """Every reason why no kernel serves such a call."""
+    reasons = []
+    if target != "sm_90a":
+        reasons.append(f"the kernels need a Hopper GPU (sm_90), and this one is {target}")
+    if dtype not in (torch.float16, torch.bfloat16):
+        reasons.append(f"the kernels need float16 or bfloat16, not {dtype}")
+    if max(head_dim, value_dim) > HEAD_SIZES[-1]:
+        reasons.append(f"the kernels need head sizes up to {HEAD_SIZES[-1]}, not {max(head_dim, value_dim)}")
+    return reasons
+
+
+def make_spec(
+    dtype: torch.dtype,
+    head_dim: int,
+    value_dim: int,
+    mask: MaskKind,
+    backward: bool = False,
+    deterministic: bool = False,
+    page_size: int = 0,
+    beside: bool = False,
+) -> AttentionSpec:
+    head_dim, value_dim = (min(size for size in HEAD_SIZES if size >= x) for x in (head_dim, value_dim))
+    if backward:
+        sweeps = tuning.backward(head_dim, value_dim, deterministic)
+    else:
+        sweeps = tuning.forward(head_dim, value_dim)
+    page_rows = math.gcd(page_size, sweeps[0].tile_columns) if page_size else 0
+    name: Any = str(dtype).removeprefix("torch.")
+    return AttentionSpec(name, head_dim, value_dim, mask, sweeps, page_rows, beside)
+
+
+@functools.cache
+def _kernel(target: str, *description: Any) -> tuple[AttentionSpec, Callable[..., None]]:
+    spec = make_spec(*description)
+    return spec, load(spec, target)
+
+
+def _kind(mask: FlatMask) -> MaskKind:
+    return "targets" if mask.targets else "band" if mask.bounds is None else "intervals"
+
+
+def _ints(x: Tensor | int) -> tuple[int, int]:
+    """The address and step of `Ints`."""
+    if isinstance(x, int):
+        return 0, x
+    size = x.element_size()
+    return x.data_ptr(), x.stride()[0] * size + (size >> 3)
+
+
+def _call(
+    kernel: Callable[..., None],
+    device: Device,
+    tensors: tuple[Tensor | None, ...],
+    rows: tuple[int, int],
+    cu_q: Tensor,
+    cu_k: Tensor,
+    mask: FlatMask,
+    alpha: float,
+    scale: float,
+    sums_bytes: int,
+    pages: tuple[int, ...] = _NO_PAGES,
+) -> None:
+    longest, batch = max(rows), cu_q.shape[0] - 1
+    if longest >= MAX_ROWS:
+        raise ValueError(f"the kernels take fewer than {MAX_ROWS} tokens in a call, got {longest}")
+    left, right, bounds = mask[:3]
+    # Tiles of 64 rows or more, a ragged one for each sequence and the spare rows, and the parts twice.
+    plan_bytes = (longest // 64 + batch + 3 + 2 * device.sm_count) * ITEM_BYTES
+    table_bytes = 0 if bounds is None else (rows[0] // MIN_TILE + batch) * TABLE_ROW_BYTES
+    scratch = torch.empty(sums_bytes + table_bytes + plan_bytes, dtype=torch.uint8, device=cu_q.device)
+    sums = scratch.data_ptr()
+    table = sums + sums_bytes
+
+    targets, intervals = _NO_TARGETS, _NO_INTERVALS
+    if mask.targets:
+        widths = (min(x, MAX_ROWS) for x in (mask.group_size, mask.max_attn_len, mask.min_full_attn_len))
+        targets = (*_ints(mask.num_targets), *_ints(mask.num_contexts), *widths)
+    if bounds is not None:
+        steps = (stride * bounds.element_size() for stride in bounds.stride()[1:])
+        intervals = (*_ints(bounds), bounds.shape[1], *steps, table)
+    numbers = (  # in the order of `Numbers`, which takes a microsecond to build
+        *(table + table_bytes, sums if sums_bytes else 0, device.sm_count, batch, rows[1]),
+        *_ints(cu_q),
+        *_ints(cu_k),
+        left if 0 <= left < MAX_ROWS else MAX_ROWS,
+        right if 0 <= right < MAX_ROWS else MAX_ROWS,
+        *targets,
+        *intervals,
+        *pages,
+    )
+    kernel(*tensors, alpha, scale, numbers)
+
+
+def _part_bytes(spec: AttentionSpec, device: Device, rows_q: int, rows_k: int, heads: int) -> int:
+    if rows_k < _SPLIT_KEYS or rows_k < 2 * rows_q:
+        return 0
+    rows = device.sm_count * spec.sweeps[0].tile_rows
+    return rows * spec.value_dim * 4 if rows_q * heads <= rows else 0
+
+
+def forward(
+    device: Device,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    mask: FlatMask,
+    alpha: float,
+    scale: float,
+) -> None:
+    (rows_q, heads, head_dim), (rows_k, _, value_dim) = q.shape, v.shape
+    if not rows_q * heads * head_dim * rows_k * value_dim or cu_q.shape[0] < 2:
+        out.detach().zero_()
+        return
+    spec, kernel = _kernel(device.target, q.dtype, head_dim, value_dim, _kind(mask))
+    written = writable(out)
+    tensors = readable(q), readable(k), readable(v), written
+    sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
+    _call(kernel, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes)
+    write_back(out, written)
+
+
+def paged(
+    device: Device,
+    q: Tensor,
+    kv_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    out: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    page_ids: Tensor,
+    page_indptr: Tensor,
+    mask: FlatMask,
+    alpha: float,
+    scale: float,
+) -> None:
+    (rows_q, heads, head_dim), page_size = q.shape, kv_cache.shape[2]
+    id_count = page_ids.shape[0] if kv_cache.shape[0] else 0
+    if not rows_q * heads * head_dim or cu_q.shape[0] < 2 or (k is None and not id_count):
+        out.detach().zero_()
+        return
+    if not id_count:  # targets alone; the kernel still wants a page to clamp to
+        kv_cache, page_ids, id_count = kv_cache.new_zeros(1, *kv_cache.shape[1:]), cu_q[:1], 1
+    beside = k is not None and v is not None
+    spec, kernel = _kernel(device.target, q.dtype, head_dim, head_dim, _kind(mask), False, False, page_size, beside)
+    written = writable(out)
+    tensors = readable(q), readable(kv_cache), *(x if x is None else readable(x) for x in (k, v)), written
+    rows_k = min(id_count * page_size + rows_q * beside, MAX_ROWS - 1)
+    pages = *_ints(page_ids), min(id_count, MAX_ROWS), *_ints(page_indptr), page_size.bit_length() - 1
+    sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
+    _call(kernel, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes, pages)
+    write_back(out, written)
+
+
+def backward(
+    device: Device,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    mask: FlatMask,
+    alpha: float,
+    scale: float,
+    deterministic: bool,
+) -> None:
+    (rows_q, heads, head_dim), (rows_k, _, value_dim) = q.shape, v.shape
+    if not rows_q * heads * head_dim * rows_k * value_dim or cu_q.shape[0] < 2:
+        for gradient in (dq, dk, dv):
+            gradient.detach().zero_()
+        return
+    spec, kernel = _kernel(device.target, q.dtype, head_dim, value_dim, _kind(mask), True, deterministic)
+    written = writable(dq), writable(dk), writable(dv)
+    tensors = readable(dout), readable(q), readable(k), readable(v), *written
+    sums_bytes = rows_q * heads * spec.head_dim * 4 if spec.sweeps[0].adds_dq else 0
+    _call(kernel, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes)
+    for gradient, result in zip((dq, dk, dv), written, strict=True):
+        write_back(gradient, result)

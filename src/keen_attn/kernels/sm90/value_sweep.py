@@ -1,0 +1,86 @@
+"""The consumer of the forward pass: `acc += weights(rows @ columns.T) @ values`. By keys, it gives `dv`.
+
+The loop runs over steps and ignores where items end: the scores of the next step are always started
+together with the product of this one, so the tensor cores stay busy while a finished tile is written.
+Registers: the accumulator, one tile of fp32 scores, one of 16-bit weights, and the held rows.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.finish import Destination, PartSums
+from keen_attn.kernels.common.plan import Item
+from keen_attn.kernels.sm90 import tiles
+from keen_attn.kernels.sm90.consumer import Consumer
+from keen_attn.kernels.sm90.shared import DONE, FIRST, LAST, Step
+
+
+@dataclass(frozen=True)
+class ValueSweep:
+    out: Destination
+    part_sums: PartSums | None
+
+    @cute.jit
+    def run(self, me: Consumer) -> None:
+        shared, width = me.shared, me.plan.sweep.tile_columns
+        values = shared.columns[1]
+        acc, scores = tiles.accumulator(shared.widths[1]), tiles.accumulator(width)
+        weights, held = tiles.operand(width, shared.dtype), me.held_registers(0)
+
+        count = Int32(0)
+        step = me.receive(count)
+        me.open_rows(0, step, held)
+        tiles.dot_rows(scores, me.own_rows(0, step), held, shared.column_tile(0, count))
+        warpgroup.wait_group(0)
+        _weigh(me, scores, step, count)
+        me.open_turns()
+        while not step.has(DONE):
+            weights.store(scores.load().to(shared.dtype).reshape(weights.shape))
+            # After the last step this scores stale data, which costs less than a second copy of the loop.
+            following = me.receive(count + 1)
+            me.open_rows(0, following, held)
+            values.wait(count)
+            me.await_turn()
+            tiles.dot_rows(scores, me.own_rows(0, following), held, shared.column_tile(0, count + 1))
+            tiles.add_product(acc, weights, shared.column_tile(1, count), ~step.has(FIRST))
+            me.pass_turn()
+            warpgroup.wait_group(1)
+            _weigh(me, scores, following, count + 1)
+            warpgroup.wait_group(0)
+            values.release(count)
+            if step.has(LAST):
+                self.finish(me, acc, step)
+            step = following
+            count += 1
+        me.close_turns()
+
+    @cute.jit
+    def finish(self, me: Consumer, acc: cute.Tensor, step: Step) -> None:
+        if cutlass.const_expr(self.part_sums is None):
+            me.write(self.out, acc, me.weighting.value_scale, step)
+        else:
+            item = me.shared.item(step.item)
+            if item.parts == 1:
+                me.write(self.out, acc, me.weighting.value_scale, step)
+            else:
+                _write_part(me, self.part_sums, acc, item, step.head)
+
+
+def _weigh(me: Consumer, scores: cute.Tensor, step: Step, count: Int32) -> None:
+    me.shared.columns[0].release(count)
+    me.close_rows(0, step)
+    me.hide(scores, step)
+    scores.store(me.weighting.weigh(scores.load())[0])
+
+
+def _write_part(me: Consumer, sums: PartSums, acc: cute.Tensor, item: Item, head: Int32) -> None:
+    for half in range(2):
+        row = me.first_row() + (ptx.lane() >> 2) + 8 * half
+        address = sums.at(item.slot, head, row, (ptx.lane() & 3) * 2)
+        for i in range(half * 2, cute.size(acc), 4):
+            ptx.store("global", address + i // 4 * 32, acc[i], acc[i + 1], when=item.row + row < item.sequence.len_q)

@@ -1,0 +1,110 @@
+"""Frozen descriptions of kernels, and the sizes of the scratch that host and device must agree on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+MaskKind = Literal["band", "targets", "intervals"]
+Output = Literal["out", "dq", "dk", "dv"]
+
+MAX_ROWS = 2**30  # keeps sums of two positions inside an int32
+MIN_TILE = 32  # no sweep has a narrower tile, so this bounds the size of every plan and mask table
+ITEM_BYTES = 48  # one `Item` of a plan; the plan's header takes as much
+TABLE_ROW_BYTES = 256  # what a mask table holds for one query tile
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One launch. A block keeps a tile of *rows* and streams the tiles of *columns* that they need.
+
+    Rows are queries when the outputs are `out` or `dq` alone, and keys otherwise. Each side has two
+    operands: the one that makes scores (q or k), then the one that is weighted (dout or v).
+    """
+
+    outputs: tuple[Output, ...]
+    warpgroups: int  # of consumers, with 64 rows each
+    tile_columns: int
+    column_stages: tuple[int, int]
+    row_stages: tuple[int, int] = (1, 1)
+    # How many leading features of each row operand stay in registers, to spare shared-memory bandwidth.
+    held: tuple[int, int] = (0, 0)
+    # A gradient sweep scores a tile in this many slices, weighting one while the next is multiplied.
+    slices: int = 1
+    # Whether the warpgroups use the tensor cores strictly in turn.
+    take_turns: bool = False
+
+    @property
+    def tile_rows(self) -> int:
+        return 64 * self.warpgroups
+
+    @property
+    def by_keys(self) -> bool:
+        return "dk" in self.outputs or "dv" in self.outputs
+
+    @property
+    def differentiates(self) -> bool:
+        """Whether it needs the gradient of the scores, and so the second row operand."""
+        return "dq" in self.outputs or "dk" in self.outputs
+
+    @property
+    def adds_dq(self) -> bool:
+        """Whether it also adds its share of `dq` to an fp32 buffer, in an order that varies by run."""
+        return self.by_keys and "dq" in self.outputs
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One pass of HSTU attention. Head sizes are the padded ones; the true ones are read at run time."""
+
+    dtype: Literal["float16", "bfloat16"]
+    head_dim: int
+    value_dim: int
+    mask: MaskKind
+    sweeps: tuple[Sweep, ...]
+    page_rows: int = 0  # keys copied from a page at once; 0 without a cache
+    beside: bool = False  # whether the targets stand beside the cache
+
+    def build(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        from keen_attn.kernels.sm90.passes import build
+
+        return build(self)
+
+    def __str__(self) -> str:
+        outputs = ", ".join("+".join(sweep.outputs) for sweep in self.sweeps)
+        paged = ", paged" if self.page_rows else ""
+        return f"HSTU {outputs} ({self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{paged})"
+
+
+class Numbers(NamedTuple):
+    """The integers that a pass takes at run time. A name with a `_step` is an address: see `Ints`."""
+
+    plan: Any  # the address of scratch for a `Plan`
+    sums: Any  # of `QuerySums` or `PartSums`; 0 keeps a forward pass from splitting
+    blocks: Any
+    batch: Any
+    rows_k: Any
+    cu_q: Any
+    cu_q_step: Any
+    cu_k: Any
+    cu_k_step: Any
+    left: Any
+    right: Any
+    num_targets: Any
+    num_targets_step: Any
+    num_contexts: Any
+    num_contexts_step: Any
+    group_size: Any
+    max_attn_len: Any
+    min_full_attn_len: Any
+    bounds: Any
+    bounds_step: Any
+    interval_count: Any
+    interval_bytes: Any
+    end_bytes: Any
+    table: Any
+    page_ids: Any
+    page_ids_step: Any
+    page_id_count: Any
+    page_indptr: Any
+    page_indptr_step: Any
+    page_size_log2: Any

@@ -1,0 +1,32 @@
+"""Copies for the tensors that kernels cannot address as they are."""
+
+import torch
+from torch import Tensor
+
+
+def addressable(x: Tensor) -> bool:
+    """Whether a 16-bit tensor has a unit last stride, and rows that are aligned to 16 bytes."""
+    *strides, last = x.stride()
+    misaligned = x.data_ptr() >> 1
+    for stride in strides:
+        misaligned |= stride
+    return last == 1 and not misaligned & 7
+
+
+def _padded_like(x: Tensor) -> Tensor:
+    return torch.empty(*x.shape[:-1], -(-x.shape[-1] // 8) * 8, dtype=x.dtype, device=x.device)
+
+
+def readable(x: Tensor) -> Tensor:
+    """`x`, or a copy. The copy's padding is outside its shape, so it is never read."""
+    return x if addressable(x) else _padded_like(x)[..., : x.shape[-1]].copy_(x.detach())
+
+
+def writable(x: Tensor) -> Tensor:
+    """`x`, or a stand-in to pass to `write_back`. Kernels store 8 features at once."""
+    return x if addressable(x) and not x.shape[-1] & 7 else _padded_like(x)
+
+
+def write_back(x: Tensor, written: Tensor) -> None:
+    if written is not x:
+        x.detach().copy_(written[..., : x.shape[-1]])
