@@ -1,0 +1,102 @@
+"""The example recommender: its reader, its metrics, and that it learns."""
+
+import math
+import re
+from functools import partial
+
+import pytest
+import torch
+
+import interactions
+import train_recommender
+
+# user, item, rating, timestamp. User 7 has too few items, and user 2 rates two in the same second.
+RATINGS = [
+    (10, 30, 5, 1000), (2, 50, 3, 900), (10, 200, 1, 999), (7, 99, 4, 5),
+    (2, 30, 2, 900), (10, 50, 4, 1001), (2, 4, 5, 80), (10, 30, 2, 2000),
+]  # fmt: skip
+HISTORIES = [[0, 2, 1], [3, 1, 2]]
+
+
+def lines(pattern, header=""):
+    return header + "".join(pattern.format(*rating) + "\n" for rating in RATINGS)
+
+
+CSV = lines("{},{},{}.0,{}", "userId,movieId,rating,timestamp\n")
+FORMS = {
+    "u.data": lines("{}\t{}\t{}\t{}").encode(),
+    "ratings.dat": lines("{}::{}::{}::{}").encode(),
+    "ratings.csv": CSV.encode(),
+    "ml.inter": lines(
+        "{}\t{}\t{}\t{}", "user_id:token\titem_id:token\trating:float\ttimestamp:float\n"
+    ).encode(),
+    "windows.csv": (CSV + ",,,\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf16.txt": CSV.replace(",", "\t").encode("utf-16"),
+    "reordered.csv": lines('{3}.0;"{1}";{2},5; {0}', "Timestamp;Movie ID;Rating;User ID\n").encode(),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_reads_each_form(tmp_path, name):
+    (tmp_path / name).write_bytes(FORMS[name])
+    assert interactions.read_movielens(tmp_path / name) == HISTORIES
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        (b"", "is empty"),
+        (b"PK\x03\x04\xff\xfe\x80", "unpack it"),
+        (b"userId,movieId,rating,timestamp\n", "no user who rated 3"),
+        (b"userId,movieId,tag,timestamp\n1,2,funny,3\n", "line 1: the header needs one rating column"),
+        (b"1::Toy Story (1995)::Animation\n", "line 1: expected 4 fields"),
+        (b"1\t2\t3\t4\n\n1\t3\t3\n", "line 3: expected 4 fields"),
+        (b"1,2,3,8.81E+08\n", "line 1: the timestamp must be a whole number in plain digits, got '8.81E+08'"),
+    ],
+)
+def test_names_what_is_wrong_with_a_file(tmp_path, capsys, content, message):
+    if content is not None:
+        (tmp_path / "ratings").write_bytes(content)
+    with pytest.raises(SystemExit, match="2"):
+        train_recommender.main([str(tmp_path / "ratings")])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--epochs=0", "--dropout=1", "--lr=nan", "--device=gpu"])
+def test_names_a_bad_option(capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        train_recommender.main([flag])
+    assert flag.split("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_metrics_rank_among_unseen_items():
+    def lowest_first(batch):
+        return -torch.arange(20.0).expand(len(batch), -1)
+
+    # The held-out items have 0, 2, 9 and 10 unseen items ahead of them.
+    hit_rate, ndcg = train_recommender.evaluate(lowest_first, [[0, 1, 2], [0, 19, 3], [0, 1, 11], [0, 1, 12]])
+    assert hit_rate == 3 / 4
+    assert ndcg == pytest.approx((1 + 1 / 2 + 1 / math.log2(11)) / 4)
+
+
+@pytest.mark.parametrize("score", [0.0, math.nan])
+def test_scores_that_say_nothing_earn_nothing(score):
+    assert train_recommender.evaluate(lambda batch: torch.full((1, 20), score), [[5, 6, 0]]) == (0, 0)
+
+
+def test_a_token_sees_only_its_own_past():
+    model = train_recommender.Recommender(10, train_recommender.make_parser().parse_args([])).eval()
+    scores = model([[4, 5], [1, 2, 3]])
+    torch.testing.assert_close(scores[2:4], model([[1, 2]]))
+    torch.testing.assert_close(scores[[1, 4]], model([[4, 5], [1, 2, 3]], last_only=True))
+    assert not torch.allclose(scores[4], model([[9, 2, 3]])[2], atol=1e-4)
+
+
+def test_training_beats_popularity(capsys, monkeypatch):
+    monkeypatch.setattr(interactions, "generate", partial(interactions.generate, users=300, items=200))
+    train_recommender.main(["--device=cpu", "--epochs=6", "--layers=1", "--batch-size=16", "--max-length=30"])
+    output = capsys.readouterr().out
+    popular, model = map(float, re.findall(r"HR@10 (\S+)", output))
+    assert model > 2 * popular > 0
+    assert "tokens a second" in output
