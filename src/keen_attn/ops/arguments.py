@@ -67,12 +67,13 @@ def check_int(name: str, x: Any, least: int) -> int:
 
 def check_real(name: str, x: Any, positive: bool = False) -> float:
     """Return `x` as a finite Python number. An int stays one, so that a symbolic length stays symbolic."""
-    if type(x) is not int and not isinstance(x, (float, torch.SymInt, torch.SymFloat)):
-        if isinstance(x, bool) or not isinstance(x, Real):
-            raise TypeError(f"{name} must be a number, got {type(x).__name__}")
-        x = float(x)
-    if type(x) is not int and not -_LARGEST_FLOAT <= x <= _LARGEST_FLOAT:
-        raise ValueError(f"{name} must be finite, got {x}")
+    if type(x) is not int:
+        if type(x) is not float and not isinstance(x, (torch.SymInt, torch.SymFloat)):
+            if isinstance(x, bool) or not isinstance(x, Real):
+                raise TypeError(f"{name} must be a number, got {type(x).__name__}")
+            x = float(x)
+        if not -_LARGEST_FLOAT <= x <= _LARGEST_FLOAT:
+            raise ValueError(f"{name} must be finite, got {x}")
     if positive and x <= 0:
         raise ValueError(f"{name} must be above 0, got {x}")
     return x

@@ -3,8 +3,6 @@
 `forward`, `backward` and `paged` are the entry points. The `_run_*` functions need real tensors.
 """
 
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import increment_version
 
 from keen_attn.eager import hstu as eager
+from keen_attn.kernels import hstu as kernels
 from keen_attn.masks import FlatMask
 from keen_attn.ops.backends import choose
 from keen_attn.ops.flat_mask import MASK_SCHEMA, join_mask, mask_tensors, split_mask
@@ -89,28 +88,19 @@ def _deliver(result: Tensor, given: Tensor | None) -> Tensor:
     return result if given is None else given.copy_(result)
 
 
-@cache
-def _kernels() -> Any:
-    return import_module("keen_attn.kernels.hstu")
-
-
-def _unsupported(*facts: object) -> list[str]:
-    return _kernels().unsupported(*facts)
-
-
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor | None = None) -> Tensor:
     cu_q, cu_k, mask, alpha, divisor, _, backend = call
     rows, heads, head_dim = q.shape
     value_dim = v.shape[2]
-    device = choose(backend, q, _unsupported, q.dtype, head_dim, value_dim)
+    device = choose(backend, q, kernels.unsupported, q.dtype, head_dim, value_dim)
     if device is None or checks_requested(q):
         check_packed(cu_q, cu_k, mask, rows, len(k))
     if out is None:
-        out = q.new_empty((rows, heads, value_dim))
+        out = q.new_empty(rows, heads, value_dim)
     if device is None:
         eager.forward(q, k, v, out, cu_q, cu_k, mask, alpha, 1 / divisor)
     else:
-        _kernels().forward(device, q, k, v, out, cu_q, cu_k, mask, alpha, 1 / divisor)
+        kernels.forward(device, q, k, v, out, cu_q, cu_k, mask, alpha, 1 / divisor)
     return out
 
 
@@ -118,17 +108,17 @@ def _run_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, call: Call, given: GivenGradients = (None, None, None)
 ) -> Gradients:
     cu_q, cu_k, mask, alpha, divisor, deterministic, backend = call
-    device = choose(backend, q, _unsupported, q.dtype, q.shape[2], v.shape[2])
+    device = choose(backend, q, kernels.unsupported, q.dtype, q.shape[2], v.shape[2])
     if device is None or checks_requested(q):
         check_packed(cu_q, cu_k, mask, len(q), len(k))
-    dq = q.new_empty(q.shape) if given[0] is None else given[0]
-    dk = k.new_empty(k.shape) if given[1] is None else given[1]
-    dv = v.new_empty(v.shape) if given[2] is None else given[2]
+    dq = q.new_empty(*q.shape) if given[0] is None else given[0]
+    dk = k.new_empty(*k.shape) if given[1] is None else given[1]
+    dv = v.new_empty(*v.shape) if given[2] is None else given[2]
     if device is None:
         eager.backward(dout, q, k, v, dq, dk, dv, cu_q, cu_k, mask, alpha, 1 / divisor)
     else:
         deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-        _kernels().backward(
+        kernels.backward(
             device, dout, q, k, v, dq, dk, dv, cu_q, cu_k, mask, alpha, 1 / divisor, deterministic
         )
     return dq, dk, dv
@@ -146,15 +136,15 @@ def _run_paged(
 ) -> Tensor:
     cu_q, cu_k, mask, alpha, divisor, _, backend = call
     rows, heads, head_dim = q.shape
-    device = choose(backend, q, _unsupported, q.dtype, head_dim, head_dim)
+    device = choose(backend, q, kernels.unsupported, q.dtype, head_dim, head_dim)
     if device is None or checks_requested(q):
         check_paged(cu_q, cu_k, page_ids, page_indptr, mask, rows, kv_cache, k is not None)
     if out is None:
-        out = q.new_empty((rows, heads, head_dim))
+        out = q.new_empty(rows, heads, head_dim)
     if device is None:
         eager.paged(q, kv_cache, k, v, out, cu_q, cu_k, page_ids, page_indptr, mask, alpha, 1 / divisor)
     else:
-        _kernels().paged(
+        kernels.paged(
             device, q, kv_cache, k, v, out, cu_q, cu_k, page_ids, page_indptr, mask, alpha, 1 / divisor
         )
     return out
@@ -239,4 +229,4 @@ class _Attention(torch.autograd.Function):
         _save(ctx, (q, k, v, *_split(call)))
         return _run_forward(q, k, v, call)
 
-    backward = staticmethod(_differentiate)
+    backward = staticmethod(_differentiate)  # type: ignore[assignment]

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("behaviour", "hstu_problems")
+
+# Test tensors are small, and parallel workers would fight over the cores.
+torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs the kernels, so needs a Hopper GPU")
+    config.addinivalue_line("markers", "sanitizer: a GPU test small enough to run under compute-sanitizer")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (
+        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    ):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def default_checks(monkeypatch):
+    monkeypatch.delenv("KEEN_ATTN_CHECK", raising=False)

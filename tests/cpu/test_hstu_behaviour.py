@@ -1,0 +1,13 @@
+"""The behaviour that every backend shares, on the torch backend."""
+
+import pytest
+
+from behaviour.hstu_layouts import *  # noqa: F403
+from behaviour.hstu_pytorch import *  # noqa: F403
+from behaviour.hstu_values import *  # noqa: F403
+from hstu_problems import CPU
+
+
+@pytest.fixture
+def site():
+    return CPU
