@@ -1,5 +1,6 @@
 """The choice of backend, with a made-up GPU and a made-up family of kernels."""
 
+import inspect
 import warnings
 from types import SimpleNamespace
 
@@ -8,7 +9,8 @@ import torch
 
 import keen_attn as ka
 from hstu_problems import CPU, Problem
-from keen_attn.ops import backends
+from keen_attn.masks import FlatMask
+from keen_attn.ops import backends, hstu_dispatch
 from keen_attn.runtime import devices
 
 ON_GPU = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0), get_device=lambda: 0)
@@ -73,3 +75,49 @@ def test_target_names(monkeypatch, major, minor, target):
     properties = SimpleNamespace(major=major, minor=minor, multi_processor_count=84)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
     assert devices.describe.__wrapped__(0) == (target, 84)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Send HSTU calls to the kernels' side, and record them there."""
+    calls = []
+    monkeypatch.setattr(hstu_dispatch, "choose", lambda *arguments: HOPPER)
+    for name in ("forward", "backward", "paged"):
+        signature = inspect.signature(getattr(hstu_dispatch.kernels, name))
+        monkeypatch.setattr(
+            hstu_dispatch.kernels, name, lambda *x, s=signature: calls.append(s.bind(*x).arguments)
+        )
+    return calls
+
+
+def test_kernels_get_the_callers_own_tensors(launches):
+    problem = Problem(CPU, [20], mask={"causal": True, "window": (2**31, 9)})
+    pages = problem.pages(16)
+    out, (dq, dk, dv), paged = problem.forward(), problem.backward(), problem.paged(pages)
+    given = vars(problem) | {"dq": dq, "dk": dk, "dv": dv}
+    expected = given | {"out": out}, given, given | pages | {"out": paged}
+    for call, tensors in zip(launches, expected, strict=True):
+        assert all(x is tensors[name] for name, x in call.items() if isinstance(x, torch.Tensor))
+        assert (call["mask"], call["alpha"], call["scale"]) == (FlatMask(right=0), 0.125, 0.01)
+
+
+def test_either_switch_asks_kernels_for_determinism(launches):
+    problem = Problem(CPU, [20])
+    problem.backward()
+    problem.backward(deterministic=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        problem.backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [call["deterministic"] for call in launches] == [False, True, True]
+
+
+def test_kernel_calls_read_metadata_only_on_request(launches, monkeypatch):
+    problem = Problem(CPU, [20])
+    problem.cu_q[1] = 21
+    problem.forward()
+    monkeypatch.setenv("KEEN_ATTN_CHECK", "1")
+    with pytest.raises(ValueError, match="cu_seqlens_q must end within"):
+        problem.forward()
+    assert len(launches) == 1
