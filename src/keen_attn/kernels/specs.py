@@ -32,6 +32,9 @@ class Sweep:
     slices: int = 1
     # Whether the warpgroups use the tensor cores strictly in turn.
     take_turns: bool = False
+    # Whether a value sweep weighs one tile while its own product with the tile before still runs.
+    overlap: bool = False
+    x: int = 0
 
     @property
     def tile_rows(self) -> int:

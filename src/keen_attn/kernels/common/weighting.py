@@ -8,6 +8,14 @@ from cutlass import Float32
 from keen_attn.kernels.common import ptx
 
 
+def _tanh(x: cute.TensorSSA) -> cute.TensorSSA:
+    """As inline PTX, so that it stays between the waits where the kernel put it."""
+    result = cute.make_rmem_tensor(x.shape, Float32)
+    for i in range(cute.size(result)):
+        result[i] = ptx.asm("tanh.approx.f32 %0, %1;", x[i], returns=[Float32])
+    return result.load()
+
+
 @dataclass(frozen=True)
 class Silu:
     """HSTU's weights. With h = x / 2 and t = tanh(h): silu(x) = h + h t, for one special-function operation.
@@ -30,7 +38,7 @@ class Silu:
     def weigh(self, scores: cute.TensorSSA) -> tuple[cute.TensorSSA, cute.TensorSSA]:
         """The weights, and what `gradient` needs of them: 2 silu' - 1."""
         half = scores * self.half_alpha
-        tanh = cute.math.tanh(half, fastmath=True)
+        tanh = _tanh(half)
         weights = half * tanh + half
         return weights, weights * (1.0 - tanh) + tanh
 

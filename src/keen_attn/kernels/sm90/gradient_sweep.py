@@ -55,12 +55,15 @@ class GradientSweep:
         step = me.receive(count)
         while not step.has(DONE):
             self.take(me, step, count, held, first_acc, dv_acc)
+            following = me.receive(count + 1)
+            warpgroup.wait_group(0)
+            me.shared.columns[0].release(count)
             if step.has(LAST):
                 me.write(self.first, first_acc, me.weighting.score_scale, step)
                 if cutlass.const_expr(self.dv is not None):
                     me.write(self.dv, dv_acc, me.weighting.value_scale, step)
             count += 1
-            step = me.receive(count)
+            step = following
         if cutlass.const_expr(self.dq_sums is not None):
             cute.arch.cp_async_bulk_wait_group(0)
 
@@ -99,6 +102,8 @@ class GradientSweep:
             if dv_acc is not None:
                 tiles.add_product(dv_acc, _rounded(weights, shared.dtype), columns[i][1], accumulate)
                 products.started(f"dv {i}")
+            if dv_acc is None and sweep.overlap:
+                shared.columns[1].wait(count)
             products.wait(f"weight gradients {i}")
             if i == last and dv_acc is None:
                 shared.columns[1].release(count)
@@ -118,8 +123,6 @@ class GradientSweep:
         me.close_rows(0, step)
         if self.dq_sums is not None:
             self.add_dq(me, step, dq_acc)
-        products.wait(f"first {last}")
-        shared.columns[0].release(count)
 
     def start_dq(self, me: Consumer, step: Step, exchange: tiles.Tile) -> cute.Tensor:
         """Each warpgroup takes 64 of the queries, or if there are only 64, one panel of their features.
@@ -153,15 +156,16 @@ class GradientSweep:
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
         rows = ptx.least(sequence.len_q - query, 16)
-        ptx.asm(
-            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;",
-            *(sums.at(step.head, 0 if by_queries else me.index, row), staging, rows * pitch),
-            when=(ptx.lane() == 0) & (rows > 0),
-        )
+        with cute.arch.elect_one():
+            ptx.asm(
+                "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;",
+                *(sums.at(step.head, 0 if by_queries else me.index, row), staging, rows * pitch),
+                when=(rows > 0) if not me.plan.sweep.x & 2 else rows > 100,
+            )
         cute.arch.cp_async_bulk_commit_group()
 
 
 def _rounded(values: cute.TensorSSA, dtype: type[cutlass.Numeric]) -> cute.Tensor:
     registers = tiles.operand(cute.size(values.shape) * 2, dtype)
-    registers.store(values.to(dtype).reshape(registers.shape))
+    tiles.round_into(registers, values)
     return registers

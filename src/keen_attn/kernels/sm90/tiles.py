@@ -123,6 +123,13 @@ def operand(width: int, dtype: Any) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, 2), 1, width // 16), dtype)
 
 
+def round_into(registers: cute.Tensor, values: cute.TensorSSA) -> None:
+    """As inline PTX, which the compiler leaves where it stands instead of sinking it between the products."""
+    words = cute.recast_tensor(registers, Int32)
+    for i in range(cute.size(words)):
+        words[i] = ptx.pack(registers.element_type, values[2 * i], values[2 * i + 1])
+
+
 def load_operand(registers: cute.Tensor, tile: Tile) -> None:
     words = cute.recast_tensor(registers, Int32)
     for step in range(cute.size(words) // 4):

@@ -28,5 +28,5 @@ def backward(head_dim: int, value_dim: int, deterministic: bool) -> tuple[Sweep,
         return (Sweep(("dq", "dk", "dv"), 2, 64, (2, 2), (2, 1)),)
     return (
         Sweep(("dk", "dv"), 2, 64, (3, 3), (2, 2)),
-        Sweep(("dq",), 2, 64, (4, 4), held=(head_dim, value_dim)),
+        Sweep(("dq",), 2, 64, (4, 4), held=(128, 128) if head_dim == value_dim == 128 else (0, 0)),
     )

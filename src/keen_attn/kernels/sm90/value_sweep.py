@@ -37,10 +37,11 @@ class ValueSweep:
         me.open_rows(0, step, held)
         tiles.dot_rows(scores, me.own_rows(0, step), held, shared.column_tile(0, count))
         warpgroup.wait_group(0)
-        _weigh(me, scores, step, count)
+        _hide(me, scores, step, count)
+        _weigh(me, scores)
         me.open_turns()
         while not step.has(DONE):
-            weights.store(scores.load().to(shared.dtype).reshape(weights.shape))
+            tiles.round_into(weights, scores.load())
             # After the last step this scores stale data, which costs less than a second copy of the loop.
             following = me.receive(count + 1)
             me.open_rows(0, following, held)
@@ -50,9 +51,15 @@ class ValueSweep:
             tiles.add_product(acc, weights, shared.column_tile(1, count), ~step.has(FIRST))
             me.pass_turn()
             warpgroup.wait_group(1)
-            _weigh(me, scores, following, count + 1)
+            _hide(me, scores, following, count + 1)
+            if cutlass.const_expr(me.plan.sweep.overlap):
+                _weigh(me, scores)
+                # The assembler would move the next wait above the weighting, but not across this loop.
+                values.wait(count)
             warpgroup.wait_group(0)
             values.release(count)
+            if cutlass.const_expr(not me.plan.sweep.overlap):
+                _weigh(me, scores)
             if step.has(LAST):
                 self.finish(me, acc, step)
             step = following
@@ -71,10 +78,13 @@ class ValueSweep:
                 _write_part(me, self.part_sums, acc, item, step.head)
 
 
-def _weigh(me: Consumer, scores: cute.Tensor, step: Step, count: Int32) -> None:
+def _hide(me: Consumer, scores: cute.Tensor, step: Step, count: Int32) -> None:
     me.shared.columns[0].release(count)
     me.close_rows(0, step)
     me.hide(scores, step)
+
+
+def _weigh(me: Consumer, scores: cute.Tensor) -> None:
     scores.store(me.weighting.weigh(scores.load())[0])
 
 
