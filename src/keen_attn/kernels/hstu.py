@@ -31,6 +31,9 @@ HEAD_SIZES = (32, 64, 128, 256)
 # to fill the GPU. That costs scratch and a launch, but no compilation.
 _SPLIT_KEYS = 1024
 
+# From this many queries for each key, the fused backward's two products fewer pay for its fp32 `dq`.
+_FUSED_COLUMNS = 512
+
 _NO_TARGETS, _NO_INTERVALS, _NO_PAGES = (0,) * 7, (0,) * 6, (0,) * 6
 
 
@@ -52,18 +55,15 @@ def make_spec(
     value_dim: int,
     mask: MaskKind,
     backward: bool = False,
-    deterministic: bool = False,
     page_size: int = 0,
     beside: bool = False,
 ) -> AttentionSpec:
     head_dim, value_dim = (min(size for size in HEAD_SIZES if size >= x) for x in (head_dim, value_dim))
-    if backward:
-        sweeps = tuning.backward(head_dim, value_dim, deterministic)
-    else:
-        sweeps = tuning.forward(head_dim, value_dim)
+    sweeps = (tuning.backward if backward else tuning.forward)(head_dim, value_dim)
+    fused = tuning.fused_backward(head_dim, value_dim) if backward else None
     page_rows = math.gcd(page_size, sweeps[0].tile_columns) if page_size else 0
     name: Any = str(dtype).removeprefix("torch.")
-    return AttentionSpec(name, head_dim, value_dim, mask, sweeps, page_rows, beside)
+    return AttentionSpec(name, head_dim, value_dim, mask, sweeps, fused, page_rows, beside)
 
 
 @functools.cache
@@ -86,6 +86,7 @@ def _ints(x: Tensor | int) -> tuple[int, int]:
 
 def _call(
     kernel: Callable[..., None],
+    sweeps: int,
     device: Device,
     tensors: tuple[Tensor | None, ...],
     rows: tuple[int, int],
@@ -104,7 +105,8 @@ def _call(
     # Tiles of 64 rows or more, a ragged one for each sequence and the spare rows, and the parts twice.
     plan_bytes = (longest // 64 + batch + 3 + 2 * device.sm_count) * ITEM_BYTES
     table_bytes = 0 if bounds is None else (rows[0] // MIN_TILE + batch) * TABLE_ROW_BYTES
-    scratch = torch.empty(sums_bytes + table_bytes + plan_bytes, dtype=torch.uint8, device=cu_q.device)
+    sweep_bytes = table_bytes + plan_bytes
+    scratch = torch.empty(sums_bytes + sweeps * sweep_bytes, dtype=torch.uint8, device=cu_q.device)
     sums = scratch.data_ptr()
     table = sums + sums_bytes
 
@@ -116,7 +118,7 @@ def _call(
         steps = (stride * bounds.element_size() for stride in bounds.stride()[1:])
         intervals = (*_ints(bounds), bounds.shape[1], *steps, table)
     numbers = (  # in the order of `Numbers`, which takes a microsecond to build
-        *(table + table_bytes, sums if sums_bytes else 0, device.sm_count, batch, rows[1]),
+        *(table + table_bytes, sweep_bytes, sums if sums_bytes else 0, device.sm_count, batch, rows[1]),
         *_ints(cu_q),
         *_ints(cu_k),
         left if 0 <= left < MAX_ROWS else MAX_ROWS,
@@ -155,7 +157,7 @@ def forward(
     written = writable(out)
     tensors = readable(q), readable(k), readable(v), written
     sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
-    _call(kernel, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes)
+    _call(kernel, len(spec.sweeps), device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes)
     write_back(out, written)
 
 
@@ -182,14 +184,20 @@ def paged(
     if not id_count:  # targets alone; the kernel still wants a page to clamp to
         kv_cache, page_ids, id_count = kv_cache.new_zeros(1, *kv_cache.shape[1:]), cu_q[:1], 1
     beside = k is not None and v is not None
-    spec, kernel = _kernel(device.target, q.dtype, head_dim, head_dim, _kind(mask), False, False, page_size, beside)
+    spec, kernel = _kernel(device.target, q.dtype, head_dim, head_dim, _kind(mask), False, page_size, beside)
     written = writable(out)
     tensors = readable(q), readable(kv_cache), *(x if x is None else readable(x) for x in (k, v)), written
     rows_k = min(id_count * page_size + rows_q * beside, MAX_ROWS - 1)
     pages = *_ints(page_ids), min(id_count, MAX_ROWS), *_ints(page_indptr), page_size.bit_length() - 1
     sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
-    _call(kernel, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes, pages)
+    _call(kernel, len(spec.sweeps), device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes, pages)
     write_back(out, written)
+
+
+def _columns(rows_q: int, batch: int, mask: FlatMask) -> int:
+    """About how many queries may see a key."""
+    band = mask.left + mask.right if min(mask.left, mask.right) >= 0 else MAX_ROWS
+    return min(rows_q // batch, band, mask.max_attn_len or MAX_ROWS)
 
 
 def backward(
@@ -213,10 +221,11 @@ def backward(
         for gradient in (dq, dk, dv):
             gradient.detach().zero_()
         return
-    spec, kernel = _kernel(device.target, q.dtype, head_dim, value_dim, _kind(mask), True, deterministic)
+    spec, kernel = _kernel(device.target, q.dtype, head_dim, value_dim, _kind(mask), True)
     written = writable(dq), writable(dk), writable(dv)
     tensors = readable(dout), readable(q), readable(k), readable(v), *written
-    sums_bytes = rows_q * heads * spec.head_dim * 4 if spec.sweeps[0].adds_dq else 0
-    _call(kernel, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes)
+    fuses = spec.fused and not deterministic and _columns(rows_q, cu_q.shape[0] - 1, mask) >= _FUSED_COLUMNS
+    sums_bytes = rows_q * heads * spec.head_dim * 4 if fuses else 0
+    _call(kernel, len(spec.sweeps), device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes)
     for gradient, result in zip((dq, dk, dv), written, strict=True):
         write_back(gradient, result)

@@ -28,12 +28,12 @@ class Sweep:
     row_stages: tuple[int, int] = (1, 1)
     # How many leading features of each row operand stay in registers, to spare shared-memory bandwidth.
     held: tuple[int, int] = (0, 0)
-    # A gradient sweep scores a tile in this many slices, weighting one while the next is multiplied.
-    slices: int = 1
     # Whether the warpgroups use the tensor cores strictly in turn.
     take_turns: bool = False
-    # Whether a value sweep weighs one tile while its own product with the tile before still runs.
-    overlap: bool = False
+    # How many columns of scores are weighted while the product that was started after them still runs.
+    overlap: int = 0
+    # Whether consumers wait for their next operands while products run. That takes spare stages.
+    looks_ahead: bool = False
     x: int = 0
 
     @property
@@ -48,6 +48,10 @@ class Sweep:
     def differentiates(self) -> bool:
         """Whether it needs the gradient of the scores, and so the second row operand."""
         return "dq" in self.outputs or "dk" in self.outputs
+
+    def reads_rows_once(self, operand: int, widths: tuple[int, int]) -> bool:
+        """Whether a row operand goes to registers whole, which frees its buffer for the next item at once."""
+        return self.held[operand] == widths[operand] and not (self.adds_dq and operand == 0)
 
     @property
     def adds_dq(self) -> bool:
@@ -64,6 +68,7 @@ class AttentionSpec:
     value_dim: int
     mask: MaskKind
     sweeps: tuple[Sweep, ...]
+    fused: Sweep | None = None  # one sweep for all gradients, which a call may choose over `sweeps`
     page_rows: int = 0  # keys copied from a page at once; 0 without a cache
     beside: bool = False  # whether the targets stand beside the cache
 
@@ -82,7 +87,8 @@ class Numbers(NamedTuple):
     """The integers that a pass takes at run time. A name with a `_step` is an address: see `Ints`."""
 
     plan: Any  # the address of scratch for a `Plan`
-    sums: Any  # of `QuerySums` or `PartSums`; 0 keeps a forward pass from splitting
+    sweep_bytes: Any  # how much further each later sweep has its plan and its table
+    sums: Any  # of `QuerySums` or `PartSums`; with 0, nothing is fused or split
     blocks: Any
     batch: Any
     rows_k: Any

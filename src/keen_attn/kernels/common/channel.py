@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from keen_attn.kernels.common import ptx
 
@@ -51,7 +51,7 @@ class Channel:
         """Consumer: wait until the buffer is full."""
         cute.arch.mbarrier_wait(self._barrier(use, 0), self._lap(use))
 
-    def release(self, use: Int32) -> None:
+    def release(self, use: Int32, when: Boolean | bool = True) -> None:
         """Consumer, a whole warp: it has finished reading the buffer."""
         cute.arch.sync_warp()
-        ptx.asm("mbarrier.arrive.shared.b64 _, [%0];", self.full_barrier(use) + 8, when=ptx.lane() == 0)
+        ptx.asm("mbarrier.arrive.shared.b64 _, [%0];", self.full_barrier(use) + 8, when=(ptx.lane() == 0) & when)

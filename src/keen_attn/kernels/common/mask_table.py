@@ -13,6 +13,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.masks import Intervals
+from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.problem import Problem, Sequence
 from keen_attn.kernels.specs import TABLE_ROW_BYTES
 
@@ -24,6 +25,13 @@ class MaskTable:
     intervals: Intervals
     tile_q: Constexpr[int]
     tile_k: Constexpr[int]
+
+    @staticmethod
+    def of(plan: Plan) -> "MaskTable | None":
+        sizes = plan.sweep.tile_rows, plan.sweep.tile_columns
+        if plan.mask.intervals is None:
+            return None
+        return MaskTable(plan.mask.intervals, *(reversed(sizes) if plan.sweep.by_keys else sizes))
 
     def first_slot(self, q_start: Int32, index: Int32) -> Int32:
         """One spare slot for each sequence leaves room for ragged tiles, and needs no prefix sum."""

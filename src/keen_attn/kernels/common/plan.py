@@ -94,11 +94,11 @@ class Plan:
         find = self.mask.queries_of if self.sweep.by_keys else self.mask.keys_of
         return find(sequence, self.row_span(sequence, row))
 
-    def make(self, stream: Any, zero_address: Any = 0, zero_bytes: Any = 0) -> None:
+    def make(self, stream: Any, follows_plan: bool, zero_address: Any = 0, zero_bytes: Any = 0) -> None:
         """Launch the planner. Further blocks of the same launch clear a buffer meanwhile."""
         blocks = 1 + Int32((Int64(zero_bytes) + _ZERO_BYTES - 1) // _ZERO_BYTES)
         _make(self, Int64(zero_address), Int64(zero_bytes)).launch(
-            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], smem=_SORTED + _TAIL * ITEM_BYTES, stream=stream
+            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], smem=_SORTED + _TAIL * ITEM_BYTES, stream=stream, use_pdl=follows_plan
         )
 
 
@@ -157,6 +157,7 @@ def _make(plan: Plan, zero_address: Int64, zero_bytes: Int64) -> None:
         _sort_tail(plan, shared, total - tail, tail)
         slots = ptx.load("shared", shared + _SLOTS)
         ptx.store("global", plan.address, plan.problem.blocks, 0, total, slots, when=ptx.thread() == 0)
+        cute.arch.griddepcontrol_wait()
     else:
         for i in cutlass.range_constexpr(8):
             offset = ptx.wide(ptx.block() - 1, _ZERO_BYTES) + (i * _THREADS + ptx.thread()) * 16

@@ -47,6 +47,11 @@ class Sequence:
     num_contexts: Int32
     index: Int32
 
+    @property
+    def first_beside(self) -> Int32:
+        """The first key that is not in the cache, when the targets stand beside it."""
+        return self.len_k - ptx.least(self.num_targets, self.len_q)
+
     def position(self, row: Int32) -> Int32:
         """The key position at which a query row stands."""
         return row + self.len_k - self.len_q

@@ -2,18 +2,9 @@
 
 from dataclasses import dataclass
 
-import cutlass.cute as cute
 from cutlass import Float32
 
 from keen_attn.kernels.common import ptx
-
-
-def _tanh(x: cute.TensorSSA) -> cute.TensorSSA:
-    """As inline PTX, so that it stays between the waits where the kernel put it."""
-    result = cute.make_rmem_tensor(x.shape, Float32)
-    for i in range(cute.size(result)):
-        result[i] = ptx.asm("tanh.approx.f32 %0, %1;", x[i], returns=[Float32])
-    return result.load()
 
 
 @dataclass(frozen=True)
@@ -35,12 +26,12 @@ class Silu:
         hidden = ptx.select(vanishes, 0.0, Float32(-256.0) / alpha, Float32)
         return Silu(alpha * 0.5, hidden, scale, alpha * scale * 0.5)
 
-    def weigh(self, scores: cute.TensorSSA) -> tuple[cute.TensorSSA, cute.TensorSSA]:
-        """The weights, and what `gradient` needs of them: 2 silu' - 1."""
-        half = scores * self.half_alpha
-        tanh = _tanh(half)
-        weights = half * tanh + half
-        return weights, weights * (1.0 - tanh) + tanh
+    def weigh(self, score: Float32) -> tuple[Float32, Float32]:
+        """The weight, and the slope that `gradient` needs: 2 silu' - 1."""
+        half = score * self.half_alpha
+        tanh = ptx.asm("tanh.approx.f32 %0, %1;", half, returns=[Float32])
+        weight = half * tanh + half
+        return weight, weight * (1.0 - tanh) + tanh
 
-    def gradient(self, slopes: cute.TensorSSA, weight_gradients: cute.TensorSSA) -> cute.TensorSSA:
-        return weight_gradients * slopes + weight_gradients
+    def gradient(self, slope: Float32, weight_gradient: Float32) -> Float32:
+        return weight_gradient * slope + weight_gradient

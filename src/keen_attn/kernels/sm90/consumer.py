@@ -11,9 +11,10 @@ from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.plan import Item, Plan
 from keen_attn.kernels.common.weighting import Silu
 from keen_attn.kernels.sm90 import tiles
-from keen_attn.kernels.sm90.shared import FIRST, LAST, PARTIAL, Shared, Step
+from keen_attn.kernels.sm90.shared import Shared
+from keen_attn.kernels.common.stream import FIRST, LAST, PARTIAL, Step
 
-_TURN_BARRIERS = 2  # the first of the named barriers, one for each warpgroup
+_TURN_BARRIERS = 1  # the first of the named barriers, one for each warpgroup
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,20 @@ class Consumer:
     plan: Plan
     shared: Shared
     weighting: Silu
-    index: Int32  # of this warpgroup among the consumers
+    warp: Int32  # among the consumers
+
+    @property
+    def index(self) -> Int32:
+        """Which warpgroup this is."""
+        return self.warp >> 2
 
     def first_row(self) -> Int32:
         """This warp's first row in the tile."""
-        return ((ptx.thread() >> 5) - 4) * 16
+        return self.warp * 16
 
     def receive(self, count: Int32) -> Step:
         self.shared.columns[0].wait(count)
-        return self.shared.step(count)
+        return self.shared.stream.step(count)
 
     def held_registers(self, operand: int) -> cute.Tensor | None:
         held = self.plan.sweep.held[operand]
@@ -38,25 +44,19 @@ class Consumer:
     def own_rows(self, operand: int, step: Step) -> tiles.Tile:
         return self.shared.row_tile(operand, step.item).take_rows(self.index * 64, 64)
 
-    def reads_rows_once(self, operand: int) -> bool:
-        sweep = self.plan.sweep
-        return sweep.held[operand] == self.shared.widths[operand] and not (sweep.adds_dq and operand == 0)
-
     @cute.jit
     def open_rows(self, operand: cutlass.Constexpr[int], step: Step, held: cute.Tensor | None) -> None:
         if step.has(FIRST):
             self.shared.rows[operand].wait(step.item)
             if cutlass.const_expr(held is not None):
                 tiles.load_operand(held, self.own_rows(operand, step))
-            if cutlass.const_expr(self.reads_rows_once(operand)):
+            if cutlass.const_expr(self.plan.sweep.reads_rows_once(operand, self.shared.widths)):
                 self.shared.rows[operand].release(step.item)
 
-    @cute.jit
-    def close_rows(self, operand: cutlass.Constexpr[int], step: Step) -> None:
+    def close_rows(self, operand: int, step: Step) -> None:
         """Once the step's last product with that operand has finished."""
-        if cutlass.const_expr(not self.reads_rows_once(operand)):
-            if step.has(LAST):
-                self.shared.rows[operand].release(step.item)
+        if not self.plan.sweep.reads_rows_once(operand, self.shared.widths):
+            self.shared.rows[operand].release(step.item, when=step.has(LAST))
 
     @cute.jit
     def open_turns(self) -> None:
@@ -77,21 +77,42 @@ class Consumer:
             following = ptx.select(self.index == self.plan.sweep.warpgroups - 1, 0, self.index + 1)
             cute.arch.barrier_arrive(barrier_id=_TURN_BARRIERS + following, number_of_threads=256)
 
+    def keep_order(self, count: Int32) -> None:
+        """Wait again for a step's second column operand, which must not have been released yet.
+
+        The assembler moves a wait for products above the arithmetic that was to hide it, but not above a loop.
+        """
+        self.shared.columns[1].wait(count)
+
     @cute.jit
-    def hide(self, scores: cute.Tensor, step: Step, offset: cutlass.Constexpr[int] = 0) -> None:
-        """Replace the scores that the mask hides. They start `offset` columns into the step's tile."""
+    def seen(self, step: Step) -> list[Int32]:
+        """Two words with a bit for each of this thread's scores, if the step is a partial one."""
+        words = [Int32(0), Int32(0)]
         if step.has(PARTIAL):
-            item = self.shared.item(step.item)
+            item = self.shared.stream.item(step.item)
             if cutlass.const_expr(self.plan.sweep.by_keys):
-                self._hide_by_column(scores, item, step.column + offset)
+                words = self._seen_by_column(item, step.column)
             else:
-                self._hide_by_row(scores, item, step.column + offset)
+                words = self._seen_by_row(item, step.column)
+        return words
 
-    def _keep(self, scores: cute.Tensor, i: int, bits: Int32, bit: int) -> None:
-        scores[i] = ptx.select(bits & Int32(cutlass.Uint32(1 << bit)) != 0, scores[i], self.weighting.hidden, Float32)
+    @cute.jit
+    def hide(self, scores: cute.Tensor, step: Step, seen: list[Int32]) -> None:
+        if step.has(PARTIAL):
+            for place in cutlass.range_constexpr(64):
+                word, bit = divmod(place, 32)
+                i = self._score_of(word, bit)
+                if cutlass.const_expr(i < cute.size(scores)):
+                    keep = seen[word] & Int32(cutlass.Uint32(1 << bit)) != 0
+                    scores[i] = ptx.select(keep, scores[i], self.weighting.hidden, Float32)
 
-    def _hide_by_row(self, scores: cute.Tensor, item: Item, column: Int32) -> None:
-        """Each thread turns the intervals of its two queries into a bit for each of its columns."""
+    def _score_of(self, word: int, bit: int) -> int:
+        if self.plan.sweep.by_keys:
+            return word * 32 + bit % 8 * 4 + bit // 8 % 2 * 2 + bit // 16
+        return bit // 2 * 4 + word * 2 + bit % 2
+
+    def _seen_by_row(self, item: Item, column: Int32) -> list[Int32]:
+        """A word for each of the thread's two queries, straight from its intervals."""
 
         def columns_below(key: Int32) -> Int32:
             distance = ptx.most(key - column - (ptx.lane() & 3) * 2, 0)
@@ -100,34 +121,33 @@ class Consumer:
         def encode(start: Int32, end: Int32) -> Int32:
             return ptx.bits_between(columns_below(start), columns_below(end))
 
-        for half in range(2):
-            row = item.row + self.first_row() + (ptx.lane() >> 2) + 8 * half
-            bits = self.plan.mask.bits(item.sequence, row, encode)
-            for bit in range(cute.size(scores) // 2):
-                self._keep(scores, bit // 2 * 4 + half * 2 + bit % 2, bits, bit)
+        row = item.row + self.first_row() + (ptx.lane() >> 2)
+        return [self.plan.mask.bits(item.sequence, row + 8 * half, encode) for half in range(2)]
 
-    def _hide_by_column(self, scores: cute.Tensor, item: Item, column: Int32) -> None:
-        """Each lane finds which of the warp's 16 keys two queries see, and shuffles hand that round."""
-        first_key = item.row + self.first_row()
+    def _seen_by_column(self, item: Item, column: Int32) -> list[Int32]:
+        """A word for each 64 queries. A lane finds which of the warp's 16 keys two of them see, for all."""
+        first_key, words = item.row + self.first_row(), [Int32(0), Int32(0)]
 
         def encode(start: Int32, end: Int32) -> Int32:
             return ptx.bits_between(ptx.most(start - first_key, 0), ptx.clamp(end - first_key, 0, 16))
 
-        for group in range(cute.size(scores) // 4):
+        for group in range(self.plan.sweep.tile_columns // 8):
             if group % 8 == 0:
                 query = column + group * 8 + ptx.lane() * 2
                 even, odd = (self.plan.mask.bits(item.sequence, query + i, encode) for i in range(2))
                 pair = even | (odd << 16)
             bits = cute.arch.shuffle_sync(pair, group % 8 * 4 + (ptx.lane() & 3)) >> (ptx.lane() >> 2)
-            for i in range(4):
-                self._keep(scores, group * 4 + i, bits, i % 2 * 16 + i // 2 * 8)
+            words[group // 8] |= (bits & 0x01010101) << (group % 8)
+        return words
 
     def write(self, out: Destination, acc: cute.Tensor, scale: Float32, step: Step) -> None:
         """Round a finished tile into its output. Four lanes trade words first, so that each stores 16 bytes."""
-        item = self.shared.item(step.item)
+        item = self.shared.stream.item(step.item)
         start, length = self.plan.rows(item.sequence)
-        head = ptx.divide(step.head, self.plan.problem.group) if self.plan.sweep.by_keys else step.head
+        head = step.kv_head if self.plan.sweep.by_keys else step.head
         feature = (ptx.lane() & 3) * 8
+        if self.plan.sweep.x & 4:
+            feature = (ptx.lane() & 1) * 8 + (ptx.lane() & 2) * 2
         for half in range(2):
             row = item.row + self.first_row() + (ptx.lane() >> 2) + 8 * half
             address = out.at(start + row, head, feature)
@@ -135,12 +155,17 @@ class Consumer:
             for first in range(0, cute.size(acc) * 2, 32):
                 pairs = range(first // 2 + half * 2, first // 2 + 16, 4)
                 words = [ptx.pack(out.dtype, acc[i] * scale, acc[i + 1] * scale) for i in pairs]
+                if self.plan.sweep.x & 4:
+                    words = _transpose_quad(words, (1,))
+                    for j in (0, 1):
+                        ptx.store("global", address + first * 2 + j * 32, *words[2*j:2*j+2], when=first + 16 * j < room)
+                    continue
                 ptx.store("global", address + first * 2, *_transpose_quad(words), when=first < room)
 
 
-def _transpose_quad(words: list[Int32]) -> list[Int32]:
+def _transpose_quad(words: list[Int32], ds=(1,2)) -> list[Int32]:
     """Word `i` of lane `j` becomes word `j` of lane `i`, within each four lanes."""
-    for distance in (1, 2):
+    for distance in ds:
         upper = ptx.lane() & distance != 0
         for i in (0, 3 - distance):
             low, high = words[i], words[i + distance]

@@ -5,6 +5,7 @@
     dv    += weights @ columns[1]          (by keys, where registers allow)
     dq    += score gradients.T @ rows[0]   (by keys; through shared memory and a bulk add to fp32 sums)
 
+A warpgroup has two turns in a step: one for the first line, and one for the rest.
 Registers: the accumulators, a tile each of fp32 scores and weight gradients, and the held rows.
 """
 
@@ -17,26 +18,13 @@ from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, QuerySums
+from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Step
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.consumer import Consumer
-from keen_attn.kernels.sm90.shared import DONE, FIRST, LAST, Step
 
-_SCORE_GRADIENT_BARRIER = 1
+_EXCHANGE_BARRIERS = 4  # the first of four named barriers: for each exchange tile, one for each writer
 
-
-class _Products:
-    """Names the groups of products in flight while tracing. They finish in the order in which they started."""
-
-    def __init__(self) -> None:
-        self.pending: list[str] = []
-
-    def started(self, name: str) -> None:
-        self.pending.append(name)
-
-    def wait(self, name: str) -> None:
-        if name in self.pending:
-            del self.pending[: self.pending.index(name) + 1]
-            warpgroup.wait_group(len(self.pending))
+Held = tuple[cute.Tensor | None, cute.Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -52,120 +40,143 @@ class GradientSweep:
         held = me.held_registers(0), me.held_registers(1)
 
         count = Int32(0)
-        step = me.receive(count)
+        step = _receive(me, count)
+        me.open_turns()
         while not step.has(DONE):
-            self.take(me, step, count, held, first_acc, dv_acc)
-            following = me.receive(count + 1)
-            warpgroup.wait_group(0)
-            me.shared.columns[0].release(count)
+            weights, score_gradients = self.differentiate(me, step, count, held)
+            following = self.accumulate(me, step, count, (first_acc, score_gradients), (dv_acc, weights))
             if step.has(LAST):
                 me.write(self.first, first_acc, me.weighting.score_scale, step)
                 if cutlass.const_expr(self.dv is not None):
                     me.write(self.dv, dv_acc, me.weighting.value_scale, step)
             count += 1
             step = following
+        me.close_turns()
         if cutlass.const_expr(self.dq_sums is not None):
             cute.arch.cp_async_bulk_wait_group(0)
 
-    def take(
-        self,
-        me: Consumer,
-        step: Step,
-        count: Int32,
-        held: tuple[cute.Tensor | None, cute.Tensor | None],
-        first_acc: cute.Tensor,
-        dv_acc: cute.Tensor | None,
-    ) -> None:
-        shared, sweep, products = me.shared, me.plan.sweep, _Products()
-        width, last = sweep.tile_columns // sweep.slices, sweep.slices - 1
-        columns = [
-            [shared.column_tile(operand, count).take_rows(i * width, width) for operand in range(2)]
-            for i in range(sweep.slices)
-        ]
-        dots = [(tiles.accumulator(width), tiles.accumulator(width)) for _ in columns]
-        size = sweep.tile_rows * sweep.tile_columns * 2
-        exchange = tiles.Tile.at(shared.score_gradients + (count & 1) * size, sweep.tile_rows, sweep.tile_columns, shared.dtype)
-
+    def differentiate(self, me: Consumer, step: Step, count: Int32, held: Held) -> tuple[cute.Tensor, cute.Tensor]:
+        """The step's weights and the gradients of its scores, in 16 bits."""
+        shared, sweep = me.shared, me.plan.sweep
+        scores, weight_gradients = (tiles.accumulator(sweep.tile_columns) for _ in range(2))
         me.open_rows(1, step, held[1])
         me.open_rows(0, step, held[0])
-        shared.columns[1].wait(count)
-        for i in range(sweep.slices):
-            for operand, name in enumerate(("scores", "weight gradients")):
-                tiles.dot_rows(dots[i][operand], me.own_rows(operand, step), held[operand], columns[i][operand])
-                products.started(f"{name} {i}")
+        me.await_turn()
+        tiles.dot_rows(scores, me.own_rows(0, step), held[0], shared.column_tile(0, count))
+        if not sweep.looks_ahead:
+            shared.columns[1].wait(count)
+        tiles.dot_rows(weight_gradients, me.own_rows(1, step), held[1], shared.column_tile(1, count))
+        me.pass_turn()
+        seen = me.seen(step)
+        warpgroup.wait_group(1)
+        me.hide(scores, step, seen)
 
-        for i, (scores, weight_gradients) in enumerate(dots):
-            accumulate = True if i else ~step.has(FIRST)
-            products.wait(f"scores {i}")
-            me.hide(scores, step, i * width)
-            weights, slopes = me.weighting.weigh(scores.load())
-            if dv_acc is not None:
-                tiles.add_product(dv_acc, _rounded(weights, shared.dtype), columns[i][1], accumulate)
-                products.started(f"dv {i}")
-            if dv_acc is None and sweep.overlap:
-                shared.columns[1].wait(count)
-            products.wait(f"weight gradients {i}")
-            if i == last and dv_acc is None:
-                shared.columns[1].release(count)
-            score_gradients = _rounded(me.weighting.gradient(slopes, weight_gradients.load()), shared.dtype)
-            if self.dq_sums is not None:
-                tiles.store_operand(exchange.take_rows(me.index * 64, 64), score_gradients, i * width)
-                if i == last:
-                    dq_acc = self.start_dq(me, step, exchange)
-                    products.started("dq")
-            tiles.add_product(first_acc, score_gradients, columns[i][0], accumulate)
-            products.started(f"first {i}")
+        weights, score_gradients = (tiles.operand(sweep.tile_columns, shared.dtype) for _ in range(2))
 
+        def weigh(pairs: range) -> None:
+            """This leaves the slopes in `scores`."""
+            for i in pairs:
+                (low, scores[i]), (high, scores[i + 1]) = (me.weighting.weigh(scores[j]) for j in (i, i + 1))
+                if self.dv is not None:
+                    tiles.round_pair(weights, i, low, high)
+
+        def chain(i: int) -> None:
+            pair = (me.weighting.gradient(scores[j], weight_gradients[j]) for j in (i, i + 1))
+            tiles.round_pair(score_gradients, i, *pair)
+
+        early = sweep.overlap // 2
+        if early:
+            weigh(range(0, early, 2))
+            me.keep_order(count)
+        warpgroup.wait_group(0)
         me.close_rows(1, step)
-        if dv_acc is not None:
-            products.wait("dq" if self.dq_sums is not None else f"dv {last}")
+        if self.dq_sums is None:
+            me.close_rows(0, step)
+        if self.dv is None:
             shared.columns[1].release(count)
-        me.close_rows(0, step)
+        for i in range(0, cute.size(scores), 2):
+            weigh(range(max(i, early), i + 1))
+            chain(i)
         if self.dq_sums is not None:
-            self.add_dq(me, step, dq_acc)
+            tiles.store_operand(shared.exchange_tile(count).take_rows(me.index * 64, 64), score_gradients)
+            cute.arch.fence_proxy("async.shared", space="cta")
+            cute.arch.barrier_arrive(barrier_id=_exchange_barrier(count, me.index), number_of_threads=256)
+        return weights, score_gradients
 
-    def start_dq(self, me: Consumer, step: Step, exchange: tiles.Tile) -> cute.Tensor:
-        """Each warpgroup takes 64 of the queries, or if there are only 64, one panel of their features.
+    def accumulate(self, me: Consumer, step: Step, count: Int32, first: tuple, dv: tuple) -> Step:
+        """Run the remaining products, each given as its accumulator and left operand. Returns the next step."""
+        shared = me.shared
+        me.await_turn()
+        if self.dv is not None:
+            tiles.add_product(*dv, shared.column_tile(1, count), ~step.has(FIRST))
+        tiles.add_product(*first, shared.column_tile(0, count), ~step.has(FIRST))
+        if self.dq_sums is not None:
+            if me.plan.sweep.x & 8:
+                me.pass_turn()
+            dq_acc = _start_dq(me, step, count)
+        if not me.plan.sweep.x & 8:
+            me.pass_turn()
+        following = _receive(me, count + 1)
+        if self.dq_sums is not None:
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+        warpgroup.wait_group(int(self.dq_sums is not None))
+        shared.columns[0].release(count)
+        if self.dv is not None:
+            shared.columns[1].release(count)
+        if self.dq_sums is not None:
+            warpgroup.wait_group(0)
+            me.close_rows(0, step)
+            _add_dq(me, self.dq_sums, step, dq_acc)
+        return following
 
-        Two exchange tiles make one barrier enough: whoever passes it has finished with the tile before.
-        """
-        cute.arch.fence_proxy("async.shared", space="cta")
-        cute.arch.barrier(barrier_id=_SCORE_GRADIENT_BARRIER, number_of_threads=256)
-        keys = me.shared.row_tile(0, step.item)
-        a, b = (exchange.take_panel(me.index), keys) if exchange.width > 64 else (exchange, keys.take_panel(me.index))
-        acc = tiles.accumulator(b.width)
-        tiles.dot_columns(acc, a, b)
-        return acc
 
-    def add_dq(self, me: Consumer, step: Step, acc: cute.Tensor) -> None:
-        """Each warp stages its 16 rows, and has those that are inside the sequence added to the sums."""
-        sums, by_queries = self.dq_sums, me.plan.sweep.tile_columns > 64
-        pitch, warp = sums.panel * 4, cute.arch.make_warp_uniform(me.first_row())
-        staging = me.shared.dq_staging + warp * pitch
-        sequence = me.shared.item(step.item).sequence
-        query = step.column + (warp if by_queries else warp & 63)
-        row = sequence.q_start + query
-        offset = (ptx.lane() >> 2) * pitch + ((row + (ptx.lane() >> 2)) & 3) * 32 + (ptx.lane() & 3) * 8
+def _receive(me: Consumer, count: Int32) -> Step:
+    step = me.receive(count)
+    if me.plan.sweep.looks_ahead:
+        me.shared.columns[1].wait(count)
+    return step
 
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
+    return _EXCHANGE_BARRIERS + (count & 1) * 2 + writer
+
+
+def _start_dq(me: Consumer, step: Step, count: Int32) -> cute.Tensor:
+    """Each warpgroup takes 64 of the queries, or if there are only 64, one panel of their features.
+
+    With two exchange tiles nobody has to wait before writing: the other warpgroup's arrival here shows that
+    it has finished with the tile of the step before.
+    """
+    cute.arch.barrier(barrier_id=_exchange_barrier(count, 1 - me.index), number_of_threads=256)
+    exchange, keys = me.shared.exchange_tile(count), me.shared.row_tile(0, step.item)
+    a, b = (exchange.take_panel(me.index), keys) if exchange.width > 64 else (exchange, keys.take_panel(me.index))
+    acc = tiles.accumulator(b.width)
+    tiles.dot_columns(acc, a, b)
+    return acc
+
+
+@cute.jit
+def _add_dq(me: Consumer, sums: QuerySums, step: Step, acc: cute.Tensor) -> None:
+    """Each warp stages its 16 rows, and has those that are inside the sequence added to the sums."""
+    by_queries, pitch = me.plan.sweep.tile_columns > 64, sums.panel * 4
+    staging = me.shared.dq_staging + me.first_row() * pitch
+    first = me.first_row() & (me.plan.sweep.tile_columns - 1)
+    row = me.shared.stream.item(step.item).sequence.q_start + step.column + first
+    offset = (ptx.lane() >> 2) * pitch + ((row + (ptx.lane() >> 2)) & 3) * 32 + (ptx.lane() & 3) * 8
+    address = sums.at(step.head, 0 if cutlass.const_expr(by_queries) else me.index, row)
+    if cutlass.const_expr(me.plan.sweep.x & 2):
+        for i in cutlass.range_constexpr(0, cute.size(acc), 4):
+            ptx.asm("red.global.add.v4.f32 [%0], { %1, %2, %3, %4 };", address + ptx.lane() * 16 + i * 128, acc[i], acc[i+1], acc[i+2], acc[i+3], when=step.valid >= first + 16)
+    else:
         cute.arch.sync_warp()
-        for i in range(0, cute.size(acc), 2):
+        for i in cutlass.range_constexpr(0, cute.size(acc), 2):
             group, half = i // 4, i // 2 % 2
-            address = staging + (offset ^ (group % 4 * 32)) + (group // 4 * 128 + half * 8 * pitch)
-            ptx.store("shared", address, acc[i], acc[i + 1])
+            place = (offset ^ (group % 4 * 32)) + (group // 4 * 128 + half * 8 * pitch)
+            ptx.store("shared", staging + place, acc[i], acc[i + 1])
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
-        rows = ptx.least(sequence.len_q - query, 16)
-        with cute.arch.elect_one():
-            ptx.asm(
-                "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;",
-                *(sums.at(step.head, 0 if by_queries else me.index, row), staging, rows * pitch),
-                when=(rows > 0) if not me.plan.sweep.x & 2 else rows > 100,
-            )
+        if step.valid > first:
+            with cute.arch.elect_one():
+                code = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                ptx.asm(code, address, staging, ptx.least(step.valid - first, 16) * pitch)
         cute.arch.cp_async_bulk_commit_group()
-
-
-def _rounded(values: cute.TensorSSA, dtype: type[cutlass.Numeric]) -> cute.Tensor:
-    registers = tiles.operand(cute.size(values.shape) * 2, dtype)
-    tiles.round_into(registers, values)
-    return registers

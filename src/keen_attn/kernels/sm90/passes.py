@@ -19,8 +19,8 @@ from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.problem import Ints, Problem
 from keen_attn.kernels.common.weighting import Silu
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
-from keen_attn.kernels.sm90.producer import Pages
-from keen_attn.kernels.sm90.sweep import launch
+from keen_attn.kernels.sm90.loaders import Pages
+from keen_attn.kernels.sm90.sweep import Job, launch
 from keen_attn.kernels.sm90.value_sweep import ValueSweep
 from keen_attn.kernels.specs import AttentionSpec, Numbers, Sweep
 
@@ -79,31 +79,39 @@ class _Passes:
         numbers: tuple,
         stream: Any,
     ) -> None:
-        outputs = {"dq": Destination.of(dq), "dk": Destination.of(dk), "dv": Destination.of(dv)}
-        self._differentiate(Numbers(*numbers), Silu.of(alpha, scale), (q, dout), (k, v), outputs, stream)
+        n, weighting = Numbers(*numbers), Silu.of(alpha, scale)
+        tensors = (q, dout), (k, v), {"dq": Destination.of(dq), "dk": Destination.of(dk), "dv": Destination.of(dv)}
+        if cutlass.const_expr(self.spec.fused is not None):
+            if n.sums != 0:
+                self._differentiate(n, weighting, (self.spec.fused,), *tensors, stream)
+        if n.sums == 0:
+            self._differentiate(n, weighting, self.spec.sweeps, *tensors, stream)
 
     def _attend(self, n: Numbers, weighting: Silu, operands: Any, out: Any, pages: Pages | None, stream: Any) -> None:
         (sweep,) = self.spec.sweeps
         plan = self._plan(n, sweep, operands[0][0], operands[1][0], n.sums != 0)
-        work = ValueSweep(Destination.of(out), PartSums(n.sums, plan.heads, sweep.tile_rows, self.spec.value_dim))
-        launch(self.spec, plan, weighting, work, operands, pages, stream)
-        work.part_sums.merge(plan, work.out, weighting.value_scale, stream)
+        sums, destination = PartSums(n.sums, plan.heads, sweep.tile_rows, self.spec.value_dim), Destination.of(out)
+        launch(self.spec, weighting, [Job(plan, ValueSweep(destination, sums), operands, pages)], stream)
+        sums.merge(plan, destination, weighting.value_scale, stream)
 
     def _differentiate(
-        self, n: Numbers, weighting: Silu, queries: Any, keys: Any, outputs: dict[str, Destination], stream: Any
+        self, n: Numbers, weighting: Silu, sweeps: tuple[Sweep, ...], queries: Any, keys: Any, outputs: dict[str, Destination], stream: Any
     ) -> None:
-        for sweep in self.spec.sweeps:
+        jobs, sums = [], None
+        for sweep in sweeps:
             plan = self._plan(n, sweep, queries[0], keys[0], Boolean(False))
+            n = n._replace(plan=n.plan + n.sweep_bytes, table=n.table + n.sweep_bytes)
             rows, columns = (keys, queries) if sweep.by_keys else (queries, keys)
             dv = outputs["dv"] if "dv" in sweep.outputs else None
-            sums = QuerySums(n.sums, plan.problem.rows_q, plan.problem.heads, self.spec.head_dim) if sweep.adds_dq else None
+            if sweep.adds_dq:
+                sums = QuerySums(n.sums, plan.problem.rows_q, plan.problem.heads, self.spec.head_dim)
             if sweep.differentiates:
-                work = GradientSweep(outputs["dk" if sweep.by_keys else "dq"], dv, sums)
+                jobs.append(Job(plan, GradientSweep(outputs["dk" if sweep.by_keys else "dq"], dv, sums), (rows, columns)))
             else:
-                work, rows = ValueSweep(dv, None), rows[:1]
-            launch(self.spec, plan, weighting, work, (rows, columns), None, stream)
-            if sums is not None:
-                sums.round(outputs["dq"], weighting.score_scale, stream)
+                jobs.append(Job(plan, ValueSweep(outputs["dv"], None), (rows[:1], columns)))
+        launch(self.spec, weighting, jobs, stream)
+        if sums is not None:
+            sums.round(outputs["dq"], weighting.score_scale, stream)
 
     def _plan(self, n: Numbers, sweep: Sweep, q: cute.Tensor, k: cute.Tensor, may_split: Boolean) -> Plan:
         heads = Int32(q.shape[1])

@@ -95,21 +95,28 @@ class Source:
         )
         return tensor_map, Source(page[0] if page else Int64(0), row, head, box_rows)
 
-    def load(
-        self, tensor_map: TensorMap, tile: Tile, barrier: Int32, row: Int32, valid: Int32, head: Int32, page: Any = 0
-    ) -> None:
-        """For one thread: copy a box from `row` on, of which at most `valid` rows are read."""
+    def _coordinates(self, row: Int32, valid: Int32, head: Int32, page: Any = 0) -> tuple[Int32, ...]:
         skipped = self.box_rows - ptx.clamp(valid, 0, self.box_rows)
         offset = ptx.wide(row - skipped, self.row_bytes) + ptx.wide(head, self.head_bytes)
         offset += ptx.wide(page, self.page_bytes)
-        low, high = (Int32(offset >> shift) & (2**30 - 1) for shift in (4, 34))
+        return skipped, *(Int32(offset >> shift) & (2**30 - 1) for shift in (4, 34))
+
+    def load(self, tensor_map: TensorMap, tile: Tile, barrier: Int32, *box: Int32) -> None:
+        """For one thread. `box` is the first row, how many rows at most are read, the head, and any page."""
+        coordinates = self._coordinates(*box)
         for panel in range(tile.width * 2 // tile.pitch):
             ptx.asm(
                 "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 " [%0], [%1, { %2, %3, %4, %5 }], [%6];",
-                *(tile.take_panel(panel).address, tensor_map.get_ptr()),
-                *(Int32(panel * 64), skipped, low, high, barrier),
+                *(tile.take_panel(panel).address, tensor_map.get_ptr(), Int32(panel * 64), *coordinates, barrier),
             )
+
+    def prefetch(self, tensor_map: TensorMap, width: int, *box: Int32) -> None:
+        """Bring a box into L2."""
+        coordinates = self._coordinates(*box)
+        for feature in range(0, width, 64):
+            code = "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, { %1, %2, %3, %4 }];"
+            ptx.asm(code, tensor_map.get_ptr(), Int32(feature), *coordinates)
 
 
 def accumulator(width: int) -> cute.Tensor:
@@ -123,11 +130,14 @@ def operand(width: int, dtype: Any) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, 2), 1, width // 16), dtype)
 
 
-def round_into(registers: cute.Tensor, values: cute.TensorSSA) -> None:
-    """As inline PTX, which the compiler leaves where it stands instead of sinking it between the products."""
-    words = cute.recast_tensor(registers, Int32)
-    for i in range(cute.size(words)):
-        words[i] = ptx.pack(registers.element_type, values[2 * i], values[2 * i + 1])
+def round_pair(registers: cute.Tensor, i: int, low: Float32, high: Float32) -> None:
+    """Set elements `i` and `i + 1` of an operand."""
+    cute.recast_tensor(registers, Int32)[i // 2] = ptx.pack(registers.element_type, low, high)
+
+
+def round_into(registers: cute.Tensor, acc: cute.Tensor) -> None:
+    for i in range(0, cute.size(acc), 2):
+        round_pair(registers, i, acc[i], acc[i + 1])
 
 
 def load_operand(registers: cute.Tensor, tile: Tile) -> None:
@@ -138,11 +148,11 @@ def load_operand(registers: cute.Tensor, tile: Tile) -> None:
             words[4 * step + i] = word
 
 
-def store_operand(tile: Tile, registers: cute.Tensor, first_feature: int) -> None:
+def store_operand(tile: Tile, registers: cute.Tensor) -> None:
     words = cute.recast_tensor(registers, Int32)
     for step in range(cute.size(words) // 4):
         code = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };"
-        ptx.asm(code, tile.matrix_address(first_feature // 16 + step), *(words[4 * step + i] for i in range(4)))
+        ptx.asm(code, tile.matrix_address(step), *(words[4 * step + i] for i in range(4)))
 
 
 def _steps(x: Tile | cute.Tensor, b: Tile, n: int, transposed: tuple[bool, bool]) -> list[tuple[Any, Any, Any]]:

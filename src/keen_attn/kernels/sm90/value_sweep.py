@@ -15,9 +15,9 @@ from cutlass.cute.nvgpu import warpgroup
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, PartSums
 from keen_attn.kernels.common.plan import Item
+from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Step
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.consumer import Consumer
-from keen_attn.kernels.sm90.shared import DONE, FIRST, LAST, Step
 
 
 @dataclass(frozen=True)
@@ -27,42 +27,48 @@ class ValueSweep:
 
     @cute.jit
     def run(self, me: Consumer) -> None:
-        shared, width = me.shared, me.plan.sweep.tile_columns
-        values = shared.columns[1]
-        acc, scores = tiles.accumulator(shared.widths[1]), tiles.accumulator(width)
-        weights, held = tiles.operand(width, shared.dtype), me.held_registers(0)
+        shared, sweep = me.shared, me.plan.sweep
+        keys, values = shared.columns
+        acc, scores = tiles.accumulator(shared.widths[1]), tiles.accumulator(sweep.tile_columns)
+        weights, held = tiles.operand(sweep.tile_columns, shared.dtype), me.held_registers(0)
+        early = sweep.overlap // 2
 
         count = Int32(0)
         step = me.receive(count)
         me.open_rows(0, step, held)
         tiles.dot_rows(scores, me.own_rows(0, step), held, shared.column_tile(0, count))
+        seen = me.seen(step)
         warpgroup.wait_group(0)
-        _hide(me, scores, step, count)
-        _weigh(me, scores)
+        _take_scores(me, scores, step, count, seen)
+        _weigh(me, scores, 0, cute.size(scores))
+        tiles.round_into(weights, scores)
+        following = _receive(me, count + 1)
         me.open_turns()
+
         while not step.has(DONE):
-            tiles.round_into(weights, scores.load())
-            # After the last step this scores stale data, which costs less than a second copy of the loop.
-            following = me.receive(count + 1)
             me.open_rows(0, following, held)
-            values.wait(count)
             me.await_turn()
+            # After the last step this scores stale data, which costs less than a second copy of the loop.
             tiles.dot_rows(scores, me.own_rows(0, following), held, shared.column_tile(0, count + 1))
             tiles.add_product(acc, weights, shared.column_tile(1, count), ~step.has(FIRST))
             me.pass_turn()
+            seen = me.seen(following)
+            if cutlass.const_expr(sweep.looks_ahead):
+                after = _receive(me, count + 2)
             warpgroup.wait_group(1)
-            _hide(me, scores, following, count + 1)
-            if cutlass.const_expr(me.plan.sweep.overlap):
-                _weigh(me, scores)
-                # The assembler would move the next wait above the weighting, but not across this loop.
-                values.wait(count)
+            _take_scores(me, scores, following, count + 1, seen)
+            if cutlass.const_expr(early > 0):
+                _weigh(me, scores, 0, early)
+                me.keep_order(count)
             warpgroup.wait_group(0)
             values.release(count)
-            if cutlass.const_expr(not me.plan.sweep.overlap):
-                _weigh(me, scores)
             if step.has(LAST):
                 self.finish(me, acc, step)
-            step = following
+            _weigh(me, scores, early, cute.size(scores))
+            tiles.round_into(weights, scores)
+            if cutlass.const_expr(not sweep.looks_ahead):
+                after = _receive(me, count + 2)
+            step, following = following, after
             count += 1
         me.close_turns()
 
@@ -71,21 +77,29 @@ class ValueSweep:
         if cutlass.const_expr(self.part_sums is None):
             me.write(self.out, acc, me.weighting.value_scale, step)
         else:
-            item = me.shared.item(step.item)
+            item = me.shared.stream.item(step.item)
             if item.parts == 1:
                 me.write(self.out, acc, me.weighting.value_scale, step)
             else:
                 _write_part(me, self.part_sums, acc, item, step.head)
 
 
-def _hide(me: Consumer, scores: cute.Tensor, step: Step, count: Int32) -> None:
+def _receive(me: Consumer, count: Int32) -> Step:
+    """A step with its keys, and the values of the one before, which are multiplied together with them."""
+    step = me.receive(count)
+    me.shared.columns[1].wait(count - 1)
+    return step
+
+
+def _take_scores(me: Consumer, scores: cute.Tensor, step: Step, count: Int32, seen: list[Int32]) -> None:
     me.shared.columns[0].release(count)
     me.close_rows(0, step)
-    me.hide(scores, step)
+    me.hide(scores, step, seen)
 
 
-def _weigh(me: Consumer, scores: cute.Tensor) -> None:
-    scores.store(me.weighting.weigh(scores.load())[0])
+def _weigh(me: Consumer, scores: cute.Tensor, start: int, end: int) -> None:
+    for i in range(start, end):
+        scores[i] = me.weighting.weigh(scores[i])[0]
 
 
 def _write_part(me: Consumer, sums: PartSums, acc: cute.Tensor, item: Item, head: Int32) -> None:

@@ -1,0 +1,129 @@
+"""The loader warps: one for the row operands and one for each column operand, so that none waits for another."""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+from cutlass.experimental.cuda import TensorMap
+
+from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.plan import Plan
+from keen_attn.kernels.common.problem import Ints, Sequence
+from keen_attn.kernels.common.stream import DONE, FIRST, Step
+from keen_attn.kernels.sm90.shared import Shared
+from keen_attn.kernels.sm90.tiles import Source
+
+Operand = tuple[TensorMap, Source]
+
+
+@dataclass(frozen=True)
+class Pages:
+    ids: Ints
+    id_count: Int32
+    first_ids: Ints
+    count: Int32
+    size_log2: Int32
+
+    def of(self, sequence: Sequence, key: Int32) -> Int32:
+        first_id = ptx.clamp(self.first_ids.at(sequence.index), 0, self.id_count)
+        index = ptx.least(first_id + (key >> self.size_log2), self.id_count - 1)
+        return ptx.clamp(self.ids.at(index), 0, self.count - 1)
+
+
+@dataclass(frozen=True)
+class RowLoader:
+    plan: Plan
+    shared: Shared
+    operands: tuple[Operand, ...]
+
+    @cute.jit
+    def run(self) -> None:
+        count = Int32(0)
+        step = self.shared.stream.take(count)
+        while not step.has(DONE):
+            if step.has(FIRST):
+                self.load(step)
+            count += 1
+            step = self.shared.stream.take(count)
+
+    @cute.jit
+    def load(self, step: Step) -> None:
+        item = self.shared.stream.item(step.item)
+        start, length = self.plan.rows(item.sequence)
+        head = step.kv_head if cutlass.const_expr(self.plan.sweep.by_keys) else step.head
+        # Rows that need no columns may be spare ones that hold NaN, so they are not read.
+        box = start + item.row, ptx.select(step.valid == 0, 0, length - item.row), head
+        with cute.arch.elect_one():
+            for i in cutlass.range_constexpr(len(self.operands)):
+                if cutlass.const_expr(self.shared.rows[i].stages == 1 and not self.plan.sweep.reads_rows_once(i, self.shared.widths)):
+                    tensor_map, source = self.operands[i]
+                    source.prefetch(tensor_map, self.shared.widths[i], *box)
+        # The second operand's buffer comes free first.
+        for i in cutlass.range_constexpr(len(self.operands) - 1, -1, -1):
+            channel, (tensor_map, source) = self.shared.rows[i], self.operands[i]
+            channel.acquire(step.item)
+            with cute.arch.elect_one():
+                channel.expect(step.item, channel.stage_bytes)
+                source.load(tensor_map, self.shared.row_tile(i, step.item), channel.full_barrier(step.item), *box)
+
+
+@dataclass(frozen=True)
+class ColumnLoader:
+    plan: Plan
+    shared: Shared
+    index: int
+    operand: Operand  # the cache, if there are `pages`
+    pages: Pages | None
+    beside: Operand | None  # the targets, if they are not in the cache
+
+    @cute.jit
+    def run(self) -> None:
+        channel, count = self.shared.columns[self.index], Int32(0)
+        step = self.shared.stream.take(count)
+        while not step.has(DONE):
+            sequence = self.shared.stream.item(step.item).sequence
+            if cutlass.const_expr(self.pages is None):
+                if cutlass.const_expr(self.plan.sweep.by_keys):
+                    self.load(count, self.operand, sequence.q_start + step.column, step.valid, step.head)
+                else:
+                    self.load(count, self.operand, sequence.k_start + step.column, step.valid, step.kv_head)
+            elif cutlass.const_expr(self.beside is None):
+                self.load_pages(count, step, sequence)
+            else:
+                if step.column < sequence.first_beside:
+                    self.load_pages(count, step, sequence)
+                else:
+                    row = sequence.q_start + sequence.len_q - sequence.len_k + step.column
+                    self.load(count, self.beside, row, step.valid, step.kv_head)
+            count += 1
+            step = self.shared.stream.take(count)
+        for closing in cutlass.range(count, count + min(channel.stages, 2), unroll=1):
+            channel.acquire(closing)
+            with cute.arch.elect_one():
+                channel.expect(closing, 0)
+
+    @cute.jit
+    def load(self, count: Int32, operand: Operand, row: Int32, valid: Int32, head: Int32) -> None:
+        channel, (tensor_map, source) = self.shared.columns[self.index], operand
+        tile = self.shared.column_tile(self.index, count)
+        channel.acquire(count)
+        with cute.arch.elect_one():
+            channel.expect(count, channel.stage_bytes)
+            source.load(tensor_map, tile, channel.full_barrier(count), row, valid, head)
+
+    @cute.jit
+    def load_pages(self, count: Int32, step: Step, sequence: Sequence) -> None:
+        """Lane `i` looks up the page of the tile's box `i`, while the buffer is still in use."""
+        channel, (tensor_map, source) = self.shared.columns[self.index], self.operand
+        tile = self.shared.column_tile(self.index, count)
+        pages = self.pages.of(sequence, step.column + ptx.lane() * source.box_rows)
+        channel.acquire(count)
+        with cute.arch.elect_one():
+            channel.expect(count, channel.stage_bytes)
+        for box in cutlass.range(tile.rows // source.box_rows, unroll_full=True):
+            first, page = box * source.box_rows, cute.arch.shuffle_sync(pages, box)
+            row = (step.column + first) & ((Int32(1) << self.pages.size_log2) - 1)
+            with cute.arch.elect_one():
+                part = tile.take_rows(first, source.box_rows)
+                source.load(tensor_map, part, channel.full_barrier(count), row, step.valid - first, step.kv_head, page)
