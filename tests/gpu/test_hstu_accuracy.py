@@ -4,6 +4,7 @@ Each new (dtype, padded head sizes, kind of mask, pass) compiles a kernel, so th
 of choices that interact rather than their whole product.
 """
 
+import itertools
 import random
 
 import pytest
@@ -26,34 +27,30 @@ def name(value):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dims", "family", "deterministic"),
-    [(BF16, (dim, dim), family, False) for dim in (32, 64, 128, 256) for family in FAMILIES]
-    + [(BF16, (128, 128), family, True) for family in FAMILIES]
+    ("dtype", "dims", "family"),
+    [(BF16, (dim, dim), family) for dim in (32, 64, 128, 256) for family in FAMILIES]
+    + [(BF16, dims, "band") for dims in itertools.permutations((32, 64, 128, 256), 2)]
     + [
-        (BF16, (32, 32), "band", True),
-        (BF16, (256, 256), "band", True),
-        (BF16, (256, 256), "targets", True),
-        (FP16, (32, 32), "intervals", False),
-        (FP16, (64, 64), "band", False),
-        (FP16, (128, 128), "targets", False),
-        (FP16, (128, 128), "targets", True),
-        (FP16, (256, 256), "band", False),
-        (BF16, (64, 128), "band", False),
-        (BF16, (128, 64), "targets", False),
-        (BF16, (128, 64), "targets", True),
-        (FP16, (256, 32), "band", False),
-        (BF16, (32, 256), "intervals", False),
-        (BF16, (256, 128), "band", False),
-        (BF16, (128, 256), "band", False),
-        (BF16, (128, 256), "band", True),
+        (FP16, (32, 32), "intervals"),
+        (FP16, (64, 64), "band"),
+        (FP16, (128, 128), "targets"),
+        (FP16, (256, 256), "band"),
+        (FP16, (256, 32), "band"),
+        (BF16, (128, 64), "targets"),
+        (BF16, (32, 256), "intervals"),
     ],
     ids=name,
 )
-def test_head_sizes(dtype, dims, family, deterministic):
+def test_head_sizes(dtype, dims, family):
     for seed, mask in enumerate(FAMILIES[family]):
         common = {"dtype": dtype, "dims": dims, "seed": seed}
-        Problem(GPU, EDGES, None, mask, spare=(5, 5), **common).check(deterministic=deterministic)
-        Problem(GPU, *CROSS, mask, heads=(4, 2), **common).check(deterministic=deterministic)
+        for problem in (
+            Problem(GPU, EDGES, None, mask, spare=(5, 5), **common),
+            Problem(GPU, *CROSS, mask, heads=(4, 2), **common),
+        ):
+            expected = problem.expected()
+            for deterministic in (False, True):
+                problem.compare(problem.autograd(deterministic=deterministic), expected)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

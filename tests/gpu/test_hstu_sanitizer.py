@@ -24,6 +24,7 @@ def twins(lengths, mask, dim):
     ("dim", "mask", "deterministic"),
     [
         (64, "intervals", False),
+        (64, "causal", True),
         (128, "window", False),
         (128, "window", True),
         (256, "groups", False),
@@ -33,6 +34,12 @@ def twins(lengths, mask, dim):
 def test_forward_and_backward(dim, mask, deterministic):
     problem, twin = twins(RAGGED, mask, dim)
     twin.verify(*(x.cpu() for x in (problem.forward(), *problem.backward(deterministic=deterministic))))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_blocks_that_take_several_items(dim):
+    problem, twin = (Problem(site, [3, 140] * 30, heads=(8, 8), dims=(dim, dim)) for site in (GPU, CPU))
+    twin.verify(*(x.cpu() for x in (problem.forward(), *problem.backward())))
 
 
 def test_split_keys():

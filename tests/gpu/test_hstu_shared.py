@@ -6,10 +6,15 @@ from behaviour.hstu_layouts import *  # noqa: F403
 from behaviour.hstu_pytorch import *  # noqa: F403
 from behaviour.hstu_values import *  # noqa: F403
 from hstu_problems import GPU
+from keen_attn.kernels import hstu
 
 pytestmark = pytest.mark.gpu
 
+SHIPPED = hstu._FUSED_COLUMNS
 
-@pytest.fixture
-def site():
+
+@pytest.fixture(params=["fused", "as_shipped"])
+def site(request, monkeypatch):
+    if request.param == "as_shipped":
+        monkeypatch.setattr(hstu, "_FUSED_COLUMNS", SHIPPED)
     return GPU

@@ -14,6 +14,7 @@ from torch import Tensor
 from keen_attn.kernels.sm90 import tuning
 from keen_attn.kernels.specs import (
     ITEM_BYTES,
+    MAX_RESIDENTS,
     MAX_ROWS,
     MIN_TILE,
     TABLE_ROW_BYTES,
@@ -34,7 +35,9 @@ _SPLIT_KEYS = 1024
 # From this many queries for each key, the fused backward's two products fewer pay for its fp32 `dq`.
 _FUSED_COLUMNS = 512
 
-_NO_TARGETS, _NO_INTERVALS, _NO_PAGES = (0,) * 7, (0,) * 6, (0,) * 6
+_NO_TARGETS: tuple[int, ...] = (0,) * 7
+_NO_INTERVALS: tuple[int, ...] = (0,) * 6
+_NO_PAGES: tuple[int, ...] = (0,) * 6
 
 
 def unsupported(target: str, dtype: torch.dtype, head_dim: int, value_dim: int) -> list[str]:
@@ -102,8 +105,8 @@ def _call(
     if longest >= MAX_ROWS:
         raise ValueError(f"the kernels take fewer than {MAX_ROWS} tokens in a call, got {longest}")
     left, right, bounds = mask[:3]
-    # Tiles of 64 rows or more, a ragged one for each sequence and the spare rows, and the parts twice.
-    plan_bytes = (longest // 64 + batch + 3 + 2 * device.sm_count) * ITEM_BYTES
+    # A ragged tile for each sequence and the spare rows, the header, and a part for each block, twice.
+    plan_bytes = (longest // MIN_TILE + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
     table_bytes = 0 if bounds is None else (rows[0] // MIN_TILE + batch) * TABLE_ROW_BYTES
     sweep_bytes = table_bytes + plan_bytes
     scratch = torch.empty(sums_bytes + sweeps * sweep_bytes, dtype=torch.uint8, device=cu_q.device)
@@ -133,7 +136,7 @@ def _call(
 def _part_bytes(spec: AttentionSpec, device: Device, rows_q: int, rows_k: int, heads: int) -> int:
     if rows_k < _SPLIT_KEYS or rows_k < 2 * rows_q:
         return 0
-    rows = device.sm_count * spec.sweeps[0].tile_rows
+    rows = device.sm_count * spec.sweeps[0].residents * spec.sweeps[0].tile_rows
     return rows * spec.value_dim * 4 if rows_q * heads <= rows else 0
 
 
@@ -157,7 +160,19 @@ def forward(
     written = writable(out)
     tensors = readable(q), readable(k), readable(v), written
     sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
-    _call(kernel, len(spec.sweeps), device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes)
+    _call(
+        kernel,
+        len(spec.sweeps),
+        device,
+        tensors,
+        (rows_q, rows_k),
+        cu_q,
+        cu_k,
+        mask,
+        alpha,
+        scale,
+        sums_bytes,
+    )
     write_back(out, written)
 
 
@@ -190,7 +205,20 @@ def paged(
     rows_k = min(id_count * page_size + rows_q * beside, MAX_ROWS - 1)
     pages = *_ints(page_ids), min(id_count, MAX_ROWS), *_ints(page_indptr), page_size.bit_length() - 1
     sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
-    _call(kernel, len(spec.sweeps), device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes, pages)
+    _call(
+        kernel,
+        len(spec.sweeps),
+        device,
+        tensors,
+        (rows_q, rows_k),
+        cu_q,
+        cu_k,
+        mask,
+        alpha,
+        scale,
+        sums_bytes,
+        pages,
+    )
     write_back(out, written)
 
 
@@ -226,6 +254,18 @@ def backward(
     tensors = readable(dout), readable(q), readable(k), readable(v), *written
     fuses = spec.fused and not deterministic and _columns(rows_q, cu_q.shape[0] - 1, mask) >= _FUSED_COLUMNS
     sums_bytes = rows_q * heads * spec.head_dim * 4 if fuses else 0
-    _call(kernel, len(spec.sweeps), device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes)
+    _call(
+        kernel,
+        len(spec.sweeps),
+        device,
+        tensors,
+        (rows_q, rows_k),
+        cu_q,
+        cu_k,
+        mask,
+        alpha,
+        scale,
+        sums_bytes,
+    )
     for gradient, result in zip((dq, dk, dv), written, strict=True):
         write_back(gradient, result)

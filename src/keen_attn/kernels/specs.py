@@ -8,7 +8,7 @@ MaskKind = Literal["band", "targets", "intervals"]
 Output = Literal["out", "dq", "dk", "dv"]
 
 MAX_ROWS = 2**30  # keeps sums of two positions inside an int32
-MIN_TILE = 32  # no sweep has a narrower tile, so this bounds the size of every plan and mask table
+MIN_TILE, MAX_RESIDENTS = 64, 4  # limits of every `Sweep`, which bound the size of plans and mask tables
 ITEM_BYTES = 48  # one `Item` of a plan; the plan's header takes as much
 TABLE_ROW_BYTES = 256  # what a mask table holds for one query tile
 
@@ -34,7 +34,7 @@ class Sweep:
     overlap: int = 0
     # Whether consumers wait for their next operands while products run. That takes spare stages.
     looks_ahead: bool = False
-    x: int = 0
+    residents: int = 1  # blocks on each SM
 
     @property
     def tile_rows(self) -> int:
@@ -89,7 +89,7 @@ class Numbers(NamedTuple):
     plan: Any  # the address of scratch for a `Plan`
     sweep_bytes: Any  # how much further each later sweep has its plan and its table
     sums: Any  # of `QuerySums` or `PartSums`; with 0, nothing is fused or split
-    blocks: Any
+    sm_count: Any
     batch: Any
     rows_k: Any
     cu_q: Any

@@ -51,7 +51,17 @@ class Channel:
         """Consumer: wait until the buffer is full."""
         cute.arch.mbarrier_wait(self._barrier(use, 0), self._lap(use))
 
+    def wait_with(self, use: Int32, other: "Channel", other_use: Int32) -> None:
+        """Wait for two channels in the time of one."""
+        ptx.asm(
+            "{ .reg .pred a, b; AGAIN: mbarrier.try_wait.parity.shared.b64 a, [%0], %1;"
+            " mbarrier.try_wait.parity.shared.b64 b, [%2], %3; and.pred a, a, b; @!a bra AGAIN; }",
+            *(self.full_barrier(use), self._lap(use), other.full_barrier(other_use), other._lap(other_use)),
+        )
+
     def release(self, use: Int32, when: Boolean | bool = True) -> None:
         """Consumer, a whole warp: it has finished reading the buffer."""
         cute.arch.sync_warp()
-        ptx.asm("mbarrier.arrive.shared.b64 _, [%0];", self.full_barrier(use) + 8, when=(ptx.lane() == 0) & when)
+        ptx.asm(
+            "mbarrier.arrive.shared.b64 _, [%0];", self.full_barrier(use) + 8, when=(ptx.lane() == 0) & when
+        )

@@ -57,12 +57,14 @@ class PartSums:
     def merge(self, plan: Plan, out: Destination, scale: Float32, stream: Any) -> None:
         if plan.may_split:
             grid = [plan.problem.blocks, self.tile_rows * self.width // (8 * _THREADS), 1]
-            _merge(self, plan, out, scale).launch(grid=grid, block=[_THREADS, 1, 1], stream=stream, use_pdl=True)
+            _merge(self, plan, out, scale).launch(
+                grid=grid, block=[_THREADS, 1, 1], stream=stream, use_pdl=True
+            )
 
 
 @cute.kernel
 def _merge(sums: PartSums, plan: Plan, out: Destination, scale: Float32) -> None:
-    """The blocks of a tile's first part add all its parts, in order, so the result has the same bits each run."""
+    """The blocks of a tile's first part add all its parts in order, which gives the same bits each run."""
     cute.arch.griddepcontrol_wait()
     slot = ptx.divide(ptx.block(), sums.heads)
     head = ptx.block() - slot * sums.heads
@@ -74,7 +76,9 @@ def _merge(sums: PartSums, plan: Plan, out: Destination, scale: Float32) -> None
             total = [Float32(0.0)] * 8
             for part in cutlass.range(item.parts, unroll=4):
                 total = _add(total, _load_eight(sums.at(slot + part, head, row, feature)))
-            out.store(item.sequence.q_start + item.row + row, head, feature, _scaled(total, scale), Boolean(True))
+            out.store(
+                item.sequence.q_start + item.row + row, head, feature, _scaled(total, scale), Boolean(True)
+            )
 
 
 def _add(a: list[Float32], b: list[Float32]) -> list[Float32]:
@@ -107,11 +111,15 @@ class QuerySums:
         return ptx.wide(self.rows, self.heads) * (self.width * 4)
 
     def at(self, head: Int32, panel: Any, row: Int32) -> Int64:
-        return self.address + (ptx.wide(head * (self.width // self.panel) + panel, self.rows) + row) * (self.panel * 4)
+        return self.address + (ptx.wide(head * (self.width // self.panel) + panel, self.rows) + row) * (
+            self.panel * 4
+        )
 
     def round(self, out: Destination, scale: Float32, stream: Any) -> None:
         blocks = ptx.ceil_divide(self.rows, 4 * _THREADS * 8 // self.width) * self.heads
-        _round(self, out, scale).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True)
+        _round(self, out, scale).launch(
+            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True
+        )
 
 
 @cute.kernel

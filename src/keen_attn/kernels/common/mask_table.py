@@ -69,9 +69,7 @@ def _owner(table: MaskTable, problem: Problem, slot: Int32) -> Int32:
     return low
 
 
-def _word(
-    table: MaskTable, sequence: Sequence, row: Int32, word: Int32, covered: bool
-) -> Int32:
+def _word(table: MaskTable, sequence: Sequence, row: Int32, word: Int32, covered: bool) -> Int32:
     width = table.keys_per_bit(sequence)
 
     def encode(start: Int32, end: Int32) -> Int32:

@@ -1,7 +1,7 @@
 """The list of row tiles that a persistent grid works through, made on the device by one block.
 
 Sequences go longest first, and the tiles of one stay together so that they share their columns in L2.
-The last few hundred tiles are sorted by cost instead, which lets all blocks finish at once. Where few
+The last tiles are sorted by cost instead, which lets all blocks finish at once. Where few
 tiles hold most of the work, their columns are split into parts, and `finish.merge` adds those up.
 
 In memory: a header, a copy of each item that is a part, and then the list.
@@ -20,15 +20,15 @@ from keen_attn.kernels.common.masks import Mask, Span
 from keen_attn.kernels.common.problem import Problem, Sequence
 from keen_attn.kernels.specs import ITEM_BYTES, Sweep
 
-_THREADS = 512
-_TAIL = 256  # at most this many items are sorted by cost
+_THREADS = 576  # a power of two of sequences and the two spare ones fit in one round
+_TAIL = _THREADS // 4  # at most this many items are sorted by cost
 _UNIT = 64  # columns; the planner's measure of work
 _MIN_PART = 8  # units; a shorter part costs more to merge than it saves
 _MAX_PARTS = 64
 _PLENTY = 2**21  # units of work in all, from which on nothing is split
 
 # Offsets in shared memory. Each of the 32 buckets holds sequences within half an octave of length.
-_COUNTS, _WORK, _FALLING, _SLOTS, _ITEMS, _SORTED = 0, 128, 132, 136, 140, 144
+_COUNTS, _WORK, _FALLING, _SLOTS, _CURSORS, _SORTED = 0, 128, 132, 136, 144, 272
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Plan:
     problem: Problem
     mask: Mask
     address: Int64
-    may_split: Boolean
+    may_split: Boolean | None
     sweep: Constexpr[Sweep]
 
     @property
@@ -70,7 +70,9 @@ class Plan:
     @property
     def heads(self) -> Int32:
         """How many heads the rows have."""
-        return ptx.divide(self.problem.heads, self.problem.group) if self.sweep.by_keys else self.problem.heads
+        return (
+            ptx.divide(self.problem.heads, self.problem.group) if self.sweep.by_keys else self.problem.heads
+        )
 
     def totals(self) -> tuple[Int32, Int32]:
         """How many items there are, and how many of them are parts."""
@@ -84,7 +86,9 @@ class Plan:
 
     def rows(self, sequence: Sequence) -> tuple[Int32, Int32]:
         """Where the sequence's rows start in their tensor, and how many there are."""
-        return (sequence.k_start, sequence.len_k) if self.sweep.by_keys else (sequence.q_start, sequence.len_q)
+        return (
+            (sequence.k_start, sequence.len_k) if self.sweep.by_keys else (sequence.q_start, sequence.len_q)
+        )
 
     def row_span(self, sequence: Sequence, row: Int32) -> Span:
         return row, ptx.least(row + self.sweep.tile_rows, self.rows(sequence)[1])
@@ -98,7 +102,11 @@ class Plan:
         """Launch the planner. Further blocks of the same launch clear a buffer meanwhile."""
         blocks = 1 + Int32((Int64(zero_bytes) + _ZERO_BYTES - 1) // _ZERO_BYTES)
         _make(self, Int64(zero_address), Int64(zero_bytes)).launch(
-            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], smem=_SORTED + _TAIL * ITEM_BYTES, stream=stream, use_pdl=follows_plan
+            grid=[blocks, 1, 1],
+            block=[_THREADS, 1, 1],
+            smem=_SORTED + _TAIL * ITEM_BYTES,
+            stream=stream,
+            use_pdl=follows_plan,
         )
 
 
@@ -112,35 +120,46 @@ class _Share:
     sequence: Sequence
     tiles: Int32
     units: Int32  # in its heaviest tile
+    parts: Int32  # of each tile
+    bucket: Int32
 
     @staticmethod
-    def of(plan: Plan, index: Int32, trusted: Any) -> "_Share":
+    def of(plan: Plan, index: Int32, trusted: Boolean, units_per_part: Int32) -> "_Share":
         problem, sweep = plan.problem, plan.sweep
         sequence = problem.sequence(ptx.least(index, problem.batch), trusted)
         tiles = ptx.ceil_divide(ptx.most(plan.rows(sequence)[1], 0), sweep.tile_rows)
         # Spare rows see nothing, which is how they get their zeros.
         spare = (index < 0) | (index >= problem.batch)
         columns = "len_q" if sweep.by_keys else "len_k"
-        sequence = dataclasses.replace(sequence, **{columns: ptx.select(spare, 0, getattr(sequence, columns))})
+        sequence = dataclasses.replace(
+            sequence, **{columns: ptx.select(spare, 0, getattr(sequence, columns))}
+        )
         start, end = plan.column_span(sequence, Int32(0) if sweep.by_keys else (tiles - 1) * sweep.tile_rows)
-        tiles = ptx.select(index > problem.batch, 0, tiles)
-        return _Share(sequence, tiles, ptx.ceil_divide(ptx.most(end - start, 0), _UNIT))
-
-    def parts(self, units_per_part: Int32) -> Int32:
+        units = ptx.ceil_divide(ptx.most(end - start, 0), _UNIT)
         # Rounding down leaves at most one part for each block, which bounds the scratch.
-        return ptx.clamp(ptx.divide(self.units, units_per_part), 1, _MAX_PARTS)
+        parts = ptx.clamp(_divide_if(units_per_part > 0, units, units_per_part, Int32(1)), 1, _MAX_PARTS)
+        half_octaves = (
+            Float32(_divide_if(parts > 1, units, parts, units) + 1).bitcast(Int32) >> 22
+        ) - 2 * 127
+        tiles = ptx.select(index > problem.batch, 0, tiles)
+        return _Share(sequence, tiles, units, parts, 31 - ptx.least(half_octaves, 31))
 
-    def bucket(self, parts: Int32) -> Int32:
-        half_octaves = (Float32(ptx.divide(self.units, parts) + 1).bitcast(Int32) >> 22) - 2 * 127
-        return 31 - ptx.least(half_octaves, 31)
-
-    def item(self, plan: Plan, rank: Int32, parts: Int32, first_slot: Int32) -> Item:
+    def item(self, plan: Plan, rank: Int32, first_slot: Int32) -> Item:
         """Under a causal mask, the first keys and the last queries are the heaviest, so they go first."""
-        tile = ptx.divide(rank, parts)
+        tile = _divide_if(self.parts > 1, rank, self.parts, rank)
         row = (tile if plan.sweep.by_keys else self.tiles - 1 - tile) * plan.sweep.tile_rows
         start, end = plan.column_span(self.sequence, row)
-        cost = ptx.divide(ptx.most(end - start, 0), parts)
-        return Item(self.sequence, row, rank - tile * parts, parts, first_slot + rank, cost)
+        cost = ptx.most(end - start, 0)
+        cost = _divide_if(self.parts > 1, cost, self.parts, cost)
+        return Item(self.sequence, row, rank - tile * self.parts, self.parts, first_slot + rank, cost)
+
+
+@cute.jit
+def _divide_if(condition: Boolean, a: Int32, b: Int32, otherwise: Int32) -> Int32:
+    """Every launch waits for the planner, and divisions would be half of its instructions."""
+    if condition:
+        otherwise = ptx.divide(a, b)
+    return otherwise
 
 
 @cute.kernel
@@ -148,15 +167,13 @@ def _make(plan: Plan, zero_address: Int64, zero_bytes: Int64) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     if ptx.block() == 0:
         shared = ptx.shared_base()
-        ptx.store("shared", shared + ptx.thread() * 4, 0, when=ptx.thread() < _SORTED // 4)
-        cute.arch.sync_threads()
         trusted, units_per_part = _survey(plan, shared)
-        total = _count(plan, shared, trusted, units_per_part)
+        total = _place_buckets(shared)
         tail = ptx.least(ptx.least(ptx.divide(3 * plan.problem.blocks, plan.heads), _TAIL), total)
         _write(plan, shared, trusted, units_per_part, total - tail)
-        _sort_tail(plan, shared, total - tail, tail)
         slots = ptx.load("shared", shared + _SLOTS)
         ptx.store("global", plan.address, plan.problem.blocks, 0, total, slots, when=ptx.thread() == 0)
+        _sort_tail(plan, shared, total - tail, tail)
         cute.arch.griddepcontrol_wait()
     else:
         for i in cutlass.range_constexpr(8):
@@ -166,72 +183,89 @@ def _make(plan: Plan, zero_address: Int64, zero_bytes: Int64) -> None:
 
 @cute.jit
 def _survey(plan: Plan, shared: Int32) -> tuple[Boolean, Int32]:
-    """Whether the offsets rise, without which the list could overflow, and the length of a part."""
-    work = Int32(0)
-    for index in cutlass.range(ptx.thread(), plan.problem.batch, _THREADS, unroll=1):
-        share = _Share.of(plan, index, True)
-        falls = (share.sequence.len_q < 0) | (share.sequence.len_k < 0)
-        ptx.fetch_add("shared", shared + _FALLING, 1, when=falls)
-        work = Int32(cutlass.min(work + ptx.wide(share.tiles, share.units), Int64(_PLENTY)))
-    ptx.fetch_add("shared", shared + _WORK, cute.arch.warp_redux_sync(work, "add"), when=ptx.lane() == 0)
-    cute.arch.sync_threads()
-    work, falling = ptx.load("shared", shared + _WORK, 2)
-    units_per_part = Int32(2**30)
-    if plan.may_split & (work < _PLENTY) & (plan.heads <= plan.problem.blocks):
-        units_per_part = ptx.most(ptx.ceil_divide(work * plan.heads, plan.problem.blocks), _MIN_PART)
-    return falling == 0, units_per_part
+    """Count the items in each bucket. Returns whether the offsets rise, and the length of a part, or 0.
+
+    Falling offsets could overflow the list. Like splitting they are rare, so they cost a second count.
+    """
+    trusted, units_per_part = Boolean(True), Int32(0)
+    work = _count(plan, shared, trusted, units_per_part)
+    trusted = work >= 0
+    if cutlass.const_expr(plan.may_split is not None):
+        if plan.may_split & trusted & (work < _PLENTY) & (plan.heads <= plan.problem.blocks):
+            units_per_part = ptx.most(ptx.ceil_divide(work * plan.heads, plan.problem.blocks), _MIN_PART)
+    if ~trusted | (units_per_part > 0):
+        cute.arch.sync_threads()
+        _count(plan, shared, trusted, units_per_part)
+    return trusted, units_per_part
 
 
 @cute.jit
 def _count(plan: Plan, shared: Int32, trusted: Boolean, units_per_part: Int32) -> Int32:
-    """Leave each bucket's first place in shared memory, and return the number of items."""
+    """Fill the buckets' counts, and return the units of work up to `_PLENTY`, or -1 if an offset falls."""
+    ptx.store("shared", shared + ptx.thread() * 4, 0, when=ptx.thread() < _CURSORS // 4)
+    cute.arch.sync_threads()
+    work = Int32(0)
     for index in cutlass.range(ptx.thread() - 1, plan.problem.batch + 1, _THREADS, unroll=1):
-        share = _Share.of(plan, index, trusted)
-        parts = share.parts(units_per_part)
-        ptx.fetch_add("shared", shared + _COUNTS + share.bucket(parts) * 4, share.tiles * parts)
+        share = _Share.of(plan, index, trusted, units_per_part)
+        ptx.fetch_add("shared", shared + _COUNTS + share.bucket * 4, share.tiles * share.parts)
+        ptx.fetch_add(
+            "shared", shared + _FALLING, 1, when=ptx.least(share.sequence.len_q, share.sequence.len_k) < 0
+        )
+        work = Int32(cutlass.min(work + ptx.wide(share.tiles, share.units), Int64(_PLENTY)))
+    if cutlass.const_expr(plan.may_split is not None):
+        ptx.fetch_add("shared", shared + _WORK, cute.arch.warp_redux_sync(work, "add"), when=ptx.lane() == 0)
     cute.arch.sync_threads()
-    if ptx.thread() < 32:
-        count = ptx.load("shared", shared + _COUNTS + ptx.lane() * 4)
-        through = count
-        for step in cutlass.range_constexpr(5):
-            below = cute.arch.shuffle_sync(through, ptx.most(ptx.lane() - 2**step, 0))
-            through += ptx.select(ptx.lane() >= 2**step, below, 0)
-        ptx.store("shared", shared + _COUNTS + ptx.lane() * 4, through - count)
-        ptx.store("shared", shared + _ITEMS, through, when=ptx.lane() == 31)
+    work, falling = ptx.load("shared", shared + _WORK, 2)
+    return ptx.select(falling == 0, work, -1)
+
+
+def _place_buckets(shared: Int32) -> Int32:
+    """Point each bucket's cursor at its first place in the list, and return the number of items."""
+    through = count = ptx.load("shared", shared + _COUNTS + ptx.lane() * 4)
+    for step in (1, 2, 4, 8, 16):
+        through += ptx.select(
+            ptx.lane() >= step, cute.arch.shuffle_sync(through, (ptx.lane() - step) & 31), 0
+        )
+    ptx.store("shared", shared + _CURSORS + ptx.lane() * 4, through - count, when=ptx.thread() < 32)
     cute.arch.sync_threads()
-    return ptx.load("shared", shared + _ITEMS)
+    return cute.arch.shuffle_sync(through, 31)
 
 
 @cute.jit
 def _write(plan: Plan, shared: Int32, trusted: Boolean, units_per_part: Int32, tail_start: Int32) -> None:
-    """Write the items, the tail's to shared memory. With few sequences, up to 32 lanes share each."""
-    shift = ptx.clamp(Int32(cute.arch.clz(plan.problem.batch - 1)) - 23, 0, 5)
-    member = ptx.thread() & ((Int32(1) << shift) - 1)
-    for base in cutlass.range(-1, plan.problem.batch + 1, Int32(_THREADS) >> shift, unroll=1):
-        share = _Share.of(plan, base + (ptx.thread() >> shift), trusted)
-        parts = share.parts(units_per_part)
-        count = share.tiles * parts
-        first = ptx.fetch_add("shared", shared + _COUNTS + share.bucket(parts) * 4, count, when=member == 0)
-        first_slot = ptx.fetch_add("shared", shared + _SLOTS, count, when=(member == 0) & (parts > 1))
+    """Write the items, the tail's to shared memory. With few sequences, up to 16 lanes share each."""
+    shift = ptx.clamp(Int32(cute.arch.clz(plan.problem.batch - 1)) - 23, 0, 4)
+    member, own = ptx.thread() & ((Int32(1) << shift) - 1), ptx.lane() >> shift
+    warp_first = ((ptx.thread() & -32) >> shift) - 1
+    for base in cutlass.range(warp_first, plan.problem.batch + 1, Int32(_THREADS) >> shift, unroll=1):
+        share = _Share.of(plan, base + own, trusted, units_per_part)
+        count, leads = share.tiles * share.parts, member == 0
+        first = ptx.fetch_add("shared", shared + _CURSORS + share.bucket * 4, count, when=leads)
+        first_slot = ptx.fetch_add("shared", shared + _SLOTS, count, when=leads & (share.parts > 1))
         first = cute.arch.shuffle_sync(first, ptx.lane() - member)
         first_slot = cute.arch.shuffle_sync(first_slot, ptx.lane() - member)
         for rank in cutlass.range(member, count, Int32(1) << shift, unroll=1):
-            item = share.item(plan, rank, parts, first_slot)
+            item = share.item(plan, rank, first_slot)
             if first + rank < tail_start:
                 item.store("global", plan.item_address(first + rank))
             else:
                 item.store("shared", shared + _SORTED + (first + rank - tail_start) * ITEM_BYTES)
-            if parts > 1:
+            if share.parts > 1:
                 item.store("global", plan.part_address(item.slot))
     cute.arch.sync_threads()
 
 
 @cute.jit
 def _sort_tail(plan: Plan, shared: Int32, tail_start: Int32, tail: Int32) -> None:
-    if ptx.thread() < tail:
-        item = Item.load("shared", shared + _SORTED + ptx.thread() * ITEM_BYTES)
+    """Four lanes count the items that go before each."""
+    if (ptx.thread() & -32) >> 2 < tail:
+        own = ptx.least(ptx.thread() >> 2, tail - 1)
+        item = Item.load("shared", shared + _SORTED + own * ITEM_BYTES)
         rank = Int32(0)
-        for other in cutlass.range(tail, unroll=8):
+        for other in cutlass.range(ptx.thread() & 3, tail, 4, unroll=4):
             cost = ptx.load("shared", shared + _SORTED + other * ITEM_BYTES + ITEM_BYTES - 4)
-            rank += Int32(cost + Int32(other < ptx.thread()) > item.cost)
-        item.store("global", plan.item_address(tail_start + rank))
+            rank += Int32(cost + Int32(other < own) > item.cost)
+        for distance in cutlass.range_constexpr(1, 3):
+            rank += cute.arch.shuffle_sync_bfly(rank, distance)
+        if ptx.thread() == own * 4:
+            item.store("global", plan.item_address(tail_start + rank))

@@ -67,8 +67,7 @@ class Problem:
     blocks: Int32  # the width of a persistent grid
     cu_q: Ints
     cu_k: Ints
-    num_targets: Ints
-    num_contexts: Ints
+    counts: tuple[Ints, Ints] | None  # of targets and of contexts
 
     def sequence(self, index: Int32, trusted: Any = True) -> Sequence:
         """Sequences -1 and `batch` are the spare rows before and after the real ones.
@@ -85,8 +84,7 @@ class Problem:
 
         (q_start, len_q), (k_start, len_k) = extent(self.cu_q, self.rows_q), extent(self.cu_k, self.rows_k)
         real = ptx.clamp(index, 0, self.batch - 1)
-        targets, contexts = (
-            ptx.clamp(counts.at_or_constant(real), 0, len_k)
-            for counts in (self.num_targets, self.num_contexts)
-        )
+        targets = contexts = Int32(0)
+        if self.counts is not None:
+            targets, contexts = (ptx.clamp(counts.at_or_constant(real), 0, len_k) for counts in self.counts)
         return Sequence(q_start, len_q, k_start, len_k, targets, contexts, real)

@@ -28,10 +28,11 @@ class Scheduler:
 
     @cute.jit
     def run(self) -> None:
-        total = self.plan.totals()[0] * self.plan.heads
         work, claim, claimed = ptx.block(), Int32(0), Boolean(False)
         items, steps = Int32(0), Int32(0)
-        head = self.fetch(items, work, total)
+        # A plan has room for an item for each block, so the first copy need not wait for the total.
+        head = self.fetch(items, work, work + 1)
+        total = self.plan.totals()[0] * self.plan.heads
         while work < total:
             cute.arch.cp_async_wait_group(0)
             cute.arch.sync_warp()
@@ -47,6 +48,7 @@ class Scheduler:
             head, claimed = following, short
             items += 1
 
+        cute.arch.cp_async_wait_group(0)
         done = Step(Int32(DONE), items, *[Int32(0)] * 4)
         with cute.arch.elect_one():
             self.stream.write(steps + 1, done)

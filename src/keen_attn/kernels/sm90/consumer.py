@@ -9,10 +9,10 @@ from cutlass import Float32, Int32
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.plan import Item, Plan
+from keen_attn.kernels.common.stream import FIRST, LAST, PARTIAL, Step
 from keen_attn.kernels.common.weighting import Silu
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.shared import Shared
-from keen_attn.kernels.common.stream import FIRST, LAST, PARTIAL, Step
 
 _TURN_BARRIERS = 1  # the first of the named barriers, one for each warpgroup
 
@@ -33,8 +33,13 @@ class Consumer:
         """This warp's first row in the tile."""
         return self.warp * 16
 
-    def receive(self, count: Int32) -> Step:
-        self.shared.columns[0].wait(count)
+    def receive(self, count: Int32, second: Int32 | None = None) -> Step:
+        """Wait for a step and its first column operand, and for the second operand of step `second`."""
+        first_channel, second_channel = self.shared.columns
+        if second is None:
+            first_channel.wait(count)
+        else:
+            first_channel.wait_with(count, second_channel, second)
         return self.shared.stream.step(count)
 
     def held_registers(self, operand: int) -> cute.Tensor | None:
@@ -80,7 +85,7 @@ class Consumer:
     def keep_order(self, count: Int32) -> None:
         """Wait again for a step's second column operand, which must not have been released yet.
 
-        The assembler moves a wait for products above the arithmetic that was to hide it, but not above a loop.
+        The assembler moves a wait for products above the arithmetic meant to hide it, but not above a loop.
         """
         self.shared.columns[1].wait(count)
 
@@ -125,7 +130,7 @@ class Consumer:
         return [self.plan.mask.bits(item.sequence, row + 8 * half, encode) for half in range(2)]
 
     def _seen_by_column(self, item: Item, column: Int32) -> list[Int32]:
-        """A word for each 64 queries. A lane finds which of the warp's 16 keys two of them see, for all."""
+        """A word for each 64 queries. Each lane works out which of the warp's 16 keys two of them see."""
         first_key, words = item.row + self.first_row(), [Int32(0), Int32(0)]
 
         def encode(start: Int32, end: Int32) -> Int32:
@@ -141,13 +146,11 @@ class Consumer:
         return words
 
     def write(self, out: Destination, acc: cute.Tensor, scale: Float32, step: Step) -> None:
-        """Round a finished tile into its output. Four lanes trade words first, so that each stores 16 bytes."""
+        """Round a finished tile into its output. Four lanes trade words, so that each stores 16 bytes."""
         item = self.shared.stream.item(step.item)
         start, length = self.plan.rows(item.sequence)
         head = step.kv_head if self.plan.sweep.by_keys else step.head
         feature = (ptx.lane() & 3) * 8
-        if self.plan.sweep.x & 4:
-            feature = (ptx.lane() & 1) * 8 + (ptx.lane() & 2) * 2
         for half in range(2):
             row = item.row + self.first_row() + (ptx.lane() >> 2) + 8 * half
             address = out.at(start + row, head, feature)
@@ -155,20 +158,18 @@ class Consumer:
             for first in range(0, cute.size(acc) * 2, 32):
                 pairs = range(first // 2 + half * 2, first // 2 + 16, 4)
                 words = [ptx.pack(out.dtype, acc[i] * scale, acc[i + 1] * scale) for i in pairs]
-                if self.plan.sweep.x & 4:
-                    words = _transpose_quad(words, (1,))
-                    for j in (0, 1):
-                        ptx.store("global", address + first * 2 + j * 32, *words[2*j:2*j+2], when=first + 16 * j < room)
-                    continue
                 ptx.store("global", address + first * 2, *_transpose_quad(words), when=first < room)
 
 
-def _transpose_quad(words: list[Int32], ds=(1,2)) -> list[Int32]:
+def _transpose_quad(words: list[Int32]) -> list[Int32]:
     """Word `i` of lane `j` becomes word `j` of lane `i`, within each four lanes."""
-    for distance in ds:
+    for distance in (1, 2):
         upper = ptx.lane() & distance != 0
         for i in (0, 3 - distance):
             low, high = words[i], words[i + distance]
             received = cute.arch.shuffle_sync_bfly(ptx.select(upper, low, high), distance)
-            words[i], words[i + distance] = ptx.select(upper, received, low), ptx.select(upper, high, received)
+            words[i], words[i + distance] = (
+                ptx.select(upper, received, low),
+                ptx.select(upper, high, received),
+            )
     return words

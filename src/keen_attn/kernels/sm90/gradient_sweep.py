@@ -24,6 +24,7 @@ from keen_attn.kernels.sm90.consumer import Consumer
 
 _EXCHANGE_BARRIERS = 4  # the first of four named barriers: for each exchange tile, one for each writer
 
+Product = tuple[cute.Tensor, cute.Tensor]
 Held = tuple[cute.Tensor | None, cute.Tensor | None]
 
 
@@ -46,16 +47,21 @@ class GradientSweep:
             weights, score_gradients = self.differentiate(me, step, count, held)
             following = self.accumulate(me, step, count, (first_acc, score_gradients), (dv_acc, weights))
             if step.has(LAST):
-                me.write(self.first, first_acc, me.weighting.score_scale, step)
-                if cutlass.const_expr(self.dv is not None):
-                    me.write(self.dv, dv_acc, me.weighting.value_scale, step)
+                self.finish(me, step, first_acc, dv_acc)
             count += 1
             step = following
         me.close_turns()
         if cutlass.const_expr(self.dq_sums is not None):
             cute.arch.cp_async_bulk_wait_group(0)
 
-    def differentiate(self, me: Consumer, step: Step, count: Int32, held: Held) -> tuple[cute.Tensor, cute.Tensor]:
+    def finish(self, me: Consumer, step: Step, first_acc: cute.Tensor, dv_acc: cute.Tensor | None) -> None:
+        me.write(self.first, first_acc, me.weighting.score_scale, step)
+        if self.dv is not None:
+            me.write(self.dv, dv_acc, me.weighting.value_scale, step)
+
+    def differentiate(
+        self, me: Consumer, step: Step, count: Int32, held: Held
+    ) -> tuple[cute.Tensor, cute.Tensor]:
         """The step's weights and the gradients of its scores, in 16 bits."""
         shared, sweep = me.shared, me.plan.sweep
         scores, weight_gradients = (tiles.accumulator(sweep.tile_columns) for _ in range(2))
@@ -103,19 +109,16 @@ class GradientSweep:
             cute.arch.barrier_arrive(barrier_id=_exchange_barrier(count, me.index), number_of_threads=256)
         return weights, score_gradients
 
-    def accumulate(self, me: Consumer, step: Step, count: Int32, first: tuple, dv: tuple) -> Step:
-        """Run the remaining products, each given as its accumulator and left operand. Returns the next step."""
+    def accumulate(self, me: Consumer, step: Step, count: Int32, first: Product, dv: Product) -> Step:
+        """Run the remaining products, each given as (accumulator, left operand). Returns the next step."""
         shared = me.shared
         me.await_turn()
         if self.dv is not None:
             tiles.add_product(*dv, shared.column_tile(1, count), ~step.has(FIRST))
         tiles.add_product(*first, shared.column_tile(0, count), ~step.has(FIRST))
         if self.dq_sums is not None:
-            if me.plan.sweep.x & 8:
-                me.pass_turn()
             dq_acc = _start_dq(me, step, count)
-        if not me.plan.sweep.x & 8:
-            me.pass_turn()
+        me.pass_turn()
         following = _receive(me, count + 1)
         if self.dq_sums is not None:
             cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -131,10 +134,7 @@ class GradientSweep:
 
 
 def _receive(me: Consumer, count: Int32) -> Step:
-    step = me.receive(count)
-    if me.plan.sweep.looks_ahead:
-        me.shared.columns[1].wait(count)
-    return step
+    return me.receive(count, count if me.plan.sweep.looks_ahead else None)
 
 
 def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
@@ -149,7 +149,11 @@ def _start_dq(me: Consumer, step: Step, count: Int32) -> cute.Tensor:
     """
     cute.arch.barrier(barrier_id=_exchange_barrier(count, 1 - me.index), number_of_threads=256)
     exchange, keys = me.shared.exchange_tile(count), me.shared.row_tile(0, step.item)
-    a, b = (exchange.take_panel(me.index), keys) if exchange.width > 64 else (exchange, keys.take_panel(me.index))
+    a, b = (
+        (exchange.take_panel(me.index), keys)
+        if exchange.width > 64
+        else (exchange, keys.take_panel(me.index))
+    )
     acc = tiles.accumulator(b.width)
     tiles.dot_columns(acc, a, b)
     return acc
@@ -164,19 +168,15 @@ def _add_dq(me: Consumer, sums: QuerySums, step: Step, acc: cute.Tensor) -> None
     row = me.shared.stream.item(step.item).sequence.q_start + step.column + first
     offset = (ptx.lane() >> 2) * pitch + ((row + (ptx.lane() >> 2)) & 3) * 32 + (ptx.lane() & 3) * 8
     address = sums.at(step.head, 0 if cutlass.const_expr(by_queries) else me.index, row)
-    if cutlass.const_expr(me.plan.sweep.x & 2):
-        for i in cutlass.range_constexpr(0, cute.size(acc), 4):
-            ptx.asm("red.global.add.v4.f32 [%0], { %1, %2, %3, %4 };", address + ptx.lane() * 16 + i * 128, acc[i], acc[i+1], acc[i+2], acc[i+3], when=step.valid >= first + 16)
-    else:
-        cute.arch.sync_warp()
-        for i in cutlass.range_constexpr(0, cute.size(acc), 2):
-            group, half = i // 4, i // 2 % 2
-            place = (offset ^ (group % 4 * 32)) + (group // 4 * 128 + half * 8 * pitch)
-            ptx.store("shared", staging + place, acc[i], acc[i + 1])
-        cute.arch.fence_proxy("async.shared", space="cta")
-        cute.arch.sync_warp()
-        if step.valid > first:
-            with cute.arch.elect_one():
-                code = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-                ptx.asm(code, address, staging, ptx.least(step.valid - first, 16) * pitch)
-        cute.arch.cp_async_bulk_commit_group()
+    cute.arch.sync_warp()
+    for i in cutlass.range_constexpr(0, cute.size(acc), 2):
+        group, half = i // 4, i // 2 % 2
+        place = (offset ^ (group % 4 * 32)) + (group // 4 * 128 + half * 8 * pitch)
+        ptx.store("shared", staging + place, acc[i], acc[i + 1])
+    cute.arch.fence_proxy("async.shared", space="cta")
+    cute.arch.sync_warp()
+    if step.valid > first:
+        with cute.arch.elect_one():
+            code = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+            ptx.asm(code, address, staging, ptx.least(step.valid - first, 16) * pitch)
+    cute.arch.cp_async_bulk_commit_group()

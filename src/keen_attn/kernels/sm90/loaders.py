@@ -1,4 +1,4 @@
-"""The loader warps: one for the row operands and one for each column operand, so that none waits for another."""
+"""The loader warps: one for the row operands and one for each column operand, so none waits for another."""
 
 from dataclasses import dataclass
 
@@ -56,7 +56,10 @@ class RowLoader:
         box = start + item.row, ptx.select(step.valid == 0, 0, length - item.row), head
         with cute.arch.elect_one():
             for i in cutlass.range_constexpr(len(self.operands)):
-                if cutlass.const_expr(self.shared.rows[i].stages == 1 and not self.plan.sweep.reads_rows_once(i, self.shared.widths)):
+                if cutlass.const_expr(
+                    self.shared.rows[i].stages == 1
+                    and not self.plan.sweep.reads_rows_once(i, self.shared.widths)
+                ):
                     tensor_map, source = self.operands[i]
                     source.prefetch(tensor_map, self.shared.widths[i], *box)
         # The second operand's buffer comes free first.
@@ -65,7 +68,9 @@ class RowLoader:
             channel.acquire(step.item)
             with cute.arch.elect_one():
                 channel.expect(step.item, channel.stage_bytes)
-                source.load(tensor_map, self.shared.row_tile(i, step.item), channel.full_barrier(step.item), *box)
+                source.load(
+                    tensor_map, self.shared.row_tile(i, step.item), channel.full_barrier(step.item), *box
+                )
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,7 @@ class ColumnLoader:
         """Lane `i` looks up the page of the tile's box `i`, while the buffer is still in use."""
         channel, (tensor_map, source) = self.shared.columns[self.index], self.operand
         tile = self.shared.column_tile(self.index, count)
+        assert self.pages is not None
         pages = self.pages.of(sequence, step.column + ptx.lane() * source.box_rows)
         channel.acquire(count)
         with cute.arch.elect_one():
@@ -126,4 +132,6 @@ class ColumnLoader:
             row = (step.column + first) & ((Int32(1) << self.pages.size_log2) - 1)
             with cute.arch.elect_one():
                 part = tile.take_rows(first, source.box_rows)
-                source.load(tensor_map, part, channel.full_barrier(count), row, step.valid - first, step.kv_head, page)
+                source.load(
+                    tensor_map, part, channel.full_barrier(count), row, step.valid - first, step.kv_head, page
+                )

@@ -37,12 +37,18 @@ def build(spec: AttentionSpec) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     if spec.page_rows:
         beside = (tensor(), tensor()) if spec.beside else (None, None)
         function, tensors = passes.paged, (tensor(), tensor(5), *beside, tensor())
-    elif spec.sweeps[0].outputs == ("out",):
+    elif spec.fused is None and spec.sweeps[0].outputs == ("out",):
         function, tensors = passes.forward, tuple(tensor() for _ in range(4))
     else:
         function, tensors = passes.backward, tuple(tensor() for _ in range(7))
     numbers = tuple(Int64(0) for _ in Numbers._fields)
-    return function, (*tensors, Float32(0), Float32(0), numbers, make_fake_stream(use_tvm_ffi_env_stream=True))
+    return function, (
+        *tensors,
+        Float32(0),
+        Float32(0),
+        numbers,
+        make_fake_stream(use_tvm_ffi_env_stream=True),
+    )
 
 
 @dataclass(frozen=True)
@@ -50,12 +56,23 @@ class _Passes:
     spec: AttentionSpec
 
     @cute.jit
-    def forward(self, q: Any, k: Any, v: Any, out: Any, alpha: Float32, scale: Float32, numbers: tuple, stream: Any) -> None:
+    def forward(
+        self, q: Any, k: Any, v: Any, out: Any, alpha: Float32, scale: Float32, numbers: tuple, stream: Any
+    ) -> None:
         self._attend(Numbers(*numbers), Silu.of(alpha, scale), ((q,), (k, v)), out, None, stream)
 
     @cute.jit
     def paged(
-        self, q: Any, cache: Any, k: Any, v: Any, out: Any, alpha: Float32, scale: Float32, numbers: tuple, stream: Any
+        self,
+        q: Any,
+        cache: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        alpha: Float32,
+        scale: Float32,
+        numbers: tuple,
+        stream: Any,
     ) -> None:
         n = Numbers(*numbers)
         ids, first_ids = Ints(n.page_ids, n.page_ids_step), Ints(n.page_indptr, n.page_indptr_step)
@@ -80,46 +97,72 @@ class _Passes:
         stream: Any,
     ) -> None:
         n, weighting = Numbers(*numbers), Silu.of(alpha, scale)
-        tensors = (q, dout), (k, v), {"dq": Destination.of(dq), "dk": Destination.of(dk), "dv": Destination.of(dv)}
+        tensors = (
+            (q, dout),
+            (k, v),
+            {"dq": Destination.of(dq), "dk": Destination.of(dk), "dv": Destination.of(dv)},
+        )
         if cutlass.const_expr(self.spec.fused is not None):
+            assert self.spec.fused is not None
             if n.sums != 0:
                 self._differentiate(n, weighting, (self.spec.fused,), *tensors, stream)
         if n.sums == 0:
             self._differentiate(n, weighting, self.spec.sweeps, *tensors, stream)
 
-    def _attend(self, n: Numbers, weighting: Silu, operands: Any, out: Any, pages: Pages | None, stream: Any) -> None:
+    def _attend(
+        self, n: Numbers, weighting: Silu, operands: Any, out: Any, pages: Pages | None, stream: Any
+    ) -> None:
         (sweep,) = self.spec.sweeps
         plan = self._plan(n, sweep, operands[0][0], operands[1][0], n.sums != 0)
-        sums, destination = PartSums(n.sums, plan.heads, sweep.tile_rows, self.spec.value_dim), Destination.of(out)
+        sums, destination = (
+            PartSums(n.sums, plan.heads, sweep.tile_rows, self.spec.value_dim),
+            Destination.of(out),
+        )
         launch(self.spec, weighting, [Job(plan, ValueSweep(destination, sums), operands, pages)], stream)
         sums.merge(plan, destination, weighting.value_scale, stream)
 
     def _differentiate(
-        self, n: Numbers, weighting: Silu, sweeps: tuple[Sweep, ...], queries: Any, keys: Any, outputs: dict[str, Destination], stream: Any
+        self,
+        n: Numbers,
+        weighting: Silu,
+        sweeps: tuple[Sweep, ...],
+        queries: Any,
+        keys: Any,
+        outputs: dict[str, Destination],
+        stream: Any,
     ) -> None:
         jobs, sums = [], None
         for sweep in sweeps:
-            plan = self._plan(n, sweep, queries[0], keys[0], Boolean(False))
+            plan = self._plan(n, sweep, queries[0], keys[0], None)
             n = n._replace(plan=n.plan + n.sweep_bytes, table=n.table + n.sweep_bytes)
             rows, columns = (keys, queries) if sweep.by_keys else (queries, keys)
             dv = outputs["dv"] if "dv" in sweep.outputs else None
             if sweep.adds_dq:
                 sums = QuerySums(n.sums, plan.problem.rows_q, plan.problem.heads, self.spec.head_dim)
             if sweep.differentiates:
-                jobs.append(Job(plan, GradientSweep(outputs["dk" if sweep.by_keys else "dq"], dv, sums), (rows, columns)))
+                jobs.append(
+                    Job(
+                        plan,
+                        GradientSweep(outputs["dk" if sweep.by_keys else "dq"], dv, sums),
+                        (rows, columns),
+                    )
+                )
             else:
                 jobs.append(Job(plan, ValueSweep(outputs["dv"], None), (rows[:1], columns)))
         launch(self.spec, weighting, jobs, stream)
         if sums is not None:
             sums.round(outputs["dq"], weighting.score_scale, stream)
 
-    def _plan(self, n: Numbers, sweep: Sweep, q: cute.Tensor, k: cute.Tensor, may_split: Boolean) -> Plan:
+    def _plan(
+        self, n: Numbers, sweep: Sweep, q: cute.Tensor, k: cute.Tensor, may_split: Boolean | None
+    ) -> Plan:
         heads = Int32(q.shape[1])
+        counts = Ints(n.num_targets, n.num_targets_step), Ints(n.num_contexts, n.num_contexts_step)
         problem = Problem(
             *(Int32(n.batch), Int32(q.shape[0]), Int32(n.rows_k)),
-            *(heads, ptx.divide(heads, Int32(k.shape[-2])), Int32(n.blocks)),
+            *(heads, ptx.divide(heads, Int32(k.shape[-2])), Int32(n.sm_count) * sweep.residents),
             *(Ints(n.cu_q, n.cu_q_step), Ints(n.cu_k, n.cu_k_step)),
-            *(Ints(n.num_targets, n.num_targets_step), Ints(n.num_contexts, n.num_contexts_step)),
+            counts if self.spec.mask == "targets" else None,
         )
         rule: Band | Targets = Band(Int32(n.left), Int32(n.right))
         if self.spec.mask == "targets":

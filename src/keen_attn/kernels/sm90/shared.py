@@ -40,7 +40,9 @@ class Shared:
         """With `base` 0, `end` is the size."""
         assert 2 <= sweep.column_stages[0] <= MAX_STAGES
         memory = _Allocator(base)
-        rings = [(sweep.row_stages[i], sweep.tile_rows * widths[i] * 2) for i in range(1 + sweep.differentiates)]
+        rings = [
+            (sweep.row_stages[i], sweep.tile_rows * widths[i] * 2) for i in range(1 + sweep.differentiates)
+        ]
         rings += [(sweep.column_stages[i], sweep.tile_columns * widths[i] * 2) for i in range(2)]
         buffers = [memory.take(stages * size) for stages, size in rings]
         exchange = memory.take(sweep.adds_dq * 2 * sweep.tile_rows * sweep.tile_columns * 2)
@@ -50,7 +52,9 @@ class Shared:
             for start, (stages, size) in zip(buffers, rings, strict=True)
         )
         stream = Stream(Channel(memory.take(LEAD * 16), 0, LEAD, 0), memory.take(STREAM_BYTES))
-        return Shared(sweep, widths, dtype, channels[:-2], channels[-2:], stream, exchange, dq_staging, memory.end)
+        return Shared(
+            sweep, widths, dtype, channels[:-2], channels[-2:], stream, exchange, dq_staging, memory.end
+        )
 
     def initialise(self) -> None:
         for channel in self.rows + self.columns:
@@ -59,10 +63,14 @@ class Shared:
         cute.arch.mbarrier_init_fence()
 
     def row_tile(self, operand: int, item: Int32) -> Tile:
-        return Tile.at(self.rows[operand].buffer(item), self.sweep.tile_rows, self.widths[operand], self.dtype)
+        return Tile.at(
+            self.rows[operand].buffer(item), self.sweep.tile_rows, self.widths[operand], self.dtype
+        )
 
     def column_tile(self, operand: int, count: Int32) -> Tile:
-        return Tile.at(self.columns[operand].buffer(count), self.sweep.tile_columns, self.widths[operand], self.dtype)
+        return Tile.at(
+            self.columns[operand].buffer(count), self.sweep.tile_columns, self.widths[operand], self.dtype
+        )
 
     def exchange_tile(self, count: Int32) -> Tile:
         rows, columns = self.sweep.tile_rows, self.sweep.tile_columns

@@ -21,17 +21,25 @@ from cutlass.experimental.cuda import TensorMap
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.mask_table import MaskTable
 from keen_attn.kernels.common.plan import Plan
+from keen_attn.kernels.common.scheduler import Scheduler
 from keen_attn.kernels.common.weighting import Silu
 from keen_attn.kernels.sm90.consumer import Consumer
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.sm90.loaders import ColumnLoader, Pages, RowLoader
-from keen_attn.kernels.common.scheduler import Scheduler
 from keen_attn.kernels.sm90.shared import Shared
 from keen_attn.kernels.sm90.tiles import Source
 from keen_attn.kernels.sm90.value_sweep import ValueSweep
 from keen_attn.kernels.specs import AttentionSpec
 
-_REGISTERS = {2: (40, 232), 3: (32, 160)}
+# (blocks on an SM, consumer warpgroups): registers of the other warps, and of the consumers
+_REGISTERS = {
+    (1, 2): (40, 232),
+    (1, 3): (32, 160),
+    (2, 1): (40, 216),
+    (2, 2): (32, 104),
+    (3, 1): (32, 128),
+    (4, 1): (24, 104),
+}
 _MAPS = 5
 
 
@@ -62,7 +70,9 @@ class _Arguments:
     def loaders(self, shared: Shared, maps: tuple[TensorMap, ...]) -> tuple[RowLoader | ColumnLoader, ...]:
         operands, rows = tuple(zip(maps, self.sources, strict=False)), len(shared.rows)
         beside = operands[rows + 2 :] or (None, None)
-        columns = (ColumnLoader(self.plan, shared, i, operands[rows + i], self.pages, beside[i]) for i in range(2))
+        columns = (
+            ColumnLoader(self.plan, shared, i, operands[rows + i], self.pages, beside[i]) for i in range(2)
+        )
         return RowLoader(self.plan, shared, operands[:rows]), *columns
 
 
@@ -92,7 +102,8 @@ def launch(spec: AttentionSpec, weighting: Silu, jobs: list[Job], stream: Any) -
             grid=[job.plan.problem.blocks, 1, 1],
             block=[128 * (1 + sweep.warpgroups), 1, 1],
             smem=arguments.shared(0).end,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=sweep.residents,
+            preferred_smem_carveout=100,
             stream=stream,
             use_pdl=True,
         )
@@ -109,7 +120,7 @@ def _sweep(
 ) -> None:
     maps = map0, map1, map2, map3, map4
     shared = arguments.shared(ptx.shared_base())
-    producer_registers, consumer_registers = _REGISTERS[shared.sweep.warpgroups]
+    producer_registers, consumer_registers = _REGISTERS[shared.sweep.residents, shared.sweep.warpgroups]
     warp = Int32(cute.arch.make_warp_uniform(ptx.thread() >> 5))
     if ptx.thread() == 0:
         shared.initialise()
@@ -122,7 +133,9 @@ def _sweep(
         if warp == 0:
             if cutlass.const_expr(arguments.leads):
                 cute.arch.griddepcontrol_wait()
-            Scheduler(arguments.plan, shared.stream, MaskTable.of(arguments.plan), arguments.spec.beside).run()
+            Scheduler(
+                arguments.plan, shared.stream, MaskTable.of(arguments.plan), arguments.spec.beside
+            ).run()
             cute.arch.griddepcontrol_launch_dependents()
             cute.arch.griddepcontrol_wait()
         elif warp == 1:

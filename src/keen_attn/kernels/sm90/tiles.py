@@ -45,7 +45,9 @@ class Tile:
         return dataclasses.replace(self, address=self.address + first * self.pitch, rows=count)
 
     def take_panel(self, index: Any) -> "Tile":
-        return dataclasses.replace(self, address=self.address + index * self.panel_bytes, width=self.pitch // 2)
+        return dataclasses.replace(
+            self, address=self.address + index * self.panel_bytes, width=self.pitch // 2
+        )
 
     def matrix_address(self, step: int) -> Int32:
         """This lane's address for ldmatrix or stmatrix, of features `[16 step, 16 step + 16)` of 64 rows."""
@@ -108,7 +110,13 @@ class Source:
             ptx.asm(
                 "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 " [%0], [%1, { %2, %3, %4, %5 }], [%6];",
-                *(tile.take_panel(panel).address, tensor_map.get_ptr(), Int32(panel * 64), *coordinates, barrier),
+                *(
+                    tile.take_panel(panel).address,
+                    tensor_map.get_ptr(),
+                    Int32(panel * 64),
+                    *coordinates,
+                    barrier,
+                ),
             )
 
     def prefetch(self, tensor_map: TensorMap, width: int, *box: Int32) -> None:
@@ -155,7 +163,9 @@ def store_operand(tile: Tile, registers: cute.Tensor) -> None:
         ptx.asm(code, tile.matrix_address(step), *(words[4 * step + i] for i in range(4)))
 
 
-def _steps(x: Tile | cute.Tensor, b: Tile, n: int, transposed: tuple[bool, bool]) -> list[tuple[Any, Any, Any]]:
+def _steps(
+    x: Tile | cute.Tensor, b: Tile, n: int, transposed: tuple[bool, bool]
+) -> list[tuple[Any, Any, Any]]:
     """For each 16 of the summed dimension: the instruction and its two operands."""
     majors = (OperandMajorMode.MN if flag else OperandMajorMode.K for flag in transposed)
     source = warpgroup.OperandSource.SMEM if isinstance(x, Tile) else warpgroup.OperandSource.RMEM

@@ -28,7 +28,6 @@ class ValueSweep:
     @cute.jit
     def run(self, me: Consumer) -> None:
         shared, sweep = me.shared, me.plan.sweep
-        keys, values = shared.columns
         acc, scores = tiles.accumulator(shared.widths[1]), tiles.accumulator(sweep.tile_columns)
         weights, held = tiles.operand(sweep.tile_columns, shared.dtype), me.held_registers(0)
         early = sweep.overlap // 2
@@ -42,7 +41,7 @@ class ValueSweep:
         _take_scores(me, scores, step, count, seen)
         _weigh(me, scores, 0, cute.size(scores))
         tiles.round_into(weights, scores)
-        following = _receive(me, count + 1)
+        following = me.receive(count + 1, count)
         me.open_turns()
 
         while not step.has(DONE):
@@ -54,20 +53,20 @@ class ValueSweep:
             me.pass_turn()
             seen = me.seen(following)
             if cutlass.const_expr(sweep.looks_ahead):
-                after = _receive(me, count + 2)
+                after = me.receive(count + 2, count + 1)
             warpgroup.wait_group(1)
             _take_scores(me, scores, following, count + 1, seen)
             if cutlass.const_expr(early > 0):
                 _weigh(me, scores, 0, early)
                 me.keep_order(count)
             warpgroup.wait_group(0)
-            values.release(count)
+            shared.columns[1].release(count)
             if step.has(LAST):
                 self.finish(me, acc, step)
             _weigh(me, scores, early, cute.size(scores))
             tiles.round_into(weights, scores)
             if cutlass.const_expr(not sweep.looks_ahead):
-                after = _receive(me, count + 2)
+                after = me.receive(count + 2, count + 1)
             step, following = following, after
             count += 1
         me.close_turns()
@@ -77,18 +76,12 @@ class ValueSweep:
         if cutlass.const_expr(self.part_sums is None):
             me.write(self.out, acc, me.weighting.value_scale, step)
         else:
+            assert self.part_sums is not None
             item = me.shared.stream.item(step.item)
             if item.parts == 1:
                 me.write(self.out, acc, me.weighting.value_scale, step)
             else:
                 _write_part(me, self.part_sums, acc, item, step.head)
-
-
-def _receive(me: Consumer, count: Int32) -> Step:
-    """A step with its keys, and the values of the one before, which are multiplied together with them."""
-    step = me.receive(count)
-    me.shared.columns[1].wait(count - 1)
-    return step
 
 
 def _take_scores(me: Consumer, scores: cute.Tensor, step: Step, count: Int32, seen: list[Int32]) -> None:
@@ -107,4 +100,6 @@ def _write_part(me: Consumer, sums: PartSums, acc: cute.Tensor, item: Item, head
         row = me.first_row() + (ptx.lane() >> 2) + 8 * half
         address = sums.at(item.slot, head, row, (ptx.lane() & 3) * 2)
         for i in range(half * 2, cute.size(acc), 4):
-            ptx.store("global", address + i // 4 * 32, acc[i], acc[i + 1], when=item.row + row < item.sequence.len_q)
+            ptx.store(
+                "global", address + i // 4 * 32, acc[i], acc[i + 1], when=item.row + row < item.sequence.len_q
+            )
