@@ -12,6 +12,8 @@ __all__ = [
     "Intervals",
     "Targets",
     "UnsupportedError",
+    "causal_ranges",
+    "dsa_topk",
     "hstu_attention",
     "hstu_attention_backward",
     "hstu_attention_forward",
@@ -22,6 +24,8 @@ __all__ = [
 _HOMES = {
     "Intervals": "masks",
     "Targets": "masks",
+    "causal_ranges": "ops.ranges",
+    "dsa_topk": "ops.indexer",
     "hstu_attention": "ops.hstu",
     "hstu_attention_backward": "ops.hstu",
     "hstu_attention_forward": "ops.hstu",
@@ -36,6 +40,8 @@ if TYPE_CHECKING:
         hstu_attention_forward,
         hstu_attention_paged,
     )
+    from keen_attn.ops.indexer import dsa_topk
+    from keen_attn.ops.ranges import causal_ranges
 else:
 
     def __getattr__(name: str) -> object:

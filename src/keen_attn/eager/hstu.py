@@ -4,15 +4,13 @@ Within a group, tensors are `[sequences, kv_heads, rows, heads per kv head, size
 a key head are thus more rows of one matrix product, which also sums their key and value gradients.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 from keen_attn.eager.blocks import Block, plan
 from keen_attn.eager.packing import unpage
+from keen_attn.eager.precision import accumulating
 from keen_attn.masks import FlatMask
 
 _HIDDEN = -1e30  # SiLU and its derivative are both exactly 0 here, so one fill masks both
@@ -29,7 +27,7 @@ def forward(
     alpha: float,
     scale: float,
 ) -> None:
-    with _accumulating(q) as dtype:
+    with accumulating(q) as dtype:
         out.zero_()
         for (_, queries, keys), blocks in plan(cu_q, cu_k, mask, q.shape[1]):
             group_q = queries.gather_heads(q, k.shape[1], dtype).mul_(alpha)
@@ -55,7 +53,7 @@ def backward(
     alpha: float,
     scale: float,
 ) -> None:
-    with _accumulating(q) as dtype:
+    with accumulating(q) as dtype:
         for grad in (dq, dk, dv):
             grad.zero_()
         for (_, queries, keys), blocks in plan(cu_q, cu_k, mask, q.shape[1]):
@@ -89,16 +87,9 @@ def paged(
     alpha: float,
     scale: float,
 ) -> None:
-    with _accumulating(q):
+    with accumulating(q):
         k, v, cu_k = unpage(kv_cache, k, v, cu_q, cu_k, page_ids, page_indptr, mask.num_targets)
     forward(q, k, v, out, cu_q, cu_k, mask, alpha, scale)
-
-
-@contextmanager
-def _accumulating(q: Tensor) -> Iterator[torch.dtype]:
-    """The dtype to compute in, with autograd off, and autocast too since it would lower that dtype."""
-    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        yield torch.promote_types(q.dtype, torch.float32)
 
 
 def _cut(x: Tensor, rows: slice) -> Tensor:

@@ -14,6 +14,8 @@ INTEGERS = (torch.int32, torch.int64)
 # without leaving int32.
 LONGEST = 2**30
 
+MOST_KEYS = 2**31 - 1  # ids and ranges of keys are int32
+
 _LARGEST_FLOAT = sys.float_info.max
 
 
@@ -37,14 +39,21 @@ def check_tensor(
     return shape
 
 
-def check_shaped(name: str, x: object, axes: tuple[str, ...], shape: tuple[int, ...], like: Tensor) -> None:
-    """Check that `x` has exactly this shape, and the dtype and device of `like`."""
-    got = check_tensor(name, x, axes, (like.dtype,), like.device)
+def check_shaped(
+    name: str,
+    x: object,
+    axes: tuple[str, ...],
+    shape: tuple[int, ...],
+    like: Tensor,
+    dtypes: tuple[torch.dtype, ...] | None = None,
+) -> None:
+    """Check that `x` has exactly this shape, the device of `like`, and its dtype unless others are given."""
+    got = check_tensor(name, x, axes, dtypes or (like.dtype,), like.device)
     if got != shape:
         raise ValueError(f"{name} must have shape [{', '.join(axes)}] = {list(shape)}, got {list(got)}")
 
 
-def check_offsets(name: str, x: object, device: torch.device, batch: int | None = None) -> int:
+def check_offsets(name: str, x: object, device: torch.device | None = None, batch: int | None = None) -> int:
     """Check a tensor of `B + 1` offsets, and return `B`."""
     count = check_tensor(name, x, ("B + 1",), INTEGERS, device)[0]
     if batch is not None and count != batch + 1:
@@ -54,15 +63,15 @@ def check_offsets(name: str, x: object, device: torch.device, batch: int | None 
     return count - 1
 
 
-def check_int(name: str, x: Any, least: int) -> int:
-    """Return `x` as an int, capped at `LONGEST`."""
+def check_int(name: str, x: Any, least: int, cap: int | None = LONGEST) -> int:
+    """Return `x` as an int, lowered to `cap` if it is larger."""
     if type(x) is not int and not isinstance(x, torch.SymInt):
         if isinstance(x, bool) or not isinstance(x, Integral):
             raise TypeError(f"{name} must be an int, got {type(x).__name__}")
         x = int(x)
     if x < least:
         raise ValueError(f"{name} must be at least {least}, got {x}")
-    return x if x < LONGEST else LONGEST
+    return x if cap is None or x < cap else cap
 
 
 def check_real(name: str, x: Any, positive: bool = False) -> float:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.autograd.graph import increment_version
 
 from keen_attn.eager import hstu as eager
 from keen_attn.kernels import hstu as kernels
@@ -17,7 +16,7 @@ from keen_attn.ops.backends import choose
 from keen_attn.ops.flat_mask import MASK_SCHEMA, join_mask, mask_tensors, split_mask
 from keen_attn.ops.metadata import check_packed, check_paged, checks_requested
 from keen_attn.ops.modes import needs_operator
-from keen_attn.runtime.overlap import check_disjoint
+from keen_attn.ops.outputs import claim, deliver
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 GivenGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -39,7 +38,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor | None) -> Tensor:
     if needs_operator(q, k, v, out):
         with torch.no_grad():
-            return _deliver(_forward_op(q, k, v, *_split(call)), out)
+            return deliver(_forward_op(q, k, v, *_split(call)), out)
     if out is not None:
         _claim({"out": out}, call, q=q, k=k, v=v)
     return _run_forward(q, k, v, call, out)
@@ -50,7 +49,7 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, call: Call, given: G
     if needs_operator(dout, q, k, v, dq, dk, dv):
         with torch.no_grad():
             grads = _backward_op(dout, q, k, v, *_split(call))
-            return _deliver(grads[0], dq), _deliver(grads[1], dk), _deliver(grads[2], dv)
+            return deliver(grads[0], dq), deliver(grads[1], dk), deliver(grads[2], dv)
     if dq is not None or dk is not None or dv is not None:
         _claim({"dq": dq, "dk": dk, "dv": dv}, call, dout=dout, q=q, k=k, v=v)
     return _run_backward(dout, q, k, v, call, given)
@@ -68,7 +67,7 @@ def paged(
 ) -> Tensor:
     if needs_operator(q, kv_cache, k, v, out):
         with torch.no_grad():
-            return _deliver(_paged_op(q, kv_cache, k, v, page_ids, page_indptr, *_split(call)), out)
+            return deliver(_paged_op(q, kv_cache, k, v, page_ids, page_indptr, *_split(call)), out)
     if out is not None:
         _claim(
             {"out": out}, call, q=q, kv_cache=kv_cache, k=k, v=v, page_ids=page_ids, page_indptr=page_indptr
@@ -77,15 +76,7 @@ def paged(
 
 
 def _claim(outputs: dict[str, Tensor | None], call: Call, **inputs: Tensor | None) -> None:
-    """Check that given outputs are free to overwrite, and tell autograd, which cannot see a kernel write."""
-    check_disjoint(
-        outputs, {**inputs, "cu_seqlens_q": call[0], "cu_seqlens_k": call[1], **mask_tensors(call[2])}
-    )
-    increment_version([x for x in outputs.values() if x is not None])
-
-
-def _deliver(result: Tensor, given: Tensor | None) -> Tensor:
-    return result if given is None else given.copy_(result)
+    claim(outputs, {**inputs, "cu_seqlens_q": call[0], "cu_seqlens_k": call[1], **mask_tensors(call[2])})
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor | None = None) -> Tensor:

@@ -21,9 +21,9 @@ def checks_requested(x: Tensor) -> bool:
 
 def check_packed(cu_q: Tensor, cu_k: Tensor, mask: FlatMask, q_rows: int, k_rows: int) -> None:
     """Check the offsets and mask counts of a packed call."""
-    _offsets("cu_seqlens_q", cu_q, q_rows, "rows of q")
+    check_rising("cu_seqlens_q", cu_q, q_rows, "rows of q")
     name = "cu_seqlens_k (here cu_seqlens_q)" if cu_k is cu_q else "cu_seqlens_k"
-    _targets(mask, _offsets(name, cu_k, k_rows, "rows of k").diff())
+    _targets(mask, check_rising(name, cu_k, k_rows, "rows of k").diff())
 
 
 def check_paged(
@@ -38,9 +38,9 @@ def check_paged(
 ) -> None:
     """Check a paged call. `beside` says that the targets' keys are outside the cache."""
     pages, _, page_size = kv_cache.shape[:3]
-    len_q = _offsets("cu_seqlens_q", cu_q, q_rows, "rows of q").diff()
-    len_k = _offsets("cu_seqlens_k", cu_k).diff()
-    indptr = _offsets("page_indptr", page_indptr, len(page_ids), "entries of page_ids")
+    len_q = check_rising("cu_seqlens_q", cu_q, q_rows, "rows of q").diff()
+    len_k = check_rising("cu_seqlens_k", cu_k).diff()
+    indptr = check_rising("page_indptr", page_indptr, len(page_ids), "entries of page_ids")
     targets = _targets(mask, len_k)
     if beside and (b := _first((targets > len_q) & (len_q > 0))) is not None:
         raise ValueError(
@@ -69,7 +69,8 @@ def _first(wrong: Tensor) -> int | None:
     return int(wrong.nonzero()[0]) if wrong.any() else None
 
 
-def _offsets(name: str, offsets: Tensor, end: int | None = None, unit: str = "") -> Tensor:
+def check_rising(name: str, offsets: Tensor, end: int | None = None, unit: str = "") -> Tensor:
+    """Check that offsets start at 0 or later, never fall and do not pass `end`. Return them on the host."""
     offsets = offsets.to("cpu", torch.int64)
     if offsets[0] < 0:
         raise ValueError(f"{name} must not be negative, got {int(offsets[0])} at index 0")

@@ -1,0 +1,46 @@
+"""`causal_ranges`: its validation and its PyTorch operator."""
+
+import torch
+from torch import Tensor
+
+from keen_attn.eager import ranges as eager
+from keen_attn.ops.arguments import MOST_KEYS, check_int, check_offsets
+from keen_attn.ops.metadata import check_rising, checks_requested
+from keen_attn.ops.modes import needs_operator
+
+
+def causal_ranges(cu_seqlens: Tensor, num_queries: int, *, offset: int = 0) -> tuple[Tensor, Tensor]:
+    """The keys that each query of a packed batch sees: its own document, up to and including itself.
+
+    Args:
+        cu_seqlens: `[B + 1]` offsets; document `b` owns keys `cu_seqlens[b]` up to `cu_seqlens[b + 1]`.
+        num_queries: how many queries there are. Query `t` stands at key `offset + t`.
+        offset: where a sequence-parallel shard starts.
+
+    Returns:
+        `(starts, ends)`, both int32 `[num_queries]`, for `dsa_topk`. They are equal for a query outside every
+        document.
+    """
+    check_offsets("cu_seqlens", cu_seqlens)
+    num_queries = check_int("num_queries", num_queries, 0, cap=None)
+    offset = check_int("offset", offset, 0, cap=None)
+    return (_operator if needs_operator(cu_seqlens) else _run)(cu_seqlens, num_queries, offset)
+
+
+def _run(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:
+    if offset + num_queries > MOST_KEYS:
+        raise ValueError(f"offset + num_queries must fit in int32, got {offset} + {num_queries}")
+    # A shard holds only some of the queries, so no offset can be said to pass the end.
+    if cu_seqlens.is_cpu or checks_requested(cu_seqlens):
+        check_rising("cu_seqlens", cu_seqlens)
+    return eager.causal_ranges(cu_seqlens, num_queries, offset)
+
+
+# Compiled graphs are cached on disk by operator name. Raise the version with any change to the signature.
+_operator = torch.library.custom_op("keen_attn::causal_ranges_v1", _run, mutates_args=())
+
+
+@_operator.register_fake
+def _fake(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:
+    starts = cu_seqlens.new_empty(num_queries, dtype=torch.int32)
+    return starts, torch.empty_like(starts)
