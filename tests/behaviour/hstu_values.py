@@ -236,6 +236,24 @@ def test_targets_beside_an_empty_cache(site):
     problem.verify(problem.paged(pages, kv_cache=pages["kv_cache"][:0]))
 
 
+@pytest.mark.parametrize("first", [1000, 2**31 - 50, 2**40])
+def test_only_differences_of_paged_key_offsets_count(site, first):
+    problem = Problem(site, [4, 30], [100, 47], index_dtype=torch.int64)
+    problem.verify(problem.paged(problem.pages(16), cu_seqlens_k=problem.cu_k + first))
+
+
+def test_a_sequence_without_queries_needs_no_keys_beside_the_cache(site):
+    problem = Problem(site, [16], [32], {"mask": ka.Targets(16)})
+    pages = problem.pages(16, beside=True)
+    idle = {
+        "cu_seqlens_q": offsets([0, 16], site.device),
+        "cu_seqlens_k": offsets([32, 32], site.device),
+        "page_ids": pages["page_ids"].repeat(2),
+        "page_indptr": offsets([1, 1], site.device),
+    }
+    problem.verify(problem.paged(pages | idle))
+
+
 def test_an_int_counts_the_targets_beside_the_cache(site):
     problem = Problem(site, [20, 150, 33], [20, 150, 500], {"mask": ka.Targets(20)})
     problem.verify(problem.paged(problem.pages(32, beside=True)))

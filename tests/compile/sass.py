@@ -34,6 +34,33 @@ class Kernel:
     # and those of them in the innermost such loops.
     spills_in_main_loops: tuple[str, ...]
 
+    @property
+    def serialises_products(self):
+        """Short of registers, the assembler waits after each wgmma instead of each group."""
+        products = re.findall(r"[HQ]GMMA\.[^;]*", self.sass)
+        return len(products) > 1 and all("gsb0" in product for product in products)
+
+    @property
+    def overwritten_operands(self):
+        """Roundings, in a loop of products, into registers that the loop fills with ldmatrix.
+
+        The kernels keep such registers from one step to the next. The assembler has been seen to reuse them
+        for a later operand of the same size, which gives wrong results from the second step on.
+        """
+        graph, found = control_flow(self.sass), []
+        for loop, _ in mma_loops(graph, set(graph)):
+            texts = [graph.nodes[address]["text"] for address in sorted(loop)]
+            loaded = [int(match[1]) for text in texts if (match := re.search(r"LDSM\S*\.4 R(\d+)", text))]
+            held = {f"R{first + i}," for first in loaded for i in range(4)}
+            found += [text for text in texts if text.startswith("F2FP") and text.split()[1] in held]
+        return found
+
+
+def assert_sound(kernel):
+    faults = "too_much_shared_memory", "spills_in_main_loops", "serialises_products", "overwritten_operands"
+    found = {fault: value for fault in faults if (value := getattr(kernel, fault))}
+    assert not found, f"{kernel.name[:40]}: {found}"
+
 
 def kernels(spec, target):
     """Describe each GPU kernel of `spec`, compiling it only if the cache lacks it."""

@@ -89,7 +89,7 @@ def _ints(x: Tensor | int) -> tuple[int, int]:
 
 def _call(
     kernel: Callable[..., None],
-    sweeps: int,
+    spec: AttentionSpec,
     device: Device,
     tensors: tuple[Tensor | None, ...],
     rows: tuple[int, int],
@@ -101,7 +101,7 @@ def _call(
     sums_bytes: int,
     pages: tuple[int, ...] = _NO_PAGES,
 ) -> None:
-    longest, batch = max(rows), cu_q.shape[0] - 1
+    longest, batch = rows[0] if spec.page_rows else max(rows), cu_q.shape[0] - 1
     if longest >= MAX_ROWS:
         raise ValueError(f"the kernels take fewer than {MAX_ROWS} tokens in a call, got {longest}")
     left, right, bounds = mask[:3]
@@ -109,7 +109,7 @@ def _call(
     plan_bytes = (longest // MIN_TILE + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
     table_bytes = 0 if bounds is None else (rows[0] // MIN_TILE + batch) * TABLE_ROW_BYTES
     sweep_bytes = table_bytes + plan_bytes
-    scratch = torch.empty(sums_bytes + sweeps * sweep_bytes, dtype=torch.uint8, device=cu_q.device)
+    scratch = torch.empty(sums_bytes + len(spec.sweeps) * sweep_bytes, dtype=torch.uint8, device=cu_q.device)
     sums = scratch.data_ptr()
     table = sums + sums_bytes
 
@@ -162,7 +162,7 @@ def forward(
     sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
     _call(
         kernel,
-        len(spec.sweeps),
+        spec,
         device,
         tensors,
         (rows_q, rows_k),
@@ -205,20 +205,7 @@ def paged(
     rows_k = min(id_count * page_size + rows_q * beside, MAX_ROWS - 1)
     pages = *_ints(page_ids), min(id_count, MAX_ROWS), *_ints(page_indptr), page_size.bit_length() - 1
     sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
-    _call(
-        kernel,
-        len(spec.sweeps),
-        device,
-        tensors,
-        (rows_q, rows_k),
-        cu_q,
-        cu_k,
-        mask,
-        alpha,
-        scale,
-        sums_bytes,
-        pages,
-    )
+    _call(kernel, spec, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes, pages)
     write_back(out, written)
 
 
@@ -256,7 +243,7 @@ def backward(
     sums_bytes = rows_q * heads * spec.head_dim * 4 if fuses else 0
     _call(
         kernel,
-        len(spec.sweeps),
+        spec,
         device,
         tensors,
         (rows_q, rows_k),

@@ -8,7 +8,8 @@ MaskKind = Literal["band", "targets", "intervals"]
 Output = Literal["out", "dq", "dk", "dv"]
 
 MAX_ROWS = 2**30  # keeps sums of two positions inside an int32
-MIN_TILE, MAX_RESIDENTS = 64, 4  # limits of every `Sweep`, which bound the size of plans and mask tables
+# Limits of every `Sweep`, which bound the size of plans, mask tables and the stream of steps.
+MIN_TILE, MAX_RESIDENTS, MAX_STAGES = 64, 3, 8
 ITEM_BYTES = 48  # one `Item` of a plan; the plan's header takes as much
 TABLE_ROW_BYTES = 256  # what a mask table holds for one query tile
 
@@ -35,10 +36,27 @@ class Sweep:
     # Whether consumers wait for their next operands while products run. That takes spare stages.
     looks_ahead: bool = False
     residents: int = 1  # blocks on each SM
+    producer_registers: int = 40  # with fewer, the scheduler and loaders spill
+
+    def __post_init__(self) -> None:
+        assert 2 <= self.column_stages[0] and max(self.column_stages) <= MAX_STAGES
+        assert set(self.row_stages) <= {1, 2, 4}, "the count of items wraps"
+        assert MIN_TILE <= self.tile_columns <= 128, "a thread's share of a mask is two words"
+        assert self.residents <= MAX_RESIDENTS
+        assert self.column_stages[1] > 1 or not self.looks_ahead, "it would wait for a buffer that it holds"
+        assert self.warpgroups > 1 or not self.take_turns
+        assert self.warpgroups == 2 or not self.adds_dq
 
     @property
     def tile_rows(self) -> int:
         return 64 * self.warpgroups
+
+    @property
+    def consumer_registers(self) -> int:
+        """Each thread's share of what the block has at launch and the producers give up."""
+        groups = 1 + self.warpgroups
+        pool = 512 // (self.residents * groups) // 8 * 8 * groups
+        return (pool - self.producer_registers) // self.warpgroups // 8 * 8
 
     @property
     def by_keys(self) -> bool:
@@ -91,7 +109,7 @@ class Numbers(NamedTuple):
     sums: Any  # of `QuerySums` or `PartSums`; with 0, nothing is fused or split
     sm_count: Any
     batch: Any
-    rows_k: Any
+    rows_k: Any  # with pages, the most keys that one sequence can have
     cu_q: Any
     cu_q_step: Any
     cu_k: Any

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Constexpr, Int32, Int64
 
 from keen_attn.kernels.common import ptx
 
@@ -16,16 +16,19 @@ class Ints:
     address: Int64
     step: Int64  # in bytes, plus 1 for int64
 
-    def at(self, index: Any, offset: Any = 0) -> Int32:
-        """The element `offset` bytes after `index`, saturated to an int32."""
-        address = self.address + ptx.wide(index, self.step & -2) + offset
+    def wide_at(self, index: Any, offset: Any = 0) -> Int64:
+        """The element `offset` bytes after `index`."""
         return ptx.asm(
-            "{ .reg .pred long; .reg .s64 x; setp.ne.b32 long, %2, 0;"
-            " @long ld.global.nc.s64 x, [%1]; @!long ld.global.nc.s32 x, [%1]; cvt.sat.s32.s64 %0, x; }",
-            address,
+            "{ .reg .pred long; setp.ne.b32 long, %2, 0;"
+            " @long ld.global.nc.s64 %0, [%1]; @!long ld.global.nc.s32 %0, [%1]; }",
+            self.address + ptx.wide(index, self.step & -2) + offset,
             Int32(self.step) & 1,
-            returns=[Int32],
+            returns=[Int64],
         )
+
+    def at(self, index: Any, offset: Any = 0) -> Int32:
+        """The same, saturated."""
+        return ptx.saturate(self.wide_at(index, offset))
 
     @cute.jit
     def at_or_constant(self, index: Int32) -> Int32:
@@ -68,6 +71,7 @@ class Problem:
     cu_q: Ints
     cu_k: Ints
     counts: tuple[Ints, Ints] | None  # of targets and of contexts
+    paged: Constexpr[bool]  # then only the differences of `cu_k` count, and `rows_k` bounds each
 
     def sequence(self, index: Int32, trusted: Any = True) -> Sequence:
         """Sequences -1 and `batch` are the spare rows before and after the real ones.
@@ -82,8 +86,13 @@ class Problem:
             start = ptx.select(index < 0, 0, start)
             return start, ptx.select(index >= self.batch, rows, end) - start
 
-        (q_start, len_q), (k_start, len_k) = extent(self.cu_q, self.rows_q), extent(self.cu_k, self.rows_k)
         real = ptx.clamp(index, 0, self.batch - 1)
+        q_start, len_q = extent(self.cu_q, self.rows_q)
+        if self.paged:
+            keys = ptx.saturate(self.cu_k.wide_at(real + 1) - self.cu_k.wide_at(real))
+            k_start, len_k = Int32(0), ptx.clamp(keys, 0, self.rows_k)
+        else:
+            k_start, len_k = extent(self.cu_k, self.rows_k)
         targets = contexts = Int32(0)
         if self.counts is not None:
             targets, contexts = (ptx.clamp(counts.at_or_constant(real), 0, len_k) for counts in self.counts)

@@ -82,6 +82,10 @@ def clamp(value: Any, low: Any, high: Any) -> Int32:
     return least(most(value, low), high)
 
 
+def saturate(value: Int64) -> Int32:
+    return asm("cvt.sat.s32.s64 %0, %1;", value, returns=[Int32])
+
+
 def divide(a: Any, b: Any) -> Int32:
     """`a // b` where neither is negative, without the sign fix-ups of a floor division."""
     return Int32(cutlass.Uint32(a) // cutlass.Uint32(b))

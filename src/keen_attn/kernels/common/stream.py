@@ -10,7 +10,7 @@ from cutlass import Boolean, Int32
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.channel import Channel
 from keen_attn.kernels.common.plan import Item
-from keen_attn.kernels.specs import ITEM_BYTES
+from keen_attn.kernels.specs import ITEM_BYTES, MAX_STAGES
 
 FIRST, LAST = 1, 2  # of their item
 PARTIAL = 4  # the mask hides part of the tile
@@ -19,7 +19,7 @@ DONE = 8  # two such steps end the stream, since a consumer may look that far ah
 # Loaders take steps through a channel of LEAD stages. Consumers need no barriers of their own: they read a
 # step once its first column operand has arrived, and until they release the one after the next. So the
 # scheduler, with one item or closing step written early, overwrites nothing in use within this many places.
-LEAD, MAX_STAGES = 3, 8
+LEAD = 3
 _PLACES = LEAD + MAX_STAGES + 5
 _STEP_BYTES = 32
 STREAM_BYTES = _PLACES * (_STEP_BYTES + ITEM_BYTES)
@@ -28,7 +28,7 @@ STREAM_BYTES = _PLACES * (_STEP_BYTES + ITEM_BYTES)
 @dataclass(frozen=True)
 class Step:
     flags: Int32
-    item: Int32  # how many items the block has had before
+    item: Int32  # how many items the block has had before, modulo a large power of two
     column: Int32  # in its sequence
     head: Int32  # of the queries
     kv_head: Int32
@@ -36,6 +36,20 @@ class Step:
 
     def has(self, flag: int) -> Boolean:
         return self.flags & flag != 0
+
+
+@dataclass(frozen=True)
+class Cue:
+    """A step in one register: its flags, its place in the stream and its item. Consumers look up the rest."""
+
+    word: Int32
+
+    @property
+    def item(self) -> Int32:
+        return self.word >> 8
+
+    def has(self, flag: int) -> Boolean:
+        return self.word & flag != 0
 
 
 @dataclass(frozen=True)
@@ -52,14 +66,22 @@ class Stream:
     def _step_address(self, count: Int32) -> Int32:
         return self.address + (count & (_PLACES - 1)) * _STEP_BYTES
 
+    def cue(self, count: Int32) -> Cue:
+        return Cue(ptx.load("shared", self._step_address(count)))
+
     def step(self, count: Int32) -> Step:
         address = self._step_address(count)
-        return Step(*ptx.load("shared", address, 4), *ptx.load("shared", address + 16, 2))
+        word, *rest = ptx.load("shared", address, 4)
+        return Step(word, Cue(word).item, *rest, ptx.load("shared", address + 16))
+
+    def look_up(self, cue: Cue) -> Step:
+        return self.step(cue.word >> 4)
 
     def write(self, count: Int32, step: Step) -> None:
         address = self._step_address(count)
-        ptx.store("shared", address, step.flags, step.item, step.column, step.head)
-        ptx.store("shared", address + 16, step.kv_head, step.valid)
+        word = step.flags | (count & (_PLACES - 1)) << 4 | (step.item & 0x7FFFFF) << 8
+        ptx.store("shared", address, word, step.column, step.head, step.kv_head)
+        ptx.store("shared", address + 16, step.valid)
 
     def take(self, count: Int32) -> Step:
         """For a loader warp."""

@@ -1,5 +1,6 @@
 """What every consumer warpgroup does besides its products: take steps, hide scores, and write results."""
 
+import itertools
 from dataclasses import dataclass
 
 import cutlass
@@ -9,7 +10,7 @@ from cutlass import Float32, Int32
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.plan import Item, Plan
-from keen_attn.kernels.common.stream import FIRST, LAST, PARTIAL, Step
+from keen_attn.kernels.common.stream import FIRST, LAST, PARTIAL, Cue
 from keen_attn.kernels.common.weighting import Silu
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.shared import Shared
@@ -33,35 +34,33 @@ class Consumer:
         """This warp's first row in the tile."""
         return self.warp * 16
 
-    def receive(self, count: Int32, second: Int32 | None = None) -> Step:
+    def receive(self, count: Int32, second: Int32 | None = None) -> Cue:
         """Wait for a step and its first column operand, and for the second operand of step `second`."""
         first_channel, second_channel = self.shared.columns
         if second is None:
             first_channel.wait(count)
         else:
             first_channel.wait_with(count, second_channel, second)
-        return self.shared.stream.step(count)
+        return self.shared.stream.cue(count)
 
     def held_registers(self, operand: int) -> cute.Tensor | None:
         held = self.plan.sweep.held[operand]
         return tiles.operand(held, self.shared.dtype) if held else None
 
-    def own_rows(self, operand: int, step: Step) -> tiles.Tile:
+    def own_rows(self, operand: int, step: Cue) -> tiles.Tile:
         return self.shared.row_tile(operand, step.item).take_rows(self.index * 64, 64)
 
     @cute.jit
-    def open_rows(self, operand: cutlass.Constexpr[int], step: Step, held: cute.Tensor | None) -> None:
+    def open_rows(self, operand: cutlass.Constexpr[int], step: Cue, held: cute.Tensor | None) -> None:
         if step.has(FIRST):
             self.shared.rows[operand].wait(step.item)
             if cutlass.const_expr(held is not None):
                 tiles.load_operand(held, self.own_rows(operand, step))
-            if cutlass.const_expr(self.plan.sweep.reads_rows_once(operand, self.shared.widths)):
-                self.shared.rows[operand].release(step.item)
 
-    def close_rows(self, operand: int, step: Step) -> None:
-        """Once the step's last product with that operand has finished."""
-        if not self.plan.sweep.reads_rows_once(operand, self.shared.widths):
-            self.shared.rows[operand].release(step.item, when=step.has(LAST))
+    def close_rows(self, operand: int, step: Cue) -> None:
+        """Once the step's last product with that operand has finished, and so every load that fed it."""
+        once = self.plan.sweep.reads_rows_once(operand, self.shared.widths)
+        self.shared.rows[operand].release(step.item, when=step.has(FIRST if once else LAST))
 
     @cute.jit
     def open_turns(self) -> None:
@@ -90,26 +89,27 @@ class Consumer:
         self.shared.columns[1].wait(count)
 
     @cute.jit
-    def seen(self, step: Step) -> list[Int32]:
+    def seen(self, step: Cue) -> list[Int32]:
         """Two words with a bit for each of this thread's scores, if the step is a partial one."""
         words = [Int32(0), Int32(0)]
         if step.has(PARTIAL):
-            item = self.shared.stream.item(step.item)
+            item, column = self.shared.stream.item(step.item), self.shared.stream.look_up(step).column
             if cutlass.const_expr(self.plan.sweep.by_keys):
-                words = self._seen_by_column(item, step.column)
+                words = self._seen_by_column(item, column)
             else:
-                words = self._seen_by_row(item, step.column)
+                words = self._seen_by_row(item, column)
         return words
 
     @cute.jit
-    def hide(self, scores: cute.Tensor, step: Step, seen: list[Int32]) -> None:
+    def hide(self, scores: cute.Tensor, step: Cue, seen: list[Int32]) -> None:
         if step.has(PARTIAL):
-            for place in cutlass.range_constexpr(64):
-                word, bit = divmod(place, 32)
-                i = self._score_of(word, bit)
-                if cutlass.const_expr(i < cute.size(scores)):
-                    keep = seen[word] & Int32(cutlass.Uint32(1 << bit)) != 0
-                    scores[i] = ptx.select(keep, scores[i], self.weighting.hidden, Float32)
+            self._hide(scores, seen)
+
+    def _hide(self, scores: cute.Tensor, seen: list[Int32]) -> None:
+        for word, bit in itertools.product(range(2), range(32)):
+            if (i := self._score_of(word, bit)) < cute.size(scores):
+                keep = seen[word] & Int32(cutlass.Uint32(1 << bit)) != 0
+                scores[i] = ptx.select(keep, scores[i], self.weighting.hidden, Float32)
 
     def _score_of(self, word: int, bit: int) -> int:
         if self.plan.sweep.by_keys:
@@ -118,19 +118,21 @@ class Consumer:
 
     def _seen_by_row(self, item: Item, column: Int32) -> list[Int32]:
         """A word for each of the thread's two queries, straight from its intervals."""
+        lane = ptx.lane()
 
         def columns_below(key: Int32) -> Int32:
-            distance = ptx.most(key - column - (ptx.lane() & 3) * 2, 0)
+            distance = ptx.most(key - column - (lane & 3) * 2, 0)
             return (distance >> 3) * 2 + ptx.least(distance & 7, 2)
 
         def encode(start: Int32, end: Int32) -> Int32:
             return ptx.bits_between(columns_below(start), columns_below(end))
 
-        row = item.row + self.first_row() + (ptx.lane() >> 2)
+        row = item.row + self.first_row() + (lane >> 2)
         return [self.plan.mask.bits(item.sequence, row + 8 * half, encode) for half in range(2)]
 
     def _seen_by_column(self, item: Item, column: Int32) -> list[Int32]:
         """A word for each 64 queries. Each lane works out which of the warp's 16 keys two of them see."""
+        lane = ptx.lane()
         first_key, words = item.row + self.first_row(), [Int32(0), Int32(0)]
 
         def encode(start: Int32, end: Int32) -> Int32:
@@ -138,33 +140,35 @@ class Consumer:
 
         for group in range(self.plan.sweep.tile_columns // 8):
             if group % 8 == 0:
-                query = column + group * 8 + ptx.lane() * 2
+                query = column + group * 8 + lane * 2
                 even, odd = (self.plan.mask.bits(item.sequence, query + i, encode) for i in range(2))
                 pair = even | (odd << 16)
-            bits = cute.arch.shuffle_sync(pair, group % 8 * 4 + (ptx.lane() & 3)) >> (ptx.lane() >> 2)
+            bits = cute.arch.shuffle_sync(pair, group % 8 * 4 + (lane & 3)) >> (lane >> 2)
             words[group // 8] |= (bits & 0x01010101) << (group % 8)
         return words
 
-    def write(self, out: Destination, acc: cute.Tensor, scale: Float32, step: Step) -> None:
+    def write(self, out: Destination, acc: cute.Tensor, scale: Float32, step: Cue) -> None:
         """Round a finished tile into its output. Four lanes trade words, so that each stores 16 bytes."""
+        lane = ptx.lane()
         item = self.shared.stream.item(step.item)
         start, length = self.plan.rows(item.sequence)
-        head = step.kv_head if self.plan.sweep.by_keys else step.head
-        feature = (ptx.lane() & 3) * 8
+        whole = self.shared.stream.look_up(step)
+        head = whole.kv_head if self.plan.sweep.by_keys else whole.head
+        feature = (lane & 3) * 8
         for half in range(2):
-            row = item.row + self.first_row() + (ptx.lane() >> 2) + 8 * half
+            row = item.row + self.first_row() + (lane >> 2) + 8 * half
             address = out.at(start + row, head, feature)
             room = ptx.select(row < length, out.width - feature, 0)
             for first in range(0, cute.size(acc) * 2, 32):
                 pairs = range(first // 2 + half * 2, first // 2 + 16, 4)
                 words = [ptx.pack(out.dtype, acc[i] * scale, acc[i + 1] * scale) for i in pairs]
-                ptx.store("global", address + first * 2, *_transpose_quad(words), when=first < room)
+                ptx.store("global", address + first * 2, *_transpose_quad(words, lane), when=first < room)
 
 
-def _transpose_quad(words: list[Int32]) -> list[Int32]:
+def _transpose_quad(words: list[Int32], lane: Int32) -> list[Int32]:
     """Word `i` of lane `j` becomes word `j` of lane `i`, within each four lanes."""
     for distance in (1, 2):
-        upper = ptx.lane() & distance != 0
+        upper = lane & distance != 0
         for i in (0, 3 - distance):
             low, high = words[i], words[i + distance]
             received = cute.arch.shuffle_sync_bfly(ptx.select(upper, low, high), distance)

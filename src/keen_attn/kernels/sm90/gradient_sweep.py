@@ -18,7 +18,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, QuerySums
-from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Step
+from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.consumer import Consumer
 
@@ -54,13 +54,13 @@ class GradientSweep:
         if cutlass.const_expr(self.dq_sums is not None):
             cute.arch.cp_async_bulk_wait_group(0)
 
-    def finish(self, me: Consumer, step: Step, first_acc: cute.Tensor, dv_acc: cute.Tensor | None) -> None:
+    def finish(self, me: Consumer, step: Cue, first_acc: cute.Tensor, dv_acc: cute.Tensor | None) -> None:
         me.write(self.first, first_acc, me.weighting.score_scale, step)
         if self.dv is not None:
             me.write(self.dv, dv_acc, me.weighting.value_scale, step)
 
     def differentiate(
-        self, me: Consumer, step: Step, count: Int32, held: Held
+        self, me: Consumer, step: Cue, count: Int32, held: Held
     ) -> tuple[cute.Tensor, cute.Tensor]:
         """The step's weights and the gradients of its scores, in 16 bits."""
         shared, sweep = me.shared, me.plan.sweep
@@ -109,7 +109,7 @@ class GradientSweep:
             cute.arch.barrier_arrive(barrier_id=_exchange_barrier(count, me.index), number_of_threads=256)
         return weights, score_gradients
 
-    def accumulate(self, me: Consumer, step: Step, count: Int32, first: Product, dv: Product) -> Step:
+    def accumulate(self, me: Consumer, step: Cue, count: Int32, first: Product, dv: Product) -> Cue:
         """Run the remaining products, each given as (accumulator, left operand). Returns the next step."""
         shared = me.shared
         me.await_turn()
@@ -133,7 +133,7 @@ class GradientSweep:
         return following
 
 
-def _receive(me: Consumer, count: Int32) -> Step:
+def _receive(me: Consumer, count: Int32) -> Cue:
     return me.receive(count, count if me.plan.sweep.looks_ahead else None)
 
 
@@ -141,7 +141,7 @@ def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
     return _EXCHANGE_BARRIERS + (count & 1) * 2 + writer
 
 
-def _start_dq(me: Consumer, step: Step, count: Int32) -> cute.Tensor:
+def _start_dq(me: Consumer, step: Cue, count: Int32) -> cute.Tensor:
     """Each warpgroup takes 64 of the queries, or if there are only 64, one panel of their features.
 
     With two exchange tiles nobody has to wait before writing: the other warpgroup's arrival here shows that
@@ -160,12 +160,13 @@ def _start_dq(me: Consumer, step: Step, count: Int32) -> cute.Tensor:
 
 
 @cute.jit
-def _add_dq(me: Consumer, sums: QuerySums, step: Step, acc: cute.Tensor) -> None:
+def _add_dq(me: Consumer, sums: QuerySums, cue: Cue, acc: cute.Tensor) -> None:
     """Each warp stages its 16 rows, and has those that are inside the sequence added to the sums."""
+    step = me.shared.stream.look_up(cue)
     by_queries, pitch = me.plan.sweep.tile_columns > 64, sums.panel * 4
     staging = me.shared.dq_staging + me.first_row() * pitch
     first = me.first_row() & (me.plan.sweep.tile_columns - 1)
-    row = me.shared.stream.item(step.item).sequence.q_start + step.column + first
+    row = me.shared.stream.item(cue.item).sequence.q_start + step.column + first
     offset = (ptx.lane() >> 2) * pitch + ((row + (ptx.lane() >> 2)) & 3) * 32 + (ptx.lane() & 3) * 8
     address = sums.at(step.head, 0 if cutlass.const_expr(by_queries) else me.index, row)
     cute.arch.sync_warp()

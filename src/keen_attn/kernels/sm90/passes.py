@@ -163,6 +163,7 @@ class _Passes:
             *(heads, ptx.divide(heads, Int32(k.shape[-2])), Int32(n.sm_count) * sweep.residents),
             *(Ints(n.cu_q, n.cu_q_step), Ints(n.cu_k, n.cu_k_step)),
             counts if self.spec.mask == "targets" else None,
+            self.spec.page_rows > 0,
         )
         rule: Band | Targets = Band(Int32(n.left), Int32(n.right))
         if self.spec.mask == "targets":

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from keen_attn.kernels.common.channel import Channel
-from keen_attn.kernels.common.stream import LEAD, MAX_STAGES, STREAM_BYTES, Stream
+from keen_attn.kernels.common.stream import LEAD, STREAM_BYTES, Stream
 from keen_attn.kernels.sm90.tiles import Tile, panel_width
 from keen_attn.kernels.specs import Sweep
 
@@ -38,7 +38,6 @@ class Shared:
     @staticmethod
     def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtype: Any) -> "Shared":
         """With `base` 0, `end` is the size."""
-        assert 2 <= sweep.column_stages[0] <= MAX_STAGES
         memory = _Allocator(base)
         rings = [
             (sweep.row_stages[i], sweep.tile_rows * widths[i] * 2) for i in range(1 + sweep.differentiates)

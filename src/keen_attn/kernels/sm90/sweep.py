@@ -31,15 +31,6 @@ from keen_attn.kernels.sm90.tiles import Source
 from keen_attn.kernels.sm90.value_sweep import ValueSweep
 from keen_attn.kernels.specs import AttentionSpec
 
-# (blocks on an SM, consumer warpgroups): registers of the other warps, and of the consumers
-_REGISTERS = {
-    (1, 2): (40, 232),
-    (1, 3): (32, 160),
-    (2, 1): (40, 216),
-    (2, 2): (32, 104),
-    (3, 1): (32, 128),
-    (4, 1): (24, 104),
-}
 _MAPS = 5
 
 
@@ -120,7 +111,6 @@ def _sweep(
 ) -> None:
     maps = map0, map1, map2, map3, map4
     shared = arguments.shared(ptx.shared_base())
-    producer_registers, consumer_registers = _REGISTERS[shared.sweep.residents, shared.sweep.warpgroups]
     warp = Int32(cute.arch.make_warp_uniform(ptx.thread() >> 5))
     if ptx.thread() == 0:
         shared.initialise()
@@ -128,7 +118,7 @@ def _sweep(
             ptx.asm("prefetch.tensormap [%0];", maps[i].get_ptr())
     cute.arch.sync_threads()
     if warp < 4:
-        cute.arch.setmaxregister_decrease(producer_registers)
+        cute.arch.setmaxregister_decrease(shared.sweep.producer_registers)
         loaders = arguments.loaders(shared, maps)
         if warp == 0:
             if cutlass.const_expr(arguments.leads):
@@ -145,5 +135,5 @@ def _sweep(
         else:
             loaders[2].run()
     else:
-        cute.arch.setmaxregister_increase(consumer_registers)
+        cute.arch.setmaxregister_increase(shared.sweep.consumer_registers)
         arguments.work.run(Consumer(arguments.plan, shared, arguments.weighting, warp - 4))

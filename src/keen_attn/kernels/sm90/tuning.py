@@ -37,7 +37,9 @@ def backward(head_dim: int, value_dim: int) -> tuple[Sweep, ...]:
 
 def fused_backward(head_dim: int, value_dim: int) -> Sweep | None:
     if max(head_dim, value_dim) <= 64:
-        return Sweep(("dq", "dk", "dv"), 2, 128, (2, 2), (2, 2), take_turns=True, overlap=32)
+        return Sweep(
+            ("dq", "dk", "dv"), 2, 128, (2, 2), (2, 2), take_turns=True, overlap=32, producer_registers=24
+        )
     if head_dim == 128 and value_dim <= 128:
         return Sweep(("dq", "dk", "dv"), 2, 64, (2, 2), (2, 1), take_turns=True, overlap=32)
     return None

@@ -15,7 +15,7 @@ from cutlass.cute.nvgpu import warpgroup
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, PartSums
 from keen_attn.kernels.common.plan import Item
-from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Step
+from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.consumer import Consumer
 
@@ -72,7 +72,7 @@ class ValueSweep:
         me.close_turns()
 
     @cute.jit
-    def finish(self, me: Consumer, acc: cute.Tensor, step: Step) -> None:
+    def finish(self, me: Consumer, acc: cute.Tensor, step: Cue) -> None:
         if cutlass.const_expr(self.part_sums is None):
             me.write(self.out, acc, me.weighting.value_scale, step)
         else:
@@ -81,10 +81,10 @@ class ValueSweep:
             if item.parts == 1:
                 me.write(self.out, acc, me.weighting.value_scale, step)
             else:
-                _write_part(me, self.part_sums, acc, item, step.head)
+                _write_part(me, self.part_sums, acc, item, me.shared.stream.look_up(step).head)
 
 
-def _take_scores(me: Consumer, scores: cute.Tensor, step: Step, count: Int32, seen: list[Int32]) -> None:
+def _take_scores(me: Consumer, scores: cute.Tensor, step: Cue, count: Int32, seen: list[Int32]) -> None:
     me.shared.columns[0].release(count)
     me.close_rows(0, step)
     me.hide(scores, step, seen)

@@ -1,0 +1,53 @@
+"""What the compiler makes of the HSTU kernels for Hopper."""
+
+import itertools
+
+import pytest
+import torch
+
+import sass
+from keen_attn.kernels.hstu import HEAD_SIZES, make_spec
+from keen_attn.kernels.specs import AttentionSpec, Sweep
+from keen_attn.runtime.compile import missing_toolchain
+
+pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+# Every pair of head sizes with the simplest mask, and the masks that need more registers at equal sizes.
+PASSES = [(BF16, *dims, "band") for dims in itertools.product(HEAD_SIZES, repeat=2)]
+PASSES += [(BF16, dim, dim, "targets") for dim in HEAD_SIZES[1:]]
+PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
+
+SPECS = [make_spec(*description, backward) for description in PASSES for backward in (False, True)]
+SPECS += [
+    make_spec(dtype, dim, dim, mask, False, page_size, beside)
+    for dtype, dim, mask, page_size, beside in [
+        (BF16, 256, "targets", 32, True),
+        (BF16, 256, "band", 256, False),
+        (FP16, 128, "targets", 16, True),
+        (BF16, 128, "intervals", 64, False),
+        (BF16, 64, "band", 16, False),
+        (FP16, 32, "targets", 128, False),
+    ]
+]
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_kernels_are_sound(spec):
+    kernels = sass.kernels(spec, "sm_90a")
+    assert sum("GMMA" in kernel.sass for kernel in kernels) >= len(spec.sweeps)
+    for kernel in kernels:
+        sass.assert_sound(kernel)
+
+
+@pytest.mark.parametrize(
+    ("fault", "dim", "sweep"),
+    [
+        ("overwritten_operands", 64, Sweep(("dq",), 2, 64, (4, 4), held=(64, 64))),
+        ("serialises_products", 256, Sweep(("out",), 2, 128, (2, 2), held=(256, 0))),
+    ],
+)
+def test_the_checks_notice_a_bad_tuning(fault, dim, sweep):
+    kernels = sass.kernels(AttentionSpec("bfloat16", dim, dim, "band", (sweep,)), "sm_90a")
+    assert any(getattr(kernel, fault) for kernel in kernels)
