@@ -150,16 +150,8 @@ SECTIONS = {section.__name__: section for section in (shapes, masks, paged, deco
 
 
 def find_rivals(names: list[str], wheels: Path | None) -> dict[str, hstu_rivals.Rival]:
-    found = {}
-    for name in names:
-        if name == "FBGEMM" and wheels:
-            found[name] = hstu_rivals.fbgemm_from_wheels(wheels)
-            continue
-        try:
-            found[name] = RIVALS[name]()
-        except (ImportError, OSError) as error:
-            print(f"{name} is left out: {error}")
-    return found
+    unpacked = {"FBGEMM": partial(hstu_rivals.fbgemm_from_wheels, wheels)} if wheels else {}
+    return measure.find_rivals(RIVALS | unpacked, names)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -189,15 +181,7 @@ def main(arguments: list[str] | None = None) -> int:
     if options.rivals_only and not options.found:
         parser.exit(2, "error: --rivals-only needs a rival: install one, or give --wheels\n")
 
-    status = 0
-    for section in sections:
-        torch.manual_seed(0)
-        try:
-            SECTIONS[section](options)
-        except ka.UnsupportedError as error:
-            print(f"error: {section}: {error}", file=sys.stderr)
-            status = 1
-    return status
+    return measure.run_sections({name: partial(SECTIONS[name], options) for name in sections})
 
 
 if __name__ == "__main__":

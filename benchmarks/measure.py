@@ -1,11 +1,18 @@
 """How the benchmarks measure a call, and print what they found."""
 
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+import keen_attn as ka
+
+_T = TypeVar("_T")
 
 Result = Tensor | tuple[Tensor, ...]
 Call = Callable[[], Result]
@@ -16,6 +23,26 @@ def gpu_ms(call: Call) -> float:
     from triton.testing import do_bench  # comes with CUDA builds of torch only
 
     return do_bench(call, return_mode="median")
+
+
+def long_ms(call: Call, repeats: int) -> float:
+    """The median of a few CUDA-event timings, for a warm call so long that the L2 cache does not matter."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+
+
+def graph_ms(call: Call) -> float:
+    """`gpu_ms` of a replay of the call from a CUDA graph."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return gpu_ms(graph.replay)
 
 
 def host_us(call: Call, bursts: int = 40, burst: int = 25) -> float:
@@ -46,6 +73,30 @@ def difference(call: Call, reference: Call) -> float:
 
 def _tensors(result: Result) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def find_rivals(loaders: Mapping[str, Callable[[], _T]], names: list[str]) -> dict[str, _T]:
+    """Load the rivals of these names, and say which are not installed."""
+    found = {}
+    for name in names:
+        try:
+            found[name] = loaders[name]()
+        except (ImportError, OSError) as error:
+            print(f"{name} is left out: {error}")
+    return found
+
+
+def run_sections(sections: Mapping[str, Callable[[], None]]) -> int:
+    """Run every section, even after one that no kernel serves. Return the exit status."""
+    status = 0
+    for name, section in sections.items():
+        torch.manual_seed(0)
+        try:
+            section()
+        except ka.UnsupportedError as error:
+            print(f"error: {name}: {error}", file=sys.stderr)
+            status = 1
+    return status
 
 
 class Table:

@@ -10,6 +10,7 @@ import hstu as benchmark
 import hstu_cases as cases
 import keen_attn as ka
 import measure
+from benchmark_tools import pretend_cuda, table_rows
 from hstu_cases import Shape
 
 
@@ -27,11 +28,7 @@ def pretend_gpu(monkeypatch):
     }
     for name, value in small.items():
         monkeypatch.setattr(cases, name, value)
-    answers = {"is_available": True, "get_device_name": "a GPU", "memory_allocated": 2**20}
-    answers |= {"max_memory_allocated": 2**22, "synchronize": None, "reset_peak_memory_stats": None}
-    cuda = SimpleNamespace(**{name: lambda answer=answer: answer for name, answer in answers.items()})
-    monkeypatch.setattr(benchmark, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
-    monkeypatch.setattr(measure, "torch", benchmark.torch)
+    pretend_cuda(monkeypatch, benchmark)
     monkeypatch.setattr(measure.host_us, "__defaults__", (2, 2))
 
     def gpu_ms(call):
@@ -56,16 +53,8 @@ def rival(monkeypatch):
 
 
 def run(capsys, *arguments):
-    """The rows of all tables, as dicts by column."""
     assert benchmark.main(list(arguments)) == 0
-    rows = []
-    for block in capsys.readouterr().out.split("\n\n"):
-        if block.startswith("|"):
-            header, _, *lines = (
-                [cell.strip() for cell in line.split("|")[1:-1]] for line in block.splitlines()
-            )
-            rows += [dict(zip(header, line, strict=True)) for line in lines]
-    return rows
+    return table_rows(capsys.readouterr().out)
 
 
 def test_every_section_compares_calls_that_agree(capsys, rival):
