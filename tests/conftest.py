@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("behaviour", "hstu_problems")
+pytest.register_assert_rewrite("behaviour", "hstu_problems", "indexer_problems")
 
 # Test tensors are small, and parallel workers would fight over the cores.
 torch.set_num_threads(1)
@@ -22,3 +22,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def default_checks(monkeypatch):
     monkeypatch.delenv("KEEN_ATTN_CHECK", raising=False)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

@@ -11,11 +11,6 @@ import keen_attn as ka
 from hstu_problems import KINDS, NAN, Problem
 
 
-@pytest.fixture
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize("index", range(3))
 def test_a_gradient_for_one_input_alone(site, index):
     problem = Problem(site, [100, 31])
