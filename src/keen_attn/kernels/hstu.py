@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keen_attn.kernels.launching import check_rows, dtype_name, ints, needs_hopper
 from keen_attn.kernels.sm90 import tuning
 from keen_attn.kernels.specs import (
     ITEM_BYTES,
@@ -42,9 +43,7 @@ _NO_PAGES: tuple[int, ...] = (0,) * 6
 
 def unsupported(target: str, dtype: torch.dtype, head_dim: int, value_dim: int) -> list[str]:
     """Every reason why no kernel serves such a call."""
-    reasons = []
-    if target != "sm_90a":
-        reasons.append(f"the kernels need a Hopper GPU (sm_90), and this one is {target}")
+    reasons = needs_hopper(target)
     if dtype not in (torch.float16, torch.bfloat16):
         reasons.append(f"the kernels need float16 or bfloat16, not {dtype}")
     if max(head_dim, value_dim) > HEAD_SIZES[-1]:
@@ -65,8 +64,7 @@ def make_spec(
     sweeps = (tuning.backward if backward else tuning.forward)(head_dim, value_dim)
     fused = tuning.fused_backward(head_dim, value_dim) if backward else None
     page_rows = math.gcd(page_size, sweeps[0].tile_columns) if page_size else 0
-    name: Any = str(dtype).removeprefix("torch.")
-    return AttentionSpec(name, head_dim, value_dim, mask, sweeps, fused, page_rows, beside)
+    return AttentionSpec(dtype_name(dtype), head_dim, value_dim, mask, sweeps, fused, page_rows, beside)
 
 
 @functools.cache
@@ -77,14 +75,6 @@ def _kernel(target: str, *description: Any) -> tuple[AttentionSpec, Callable[...
 
 def _kind(mask: FlatMask) -> MaskKind:
     return "targets" if mask.targets else "band" if mask.bounds is None else "intervals"
-
-
-def _ints(x: Tensor | int) -> tuple[int, int]:
-    """The address and step of `Ints`."""
-    if isinstance(x, int):
-        return 0, x
-    size = x.element_size()
-    return x.data_ptr(), x.stride()[0] * size + (size >> 3)
 
 
 def _call(
@@ -102,8 +92,7 @@ def _call(
     pages: tuple[int, ...] = _NO_PAGES,
 ) -> None:
     longest, batch = rows[0] if spec.page_rows else max(rows), cu_q.shape[0] - 1
-    if longest >= MAX_ROWS:
-        raise ValueError(f"the kernels take fewer than {MAX_ROWS} tokens in a call, got {longest}")
+    check_rows(longest)
     left, right, bounds = mask[:3]
     # A ragged tile for each sequence and the spare rows, the header, and a part for each block, twice.
     plan_bytes = (longest // MIN_TILE + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
@@ -116,14 +105,14 @@ def _call(
     targets, intervals = _NO_TARGETS, _NO_INTERVALS
     if mask.targets:
         widths = (min(x, MAX_ROWS) for x in (mask.group_size, mask.max_attn_len, mask.min_full_attn_len))
-        targets = (*_ints(mask.num_targets), *_ints(mask.num_contexts), *widths)
+        targets = (*ints(mask.num_targets), *ints(mask.num_contexts), *widths)
     if bounds is not None:
         steps = (stride * bounds.element_size() for stride in bounds.stride()[1:])
-        intervals = (*_ints(bounds), bounds.shape[1], *steps, table)
+        intervals = (*ints(bounds), bounds.shape[1], *steps, table)
     numbers = (  # in the order of `Numbers`, which takes a microsecond to build
         *(table + table_bytes, sweep_bytes, sums if sums_bytes else 0, device.sm_count, batch, rows[1]),
-        *_ints(cu_q),
-        *_ints(cu_k),
+        *ints(cu_q),
+        *ints(cu_k),
         left if 0 <= left < MAX_ROWS else MAX_ROWS,
         right if 0 <= right < MAX_ROWS else MAX_ROWS,
         *targets,
@@ -203,7 +192,7 @@ def paged(
     written = writable(out)
     tensors = readable(q), readable(kv_cache), *(x if x is None else readable(x) for x in (k, v)), written
     rows_k = min(id_count * page_size + rows_q * beside, MAX_ROWS - 1)
-    pages = *_ints(page_ids), min(id_count, MAX_ROWS), *_ints(page_indptr), page_size.bit_length() - 1
+    pages = *ints(page_ids), min(id_count, MAX_ROWS), *ints(page_indptr), page_size.bit_length() - 1
     sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
     _call(kernel, spec, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes, pages)
     write_back(out, written)

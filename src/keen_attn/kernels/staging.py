@@ -5,12 +5,12 @@ from torch import Tensor
 
 
 def addressable(x: Tensor) -> bool:
-    """Whether a 16-bit tensor has a unit last stride, and rows that are aligned to 16 bytes."""
+    """Whether a tensor has a unit last stride, and rows that are aligned to 16 bytes."""
     *strides, last = x.stride()
-    misaligned = x.data_ptr() >> 1
+    misaligned = 0
     for stride in strides:
         misaligned |= stride
-    return last == 1 and not misaligned & 7
+    return last == 1 and not (misaligned * x.element_size() | x.data_ptr()) & 15
 
 
 def _padded_like(x: Tensor) -> Tensor:

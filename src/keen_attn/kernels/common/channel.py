@@ -1,11 +1,23 @@
 """A ring of shared-memory buffers between one producer warp and the consumer warps."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
 from keen_attn.kernels.common import ptx
+
+
+class Allocator:
+    """Lays out shared memory. From a `base` of 0, `end` is the size."""
+
+    def __init__(self, base: Any) -> None:
+        self.end = base
+
+    def take(self, size: int) -> Any:
+        start, self.end = self.end, self.end + size
+        return start
 
 
 @dataclass(frozen=True)

@@ -221,11 +221,8 @@ def _count(plan: Plan, shared: Int32, trusted: Boolean, units_per_part: Int32) -
 
 def _place_buckets(shared: Int32) -> Int32:
     """Point each bucket's cursor at its first place in the list, and return the number of items."""
-    through = count = ptx.load("shared", shared + _COUNTS + ptx.lane() * 4)
-    for step in (1, 2, 4, 8, 16):
-        through += ptx.select(
-            ptx.lane() >= step, cute.arch.shuffle_sync(through, (ptx.lane() - step) & 31), 0
-        )
+    count = ptx.load("shared", shared + _COUNTS + ptx.lane() * 4)
+    through = ptx.running_sum(count)
     ptx.store("shared", shared + _CURSORS + ptx.lane() * 4, through - count, when=ptx.thread() < 32)
     cute.arch.sync_threads()
     return cute.arch.shuffle_sync(through, 31)

@@ -19,7 +19,7 @@ class Ints:
     def wide_at(self, index: Any, offset: Any = 0) -> Int64:
         """The element `offset` bytes after `index`."""
         return ptx.asm(
-            "{ .reg .pred long; setp.ne.b32 long, %2, 0;"
+            "{ .reg .pred long; setp.ne.b32 long, %2, 0; mov.b64 %0, 0;"
             " @long ld.global.nc.s64 %0, [%1]; @!long ld.global.nc.s32 %0, [%1]; }",
             self.address + ptx.wide(index, self.step & -2) + offset,
             Int32(self.step) & 1,

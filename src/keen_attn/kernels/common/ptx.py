@@ -14,7 +14,9 @@ Space = Literal["shared", "global"]
 def asm(code: str, *inputs: Any, returns: Sequence[Any] = (), when: Boolean | None = None) -> Any:
     """Inline PTX in which `%0`, `%1`, ... name the results and then the inputs, as in CUDA C++."""
     if when is not None:
-        code = f"{{ .reg .pred go; setp.ne.b32 go, %{len(returns) + len(inputs)}, 0; @go {code} }}"
+        # A register that is not always written would count as live from the kernel's start.
+        zeros = "".join(f"mov.b{dtype.width} %{i}, 0; " for i, dtype in enumerate(returns))
+        code = f"{{ .reg .pred go; setp.ne.b32 go, %{len(returns) + len(inputs)}, 0; {zeros}@go {code} }}"
         inputs = (*inputs, Int32(when))
 
     def operand(match: re.Match[str]) -> str:
@@ -46,7 +48,7 @@ def store(space: Space, address: Any, *values: Any, when: Boolean | None = None)
 
 
 def fetch_add(space: Space, address: Any, value: Any, when: Boolean | None = None) -> Int32:
-    """The value before the addition. It is undefined where `when` is false."""
+    """The value before the addition. It is 0 where `when` is false."""
     return asm(f"atom.{space}.add.s32 %0, [%1], %2;", address, Int32(value), returns=[Int32], when=when)
 
 
@@ -64,6 +66,13 @@ def bits_between(low: Int32, high: Int32) -> Int32:
 
 def lowest_bit(word: Int32) -> Int32:
     return Int32(cute.arch.clz(cute.arch.brev(word)))
+
+
+def running_sum(value: Int32) -> Int32:
+    """The sum over the warp's lanes up to and including this one."""
+    for step in (1, 2, 4, 8, 16):
+        value += select(lane() >= step, cute.arch.shuffle_sync(value, (lane() - step) & 31), 0)
+    return value
 
 
 def select(condition: Boolean, yes: Any, no: Any, dtype: Any = Int32) -> Any:

@@ -71,8 +71,8 @@ class Stream:
 
     def step(self, count: Int32) -> Step:
         address = self._step_address(count)
-        word, *rest = ptx.load("shared", address, 4)
-        return Step(word, Cue(word).item, *rest, ptx.load("shared", address + 16))
+        word, column, head, kv_head = ptx.load("shared", address, 4)
+        return Step(word, Cue(word).item, column, head, kv_head, ptx.load("shared", address + 16))
 
     def look_up(self, cue: Cue) -> Step:
         return self.step(cue.word >> 4)

@@ -14,8 +14,7 @@ from keen_attn.kernels.common.stream import FIRST, LAST, PARTIAL, Cue
 from keen_attn.kernels.common.weighting import Silu
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.shared import Shared
-
-_TURN_BARRIERS = 1  # the first of the named barriers, one for each warpgroup
+from keen_attn.kernels.sm90.turns import Turns
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,10 @@ class Consumer:
     def index(self) -> Int32:
         """Which warpgroup this is."""
         return self.warp >> 2
+
+    @property
+    def turns(self) -> Turns:
+        return Turns(self.index, self.plan.sweep.warpgroups * self.plan.sweep.take_turns)
 
     def first_row(self) -> Int32:
         """This warp's first row in the tile."""
@@ -61,25 +64,6 @@ class Consumer:
         """Once the step's last product with that operand has finished, and so every load that fed it."""
         once = self.plan.sweep.reads_rows_once(operand, self.shared.widths)
         self.shared.rows[operand].release(step.item, when=step.has(FIRST if once else LAST))
-
-    @cute.jit
-    def open_turns(self) -> None:
-        if self.index == self.plan.sweep.warpgroups - 1:
-            self.pass_turn()
-
-    @cute.jit
-    def close_turns(self) -> None:
-        if self.index == 0:
-            self.await_turn()
-
-    def await_turn(self) -> None:
-        if self.plan.sweep.take_turns:
-            cute.arch.barrier(barrier_id=_TURN_BARRIERS + self.index, number_of_threads=256)
-
-    def pass_turn(self) -> None:
-        if self.plan.sweep.take_turns:
-            following = ptx.select(self.index == self.plan.sweep.warpgroups - 1, 0, self.index + 1)
-            cute.arch.barrier_arrive(barrier_id=_TURN_BARRIERS + following, number_of_threads=256)
 
     def keep_order(self, count: Int32) -> None:
         """Wait again for a step's second column operand, which must not have been released yet.

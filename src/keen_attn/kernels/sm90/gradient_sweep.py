@@ -21,8 +21,7 @@ from keen_attn.kernels.common.finish import Destination, QuerySums
 from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.consumer import Consumer
-
-_EXCHANGE_BARRIERS = 4  # the first of four named barriers: for each exchange tile, one for each writer
+from keen_attn.kernels.sm90.turns import FREE_BARRIER
 
 Product = tuple[cute.Tensor, cute.Tensor]
 Held = tuple[cute.Tensor | None, cute.Tensor | None]
@@ -42,7 +41,7 @@ class GradientSweep:
 
         count = Int32(0)
         step = _receive(me, count)
-        me.open_turns()
+        me.turns.open()
         while not step.has(DONE):
             weights, score_gradients = self.differentiate(me, step, count, held)
             following = self.accumulate(me, step, count, (first_acc, score_gradients), (dv_acc, weights))
@@ -50,7 +49,7 @@ class GradientSweep:
                 self.finish(me, step, first_acc, dv_acc)
             count += 1
             step = following
-        me.close_turns()
+        me.turns.close()
         if cutlass.const_expr(self.dq_sums is not None):
             cute.arch.cp_async_bulk_wait_group(0)
 
@@ -67,12 +66,12 @@ class GradientSweep:
         scores, weight_gradients = (tiles.accumulator(sweep.tile_columns) for _ in range(2))
         me.open_rows(1, step, held[1])
         me.open_rows(0, step, held[0])
-        me.await_turn()
+        me.turns.wait()
         tiles.dot_rows(scores, me.own_rows(0, step), held[0], shared.column_tile(0, count))
         if not sweep.looks_ahead:
             shared.columns[1].wait(count)
         tiles.dot_rows(weight_gradients, me.own_rows(1, step), held[1], shared.column_tile(1, count))
-        me.pass_turn()
+        me.turns.hand_on()
         seen = me.seen(step)
         warpgroup.wait_group(1)
         me.hide(scores, step, seen)
@@ -112,13 +111,13 @@ class GradientSweep:
     def accumulate(self, me: Consumer, step: Cue, count: Int32, first: Product, dv: Product) -> Cue:
         """Run the remaining products, each given as (accumulator, left operand). Returns the next step."""
         shared = me.shared
-        me.await_turn()
+        me.turns.wait()
         if self.dv is not None:
             tiles.add_product(*dv, shared.column_tile(1, count), ~step.has(FIRST))
         tiles.add_product(*first, shared.column_tile(0, count), ~step.has(FIRST))
         if self.dq_sums is not None:
             dq_acc = _start_dq(me, step, count)
-        me.pass_turn()
+        me.turns.hand_on()
         following = _receive(me, count + 1)
         if self.dq_sums is not None:
             cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -138,7 +137,8 @@ def _receive(me: Consumer, count: Int32) -> Cue:
 
 
 def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
-    return _EXCHANGE_BARRIERS + (count & 1) * 2 + writer
+    """For each exchange tile, one named barrier for each writer."""
+    return FREE_BARRIER + (count & 1) * 2 + writer
 
 
 def _start_dq(me: Consumer, step: Cue, count: Int32) -> cute.Tensor:

@@ -3,6 +3,7 @@
 Each takes its tensors, `alpha`, `scale`, and a tuple of integers in the order of `specs.Numbers`.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from cutlass.cute.runtime import make_fake_stream
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, PartSums, QuerySums
@@ -21,18 +22,14 @@ from keen_attn.kernels.common.weighting import Silu
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.sm90.loaders import Pages
 from keen_attn.kernels.sm90.sweep import Job, launch
+from keen_attn.kernels.sm90.tiles import fake_tensor
 from keen_attn.kernels.sm90.value_sweep import ValueSweep
 from keen_attn.kernels.specs import AttentionSpec, Numbers, Sweep
 
 
 def build(spec: AttentionSpec) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     dtype = cutlass.BFloat16 if spec.dtype == "bfloat16" else cutlass.Float16
-
-    def tensor(rank: int = 3) -> cute.Tensor:
-        shape = tuple(cute.sym_int() for _ in range(rank))
-        strides = (*(cute.sym_int64() for _ in range(rank - 1)), 1)
-        return make_fake_tensor(dtype, shape, strides, assumed_align=16)
-
+    tensor = functools.partial(fake_tensor, dtype)
     passes = _Passes(spec)
     if spec.page_rows:
         beside = (tensor(), tensor()) if spec.beside else (None, None)

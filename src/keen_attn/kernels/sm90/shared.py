@@ -6,21 +6,12 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Int32
 
-from keen_attn.kernels.common.channel import Channel
+from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.stream import LEAD, STREAM_BYTES, Stream
 from keen_attn.kernels.sm90.tiles import Tile, panel_width
 from keen_attn.kernels.specs import Sweep
 
 _LOADERS = 3
-
-
-class _Allocator:
-    def __init__(self, base: Any) -> None:
-        self.end = base
-
-    def take(self, size: int) -> Any:
-        start, self.end = self.end, self.end + size
-        return start
 
 
 @dataclass(frozen=True)
@@ -37,8 +28,7 @@ class Shared:
 
     @staticmethod
     def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtype: Any) -> "Shared":
-        """With `base` 0, `end` is the size."""
-        memory = _Allocator(base)
+        memory = Allocator(base)
         rings = [
             (sweep.row_stages[i], sweep.tile_rows * widths[i] * 2) for i in range(1 + sweep.differentiates)
         ]

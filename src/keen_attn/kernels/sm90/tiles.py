@@ -7,6 +7,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass.cute.runtime import make_fake_tensor
 from cutlass.experimental.cuda import (
     TensorMap,
     TensorMapL2Promotion,
@@ -24,7 +25,7 @@ def panel_width(width: int) -> int:
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` by `width` 16-bit values in shared memory."""
+    """`rows` by `width` 16-bit words in shared memory. A word holds two values of an 8-bit `dtype`."""
 
     address: Int32
     rows: int
@@ -58,11 +59,12 @@ class Tile:
         return self.address + (offset ^ inside) + panel * self.panel_bytes
 
     def view(self, transposed: bool) -> cute.Tensor:
-        panel = self.pitch // 2
-        swizzle = cute.make_swizzle(3 if panel == 64 else 2, 4, 3)
+        size = self.dtype.width // 8
+        panel = self.pitch // size
+        swizzle = cute.make_swizzle(3 if self.pitch == 128 else 2, 4, 3)
         pointer = cute.make_ptr(self.dtype, self.address, cute.AddressSpace.smem, assumed_align=128)
-        shape = (8, self.rows // 8), (panel, self.width // panel)
-        stride = (panel, 8 * panel), (1, self.panel_bytes // 2)
+        shape = (8, self.rows // 8), (panel, self.width * 2 // self.pitch)
+        stride = (panel, 8 * panel), (1, self.panel_bytes // size)
         order = slice(None, None, -1 if transposed else 1)
         layout = cute.make_layout(shape[order], stride=stride[order])
         return cute.make_tensor(cute.recast_ptr(pointer, swizzle), layout)
@@ -127,6 +129,12 @@ class Source:
             ptx.asm(code, tensor_map.get_ptr(), Int32(feature), *coordinates)
 
 
+def fake_tensor(dtype: Any, rank: int = 3) -> cute.Tensor:
+    """What a compiled function accepts: any shape, a unit last stride, and an aligned start."""
+    shape = tuple(cute.sym_int() for _ in range(rank))
+    return make_fake_tensor(dtype, shape, (*(cute.sym_int64() for _ in range(rank - 1)), 1), assumed_align=16)
+
+
 def accumulator(width: int) -> cute.Tensor:
     """64 by `width` fp32 values. Element `i` is in row `lane // 4 + 8 * (i // 2 % 2)` of the warp's 16,
     and in column `8 * (i // 4) + 2 * (lane % 4) + i % 2`."""
@@ -166,10 +174,13 @@ def store_operand(tile: Tile, registers: cute.Tensor) -> None:
 def _steps(
     x: Tile | cute.Tensor, b: Tile, n: int, transposed: tuple[bool, bool]
 ) -> list[tuple[Any, Any, Any]]:
-    """For each 16 of the summed dimension: the instruction and its two operands."""
+    """For each 32 bytes of the summed dimension: the instruction and its two operands."""
     majors = (OperandMajorMode.MN if flag else OperandMajorMode.K for flag in transposed)
     source = warpgroup.OperandSource.SMEM if isinstance(x, Tile) else warpgroup.OperandSource.RMEM
-    op = warpgroup.MmaF16BF16Op(b.dtype, Float32, (64, n, 16), source, *majors)
+    if b.dtype.width == 8:
+        op = warpgroup.MmaF8Op(b.dtype, b.dtype, Float32, (64, n, 32), source, *majors)
+    else:
+        op = warpgroup.MmaF16BF16Op(b.dtype, Float32, (64, n, 16), source, *majors)
     mma = cute.make_tiled_mma(op).get_slice(0)
     left = mma.make_fragment_A(mma.partition_A(x.view(transposed[0]))) if isinstance(x, Tile) else x
     right = mma.make_fragment_B(mma.partition_B(b.view(transposed[1])))

@@ -42,15 +42,15 @@ class ValueSweep:
         _weigh(me, scores, 0, cute.size(scores))
         tiles.round_into(weights, scores)
         following = me.receive(count + 1, count)
-        me.open_turns()
+        me.turns.open()
 
         while not step.has(DONE):
             me.open_rows(0, following, held)
-            me.await_turn()
+            me.turns.wait()
             # After the last step this scores stale data, which costs less than a second copy of the loop.
             tiles.dot_rows(scores, me.own_rows(0, following), held, shared.column_tile(0, count + 1))
             tiles.add_product(acc, weights, shared.column_tile(1, count), ~step.has(FIRST))
-            me.pass_turn()
+            me.turns.hand_on()
             seen = me.seen(following)
             if cutlass.const_expr(sweep.looks_ahead):
                 after = me.receive(count + 2, count + 1)
@@ -69,7 +69,7 @@ class ValueSweep:
                 after = me.receive(count + 2, count + 1)
             step, following = following, after
             count += 1
-        me.close_turns()
+        me.turns.close()
 
     @cute.jit
     def finish(self, me: Consumer, acc: cute.Tensor, step: Cue) -> None:

@@ -1,0 +1,99 @@
+"""Launching the DSA indexer on validated tensors: choose the spec, stage, allocate scratch, call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from keen_attn.kernels.indexer_specs import (
+    CANDIDATE_BYTES,
+    HEAD_DIM,
+    MAX_HEADS,
+    MAX_TOPK,
+    WEIGHT_KINDS,
+    IndexerSpec,
+)
+from keen_attn.kernels.launching import check_rows, dtype_name, ints, needs_hopper
+from keen_attn.kernels.staging import readable
+from keen_attn.runtime.compile import load
+from keen_attn.runtime.devices import Device
+
+# A block of a split group gets at least this many of the keys, so that merging stays short.
+_PART_KEYS = 1024
+
+
+def unsupported(target: str, dtype: torch.dtype, head_dim: int, heads: int, topk: int) -> list[str]:
+    """Every reason why no kernel serves such a call."""
+    reasons = needs_hopper(target)
+    if dtype not in (torch.float16, torch.bfloat16, torch.float8_e4m3fn):
+        reasons.append(f"the indexer's kernel needs float16, bfloat16 or float8_e4m3fn, not {dtype}")
+    limits = ("a head size", head_dim, HEAD_DIM), ("index heads", heads, MAX_HEADS), ("topk", topk, MAX_TOPK)
+    for name, value, limit in limits:
+        if not 1 <= value <= limit:
+            reasons.append(f"the indexer's kernel needs {name} from 1 to {limit}, not {value}")
+    return reasons
+
+
+@functools.cache
+def _kernel(target: str, dtype: torch.dtype, heads: int, scaled: bool) -> tuple[IndexerSpec, Callable]:
+    spec = IndexerSpec(dtype_name(dtype), heads, scaled)
+    return spec, load(spec, target)
+
+
+def _operand(x: Tensor) -> Tensor:
+    """`x` with `HEAD_DIM` features, as 16-bit words whatever they hold."""
+    x = x.detach().view(torch.uint8 if x.element_size() == 1 else torch.int16)
+    if x.shape[-1] < HEAD_DIM:
+        x = F.pad(x, (0, HEAD_DIM - x.shape[-1]))
+    return readable(x).view(torch.bfloat16)
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    """The address, and the first two strides in bytes."""
+    return x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:2])
+
+
+def select(
+    device: Device,
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    k_scale: Tensor | None,
+    starts: Tensor,
+    ends: Tensor,
+    out: Tensor,
+) -> None:
+    (rows, topk), keys = out.shape, k.shape[0]
+    if not rows * keys:
+        out.fill_(-1)
+        return
+    check_rows(max(rows, keys))
+    spec, kernel = _kernel(device.target, q.dtype, q.shape[1], k_scale is not None)
+    q, k = _operand(q), _operand(k)
+
+    # The groups that would leave half the GPU idle in a last round split their keys instead.
+    groups = -(-rows // spec.group)
+    split_groups = groups % device.sm_count
+    parts = min(device.sm_count // max(split_groups, 1), keys // _PART_KEYS)
+    if parts < 2:
+        split_groups, parts = 0, 1
+    blocks = min(groups + split_groups * (parts - 1), device.sm_count)
+
+    # Room for twice `topk` new candidates means that each narrowing lasts for 2.5 times as many keys.
+    capacity = max(-(-3 * topk // 64) * 64, 2048)
+    size = blocks * spec.group * (capacity * CANDIDATE_BYTES + 4)
+    scratch = torch.empty(size, dtype=torch.uint8, device=q.device)
+    numbers = (  # in the order of `IndexerNumbers`
+        *(rows, keys, topk, blocks, split_groups, parts, capacity, scratch.data_ptr()),
+        *ints(starts),
+        *ints(ends),
+        *_layout(q),
+        *_layout(weights),
+        WEIGHT_KINDS.index(dtype_name(weights.dtype)),
+        *((0, 0) if k_scale is None else _layout(k_scale)),
+        *_layout(out),
+    )
+    kernel(k.unsqueeze(1), numbers)
