@@ -5,9 +5,21 @@ from keen_attn.kernels import hstu
 
 
 @pytest.fixture(autouse=True)
-def fuse_at_any_length(monkeypatch):
+def every_length_is_long(monkeypatch):
     """Short inputs then reach both kinds of backward, and `deterministic` alone chooses between them."""
-    monkeypatch.setattr(hstu, "_FUSED_COLUMNS", 0)
+    monkeypatch.setattr(hstu, "_LONG_COLUMNS", 0)
+
+
+@pytest.fixture
+def each_sweep(monkeypatch):
+    """Loop over this to take the sweeps for long sequences and then the others. It gives `deterministic`."""
+
+    def choices():
+        for deterministic, threshold in ((False, 0), (True, 2**30)):
+            monkeypatch.setattr(hstu, "_LONG_COLUMNS", threshold)
+            yield deterministic
+
+    return choices
 
 
 @pytest.fixture(autouse=True)

@@ -41,7 +41,7 @@ def name(value):
     ],
     ids=name,
 )
-def test_head_sizes(dtype, dims, family):
+def test_head_sizes(dtype, dims, family, each_sweep):
     for seed, mask in enumerate(FAMILIES[family]):
         common = {"dtype": dtype, "dims": dims, "seed": seed}
         for problem in (
@@ -49,16 +49,16 @@ def test_head_sizes(dtype, dims, family):
             Problem(GPU, *CROSS, mask, heads=(4, 2), **common),
         ):
             expected = problem.expected()
-            for deterministic in (False, True):
+            for deterministic in each_sweep():
                 problem.compare(problem.autograd(deterministic=deterministic), expected)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
     "dims", [(1, 1), (8, 24), (20, 3), (48, 40), (96, 72), (100, 127), (200, 250)], ids=name
 )
-def test_padded_head_sizes(dims, deterministic):
-    Problem(GPU, [300, 129, 700], heads=(4, 2), dims=dims).check(deterministic=deterministic)
+def test_padded_head_sizes(dims, each_sweep):
+    for deterministic in each_sweep():
+        Problem(GPU, [300, 129, 700], heads=(4, 2), dims=dims).check(deterministic=deterministic)
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -73,15 +73,16 @@ def test_long_sequences(mask):
     ("dim", "mask"),
     [(32, "causal"), (64, "window"), (64, "intervals"), (128, "meta"), (256, "causal"), (256, "groups")],
 )
-def test_many_more_tiles_than_multiprocessors(dim, mask):
+def test_many_more_tiles_than_multiprocessors(dim, mask, each_sweep):
     rng = random.Random(dim)
     lengths = [min(int(12 * rng.paretovariate(0.6)) - 12, 1500) for _ in range(150)]
     problem = Problem(GPU, lengths, mask=mask, heads=(4, 2), dims=(dim, dim))
     expected = problem.expected()
-    problem.compare(problem.autograd(), expected)
-    first, second = (problem.autograd(deterministic=True) for _ in range(2))
-    problem.compare(first, expected)
-    assert all(map(torch.equal, first, second))
+    for deterministic in each_sweep():
+        results = problem.autograd(deterministic=deterministic)
+        problem.compare(results, expected)
+        if deterministic:
+            assert all(map(torch.equal, results, problem.autograd(deterministic=True)))
 
 
 FEW_QUERIES = {
@@ -102,9 +103,10 @@ def test_few_queries_over_long_histories(mask, lengths):
         problem.verify(problem.paged(problem.pages(32, beside)))
 
 
-@pytest.mark.parametrize("dim", [32, 128, 256])
-def test_few_queries_at_each_head_size(dim):
-    Problem(GPU, *FEW_QUERIES["ragged"], dims=(dim, dim)).check()
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+def test_few_queries_at_each_head_size(dim, each_sweep):
+    for deterministic in each_sweep():
+        Problem(GPU, *FEW_QUERIES["ragged"], dims=(dim, dim)).check(deterministic=deterministic)
 
 
 @pytest.mark.parametrize(

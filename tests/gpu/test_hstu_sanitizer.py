@@ -9,6 +9,8 @@ oracle runs on the CPU, where the sanitizer does not slow it.
 import pytest
 
 from hstu_problems import CPU, GPU, Problem
+from keen_attn.ops import backends
+from keen_attn.runtime.devices import Device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
 
@@ -20,26 +22,22 @@ def twins(lengths, mask, dim):
     return (Problem(site, *lengths, mask, heads=(2, 1), dims=(dim, dim)) for site in (GPU, CPU))
 
 
-@pytest.mark.parametrize(
-    ("dim", "mask", "deterministic"),
-    [
-        (64, "intervals", False),
-        (64, "causal", True),
-        (128, "window", False),
-        (128, "window", True),
-        (256, "groups", False),
-        (256, "meta", True),
-    ],
-)
-def test_forward_and_backward(dim, mask, deterministic):
-    problem, twin = twins(RAGGED, mask, dim)
-    twin.verify(*(x.cpu() for x in (problem.forward(), *problem.backward(deterministic=deterministic))))
+def check(problem, twin, each_sweep):
+    for deterministic in each_sweep():
+        twin.verify(*(x.cpu() for x in (problem.forward(), *problem.backward(deterministic=deterministic))))
+
+
+@pytest.mark.parametrize(("dim", "mask"), [(64, "intervals"), (128, "window"), (256, "groups")])
+def test_forward_and_backward(dim, mask, each_sweep):
+    check(*twins(RAGGED, mask, dim), each_sweep)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_blocks_that_take_several_items(dim):
-    problem, twin = (Problem(site, [3, 140] * 30, heads=(8, 8), dims=(dim, dim)) for site in (GPU, CPU))
-    twin.verify(*(x.cpu() for x in (problem.forward(), *problem.backward())))
+def test_blocks_that_go_round_every_ring(dim, each_sweep, monkeypatch):
+    """With two multiprocessors, each block reuses its places for steps and for items."""
+    monkeypatch.setattr(backends, "_examine", lambda *_: (Device("sm_90a", 2), []))
+    problems = (Problem(site, [3, 140] * 5, heads=(4, 4), dims=(dim, dim)) for site in (GPU, CPU))
+    check(*problems, each_sweep)
 
 
 def test_split_keys():

@@ -10,11 +10,11 @@ from keen_attn.kernels import hstu
 
 pytestmark = pytest.mark.gpu
 
-SHIPPED = hstu._FUSED_COLUMNS
+SHIPPED = hstu._LONG_COLUMNS
 
 
-@pytest.fixture(params=["fused", "as_shipped"])
+@pytest.fixture(params=["long", "as_shipped"])
 def site(request, monkeypatch):
     if request.param == "as_shipped":
-        monkeypatch.setattr(hstu, "_FUSED_COLUMNS", SHIPPED)
+        monkeypatch.setattr(hstu, "_LONG_COLUMNS", SHIPPED)
     return GPU

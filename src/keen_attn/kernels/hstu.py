@@ -21,6 +21,7 @@ from keen_attn.kernels.specs import (
     TABLE_ROW_BYTES,
     AttentionSpec,
     MaskKind,
+    Sweep,
 )
 from keen_attn.kernels.staging import readable, writable, write_back
 from keen_attn.masks import FlatMask
@@ -33,8 +34,8 @@ HEAD_SIZES = (32, 64, 128, 256)
 # to fill the GPU. That costs scratch and a launch, but no compilation.
 _SPLIT_KEYS = 1024
 
-# From this many queries for each key, the fused backward's two products fewer pay for its fp32 `dq`.
-_FUSED_COLUMNS = 512
+# From this many columns for each row, a spec's sweep for long sequences is the faster one.
+_LONG_COLUMNS = 512
 
 _NO_TARGETS: tuple[int, ...] = (0,) * 7
 _NO_INTERVALS: tuple[int, ...] = (0,) * 6
@@ -61,10 +62,14 @@ def make_spec(
     beside: bool = False,
 ) -> AttentionSpec:
     head_dim, value_dim = (min(size for size in HEAD_SIZES if size >= x) for x in (head_dim, value_dim))
-    sweeps = (tuning.backward if backward else tuning.forward)(head_dim, value_dim)
-    fused = tuning.fused_backward(head_dim, value_dim) if backward else None
+    if backward:
+        sweeps, long = tuning.backward(head_dim, value_dim), tuning.fused_backward(head_dim, value_dim, mask)
+    elif page_size:
+        sweeps, long = (tuning.value_sweep("out", head_dim, value_dim),), None
+    else:
+        sweeps, long = tuning.forward(head_dim, value_dim)
     page_rows = math.gcd(page_size, sweeps[0].tile_columns) if page_size else 0
-    return AttentionSpec(dtype_name(dtype), head_dim, value_dim, mask, sweeps, fused, page_rows, beside)
+    return AttentionSpec(dtype_name(dtype), head_dim, value_dim, mask, sweeps, long, page_rows, beside)
 
 
 @functools.cache
@@ -89,6 +94,7 @@ def _call(
     alpha: float,
     scale: float,
     sums_bytes: int,
+    long: bool,
     pages: tuple[int, ...] = _NO_PAGES,
 ) -> None:
     longest, batch = rows[0] if spec.page_rows else max(rows), cu_q.shape[0] - 1
@@ -110,7 +116,15 @@ def _call(
         steps = (stride * bounds.element_size() for stride in bounds.stride()[1:])
         intervals = (*ints(bounds), bounds.shape[1], *steps, table)
     numbers = (  # in the order of `Numbers`, which takes a microsecond to build
-        *(table + table_bytes, sweep_bytes, sums if sums_bytes else 0, device.sm_count, batch, rows[1]),
+        *(
+            table + table_bytes,
+            sweep_bytes,
+            sums if sums_bytes else 0,
+            int(long),
+            device.sm_count,
+            batch,
+            rows[1],
+        ),
         *ints(cu_q),
         *ints(cu_k),
         left if 0 <= left < MAX_ROWS else MAX_ROWS,
@@ -122,11 +136,20 @@ def _call(
     kernel(*tensors, alpha, scale, numbers)
 
 
-def _part_bytes(spec: AttentionSpec, device: Device, rows_q: int, rows_k: int, heads: int) -> int:
+def _is_long(columns: int, batch: int, mask: FlatMask) -> bool:
+    """Judged by the mean length and the mask's reach, which the host knows without reading an offset."""
+    return (
+        columns >= _LONG_COLUMNS * batch
+        and (mask.left < 0 or mask.right < 0 or mask.left + mask.right >= _LONG_COLUMNS)
+        and not 0 < mask.max_attn_len < _LONG_COLUMNS
+    )
+
+
+def _part_bytes(sweep: Sweep, device: Device, rows_q: int, rows_k: int, heads: int, width: int) -> int:
     if rows_k < _SPLIT_KEYS or rows_k < 2 * rows_q:
         return 0
-    rows = device.sm_count * spec.sweeps[0].residents * spec.sweeps[0].tile_rows
-    return rows * spec.value_dim * 4 if rows_q * heads <= rows else 0
+    rows = device.sm_count * sweep.residents * sweep.tile_rows
+    return rows * width * 4 if rows_q * heads <= rows else 0
 
 
 def forward(
@@ -148,7 +171,8 @@ def forward(
     spec, kernel = _kernel(device.target, q.dtype, head_dim, value_dim, _kind(mask))
     written = writable(out)
     tensors = readable(q), readable(k), readable(v), written
-    sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
+    long = spec.long if spec.long and _is_long(rows_k, cu_q.shape[0] - 1, mask) else None
+    sums_bytes = _part_bytes(long or spec.sweeps[0], device, rows_q, rows_k, heads, spec.value_dim)
     _call(
         kernel,
         spec,
@@ -161,6 +185,7 @@ def forward(
         alpha,
         scale,
         sums_bytes,
+        bool(long),
     )
     write_back(out, written)
 
@@ -193,15 +218,23 @@ def paged(
     tensors = readable(q), readable(kv_cache), *(x if x is None else readable(x) for x in (k, v)), written
     rows_k = min(id_count * page_size + rows_q * beside, MAX_ROWS - 1)
     pages = *ints(page_ids), min(id_count, MAX_ROWS), *ints(page_indptr), page_size.bit_length() - 1
-    sums_bytes = _part_bytes(spec, device, rows_q, rows_k, heads)
-    _call(kernel, spec, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes, pages)
+    sums_bytes = _part_bytes(spec.sweeps[0], device, rows_q, rows_k, heads, spec.value_dim)
+    _call(
+        kernel,
+        spec,
+        device,
+        tensors,
+        (rows_q, rows_k),
+        cu_q,
+        cu_k,
+        mask,
+        alpha,
+        scale,
+        sums_bytes,
+        False,
+        pages,
+    )
     write_back(out, written)
-
-
-def _columns(rows_q: int, batch: int, mask: FlatMask) -> int:
-    """About how many queries may see a key."""
-    band = mask.left + mask.right if min(mask.left, mask.right) >= 0 else MAX_ROWS
-    return min(rows_q // batch, band, mask.max_attn_len or MAX_ROWS)
 
 
 def backward(
@@ -228,20 +261,8 @@ def backward(
     spec, kernel = _kernel(device.target, q.dtype, head_dim, value_dim, _kind(mask), True)
     written = writable(dq), writable(dk), writable(dv)
     tensors = readable(dout), readable(q), readable(k), readable(v), *written
-    fuses = spec.fused and not deterministic and _columns(rows_q, cu_q.shape[0] - 1, mask) >= _FUSED_COLUMNS
+    fuses = bool(spec.long) and not deterministic and _is_long(rows_q, cu_q.shape[0] - 1, mask)
     sums_bytes = rows_q * heads * spec.head_dim * 4 if fuses else 0
-    _call(
-        kernel,
-        spec,
-        device,
-        tensors,
-        (rows_q, rows_k),
-        cu_q,
-        cu_k,
-        mask,
-        alpha,
-        scale,
-        sums_bytes,
-    )
+    _call(kernel, spec, device, tensors, (rows_q, rows_k), cu_q, cu_k, mask, alpha, scale, sums_bytes, fuses)
     for gradient, result in zip((dq, dk, dv), written, strict=True):
         write_back(gradient, result)

@@ -86,7 +86,7 @@ class AttentionSpec:
     value_dim: int
     mask: MaskKind
     sweeps: tuple[Sweep, ...]
-    fused: Sweep | None = None  # one sweep for all gradients, which a call may choose over `sweeps`
+    long: Sweep | None = None  # does the work of all `sweeps`, and is faster on long sequences
     page_rows: int = 0  # keys copied from a page at once; 0 without a cache
     beside: bool = False  # whether the targets stand beside the cache
 
@@ -106,7 +106,8 @@ class Numbers(NamedTuple):
 
     plan: Any  # the address of scratch for a `Plan`
     sweep_bytes: Any  # how much further each later sweep has its plan and its table
-    sums: Any  # of `QuerySums` or `PartSums`; with 0, nothing is fused or split
+    sums: Any  # of `QuerySums` or `PartSums`; with 0, nothing is split
+    long: Any  # whether to run the spec's sweep for long sequences
     sm_count: Any
     batch: Any
     rows_k: Any  # with pages, the most keys that one sequence can have

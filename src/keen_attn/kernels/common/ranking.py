@@ -1,4 +1,4 @@
-"""Exact selection among candidates in global memory, by a warp or by a block.
+"""Exact selection among candidates in global memory, by a warp or by a cluster of blocks.
 
 A candidate is one 64-bit *rank*: its score as an ordered integer, above the complement of its id. So a
 higher rank is a better score or else a lower id, no two ranks are equal, and ties need no further thought.
@@ -16,8 +16,8 @@ from keen_attn.kernels.common import ptx
 from keen_attn.kernels.indexer_specs import CANDIDATE_BYTES
 
 _DIGIT = 10
-_BINS = 1 << _DIGIT
-HISTOGRAM_BYTES = (_BINS + 4) * 4  # a spare bin takes the rest, since a skipped atomic is a branch
+BINS = 1 << _DIGIT
+HISTOGRAM_BYTES = (BINS + 4) * 4  # a spare bin takes the rest, since a skipped atomic is a branch
 _WIDEST = 64 - _DIGIT
 _NEARBY = 47  # bins of this many bits span four octaves of scores, where a rising bound usually lands
 
@@ -64,18 +64,18 @@ class Histogram:
     shift: Int32
 
     def clear(self, member: Int32, members: int) -> None:
-        for first in range(0, _BINS * 4, members * 16):
+        for first in range(0, BINS * 4, members * 16):
             offset = first + member * 16
-            ptx.store("shared", self.address + offset, 0, 0, 0, 0, when=offset < _BINS * 4)
+            ptx.store("shared", self.address + offset, 0, 0, 0, 0, when=offset < BINS * 4)
 
     def add(self, rank: Uint64, exists: Boolean) -> None:
         index = ptx.asm(
             "{ .reg .u64 d; sub.u64 d, %1, %2; shr.u64 d, d, %3; cvt.sat.u32.u64 %0, d;"
-            f" min.u32 %0, %0, {_BINS - 1}; }}",
+            f" min.u32 %0, %0, {BINS - 1}; }}",
             *(Int64(rank), Int64(self.low), self.shift),
             returns=[Int32],
         )
-        index = ptx.select(exists & (rank >= self.low), index, _BINS)
+        index = ptx.select(exists & (rank >= self.low), index, BINS)
         ptx.asm("red.shared.add.u32 [%0], 1;", self.address + index * 4)
 
     def locate(self, topk: Int32) -> tuple[Int32, Int32]:
@@ -100,7 +100,8 @@ def _crossing(count: Int32, above: Int32, topk: Int32) -> tuple[Int32, Int32, In
 def raise_bound(team: Any, address: Int32, bound: Uint64, topk: Int32, limit: Int32) -> tuple[Uint64, Int32]:
     """A rank that from `topk` to `limit` candidates reach, and how many do. At least `topk` reach `bound`.
 
-    A `team` has `members` threads, `member()`, `sync()` and `visit(visitor)`. `address` is its histogram's.
+    The histogram at `address` has `team.members` threads, with `member()`, `sync()` and `visit(visitor)`.
+    `team.total(histogram)` waits for all visits, and gives the counts of the whole team.
     """
     guessing = bound != 0
     shift, kept = ptx.select(guessing, _NEARBY, _WIDEST), limit + 1
@@ -109,11 +110,10 @@ def raise_bound(team: Any, address: Int32, bound: Uint64, topk: Int32, limit: In
         histogram.clear(team.member(), team.members)
         team.sync()
         team.visit(histogram.add)
-        team.sync()
-        index, kept = histogram.locate(topk)
+        index, kept = team.total(histogram).locate(topk)
         team.sync()
         bound += Uint64(index) << Uint64(shift)
-        shift = ptx.select(guessing & (index == _BINS - 1), _WIDEST, ptx.most(shift - _DIGIT, 0))
+        shift = ptx.select(guessing & (index == BINS - 1), _WIDEST, ptx.most(shift - _DIGIT, 0))
         guessing = Boolean(False)
     return bound, kept
 
@@ -133,6 +133,10 @@ class WarpList:
 
     def sync(self) -> None:
         cute.arch.sync_warp()
+
+    def total(self, histogram: Histogram) -> Histogram:
+        self.sync()
+        return histogram
 
     @cute.jit
     def visit(self, visitor: Visitor) -> None:

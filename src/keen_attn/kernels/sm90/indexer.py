@@ -8,7 +8,7 @@
 Keys are the rows of a product, and its columns are ordered so that a thread holds every head of its queries.
 A score that reaches its query's bound joins that query's list in global memory. Narrowing a list to about
 `topk` raises the bound. Tiles come in bit-reversed order, so scores that rise or cluster pass it no more
-often than random ones. `index_finish` then merges any split rows, and sorts the ids.
+often than random ones. `index_merge` then joins any split rows, and `index_sort` orders the ids.
 
 Shared memory: 64 KiB of queries, a channel of four key tiles of 32 KiB, and a histogram for each warp.
 """
@@ -26,10 +26,11 @@ from cutlass.experimental.cuda import TensorMap
 
 from keen_attn.kernels.common import ptx, ranking
 from keen_attn.kernels.common.channel import Allocator, Channel
-from keen_attn.kernels.common.index_finish import finish
 from keen_attn.kernels.common.index_problem import IndexProblem, Matrix, Share
+from keen_attn.kernels.common.index_sort import sort
 from keen_attn.kernels.indexer_specs import CANDIDATE_BYTES, HEAD_DIM, IndexerNumbers, IndexerSpec
 from keen_attn.kernels.sm90 import tiles
+from keen_attn.kernels.sm90.index_merge import merge
 from keen_attn.kernels.sm90.tiles import Source, Tile
 from keen_attn.kernels.sm90.turns import FREE_BARRIER, Turns
 
@@ -353,7 +354,8 @@ class _Call:
             min_blocks_per_mp=1,
             stream=stream,
         )
-        finish(problem, stream)
+        merge(problem, stream)
+        sort(problem, stream)
 
 
 def build(spec: IndexerSpec) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -34,7 +34,7 @@ def build(spec: AttentionSpec) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     if spec.page_rows:
         beside = (tensor(), tensor()) if spec.beside else (None, None)
         function, tensors = passes.paged, (tensor(), tensor(5), *beside, tensor())
-    elif spec.fused is None and spec.sweeps[0].outputs == ("out",):
+    elif spec.sweeps[0].outputs == ("out",):
         function, tensors = passes.forward, tuple(tensor() for _ in range(4))
     else:
         function, tensors = passes.backward, tuple(tensor() for _ in range(7))
@@ -56,7 +56,8 @@ class _Passes:
     def forward(
         self, q: Any, k: Any, v: Any, out: Any, alpha: Float32, scale: Float32, numbers: tuple, stream: Any
     ) -> None:
-        self._attend(Numbers(*numbers), Silu.of(alpha, scale), ((q,), (k, v)), out, None, stream)
+        arguments = Silu.of(alpha, scale), ((q,), (k, v)), out, None, stream
+        self._choose(self._attend, Numbers(*numbers), arguments)
 
     @cute.jit
     def paged(
@@ -76,7 +77,7 @@ class _Passes:
         pages = Pages(ids, Int32(n.page_id_count), first_ids, Int32(cache.shape[0]), Int32(n.page_size_log2))
         columns = cache[None, 0, None, None, None], cache[None, 1, None, None, None]
         beside = (k, v) if cutlass.const_expr(self.spec.beside) else ()
-        self._attend(n, Silu.of(alpha, scale), ((q,), columns, beside), out, pages, stream)
+        self._choose(self._attend, n, (Silu.of(alpha, scale), ((q,), columns, beside), out, pages, stream))
 
     @cute.jit
     def backward(
@@ -93,23 +94,32 @@ class _Passes:
         numbers: tuple,
         stream: Any,
     ) -> None:
-        n, weighting = Numbers(*numbers), Silu.of(alpha, scale)
-        tensors = (
-            (q, dout),
-            (k, v),
-            {"dq": Destination.of(dq), "dk": Destination.of(dk), "dv": Destination.of(dv)},
-        )
-        if cutlass.const_expr(self.spec.fused is not None):
-            assert self.spec.fused is not None
-            if n.sums != 0:
-                self._differentiate(n, weighting, (self.spec.fused,), *tensors, stream)
-        if n.sums == 0:
-            self._differentiate(n, weighting, self.spec.sweeps, *tensors, stream)
+        outputs = {"dq": Destination.of(dq), "dk": Destination.of(dk), "dv": Destination.of(dv)}
+        arguments = Silu.of(alpha, scale), (q, dout), (k, v), outputs, stream
+        self._choose(self._differentiate, Numbers(*numbers), arguments)
+
+    @cute.jit
+    def _choose(self, run: cutlass.Constexpr[Callable[..., None]], n: Numbers, arguments: tuple) -> None:
+        """Both choices are in one object, so that a change of lengths compiles nothing."""
+        if cutlass.const_expr(self.spec.long is None):
+            run(self.spec.sweeps, n, *arguments)
+        else:
+            if n.long != 0:
+                run((self.spec.long,), n, *arguments)
+            else:
+                run(self.spec.sweeps, n, *arguments)
 
     def _attend(
-        self, n: Numbers, weighting: Silu, operands: Any, out: Any, pages: Pages | None, stream: Any
+        self,
+        sweeps: tuple[Sweep],
+        n: Numbers,
+        weighting: Silu,
+        operands: Any,
+        out: Any,
+        pages: Pages | None,
+        stream: Any,
     ) -> None:
-        (sweep,) = self.spec.sweeps
+        (sweep,) = sweeps
         plan = self._plan(n, sweep, operands[0][0], operands[1][0], n.sums != 0)
         sums, destination = (
             PartSums(n.sums, plan.heads, sweep.tile_rows, self.spec.value_dim),
@@ -120,9 +130,9 @@ class _Passes:
 
     def _differentiate(
         self,
+        sweeps: tuple[Sweep, ...],
         n: Numbers,
         weighting: Silu,
-        sweeps: tuple[Sweep, ...],
         queries: Any,
         keys: Any,
         outputs: dict[str, Destination],

@@ -1,0 +1,87 @@
+"""The indexer's last kernel, with a block for each row: sort the chosen ids, or list a short range whole."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.index_problem import IndexProblem
+from keen_attn.kernels.indexer_specs import MAX_TOPK
+
+_THREADS, _BUCKETS = 256, 2048
+
+# Shared memory: four zeros, where each bucket ends, the warps' totals, and the ids by bucket.
+_ENDS = 16
+_TOTALS = _ENDS + _BUCKETS * 4
+_IDS = _TOTALS + _THREADS // 32 * 4
+
+
+def sort(problem: IndexProblem, stream: Any) -> None:
+    _sort(problem).launch(
+        grid=[problem.rows, 1, 1],
+        block=[_THREADS, 1, 1],
+        smem=_IDS + MAX_TOPK * 4,
+        stream=stream,
+        use_pdl=True,
+    )
+
+
+@cute.kernel
+def _sort(problem: IndexProblem) -> None:
+    cute.arch.griddepcontrol_wait()
+    start, length = problem.range_of(ptx.block())
+    if length > problem.topk:
+        _sort_ids(problem, start, length)
+    else:
+        for i in cutlass.range(ptx.thread(), problem.topk, _THREADS, unroll=1):
+            ptx.store("global", problem.out.at(ptx.block(), i), ptx.select(i < length, start + i, -1))
+
+
+@cute.jit
+def _sort_ids(problem: IndexProblem, start: Int32, length: Int32) -> None:
+    """Deal the ids into buckets of equal width, and count the lower ones within each.
+
+    Ids are distinct, so a bucket holds at most `length / 1024`: far less work than scoring them was.
+    """
+    shared, thread = ptx.shared_base(), ptx.thread()
+    shift = 32 - Int32(cute.arch.clz(ptx.divide(length - 1, _BUCKETS)))
+    ends = shared + _ENDS
+    for offset in cutlass.range(thread * 16, _TOTALS, _THREADS * 16, unroll=1):
+        ptx.store("shared", shared + offset, 0, 0, 0, 0)
+    cute.arch.sync_threads()
+    for i in cutlass.range(thread, problem.topk, _THREADS, unroll=4):
+        key = ptx.load("global", problem.out.at(ptx.block(), i))
+        ptx.fetch_add("shared", ends + ((key - start) >> shift) * 4, 1)
+    cute.arch.sync_threads()
+    _counts_to_starts(shared)
+    for i in cutlass.range(thread, problem.topk, _THREADS, unroll=4):
+        key = ptx.load("global", problem.out.at(ptx.block(), i))
+        place = ptx.fetch_add("shared", ends + ((key - start) >> shift) * 4, 1)
+        ptx.store("shared", shared + _IDS + place * 4, key)
+    cute.arch.sync_threads()
+    for i in cutlass.range(thread, problem.topk, _THREADS, unroll=1):
+        key = ptx.load("shared", shared + _IDS + i * 4)
+        end = ends + ((key - start) >> shift) * 4
+        place = first = ptx.load("shared", end - 4)
+        for other in cutlass.range(first, ptx.load("shared", end), unroll=1):
+            place += Int32(ptx.load("shared", shared + _IDS + other * 4) < key)
+        ptx.store("global", problem.out.at(ptx.block(), place), key)
+
+
+def _counts_to_starts(shared: Int32) -> None:
+    own, warp = shared + _ENDS + ptx.thread() * 32, ptx.thread() >> 5
+    counts = [*ptx.load("shared", own, 4), *ptx.load("shared", own + 16, 4)]
+    through = ptx.running_sum(sum(counts))
+    ptx.store("shared", shared + _TOTALS + warp * 4, through, when=ptx.lane() == 31)
+    cute.arch.sync_threads()
+    earlier = ptx.load("shared", shared + _TOTALS + (ptx.lane() & 7) * 4)
+    starts = [
+        cute.arch.warp_redux_sync(ptx.select(ptx.lane() < warp, earlier, 0), "add") + through - sum(counts)
+    ]
+    for count in counts[:-1]:
+        starts.append(starts[-1] + count)
+    ptx.store("shared", own, *starts[:4])
+    ptx.store("shared", own + 16, *starts[4:])
+    cute.arch.sync_threads()
