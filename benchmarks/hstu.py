@@ -46,14 +46,14 @@ def shapes(options: argparse.Namespace) -> None:
         ours = {} if options.rivals_only else batch.passes(causal=True)
         theirs = {rival: passes(batch) for rival, passes in rivals.items()}
         for name in options.passes:
-            # Back to back, because a card's clock follows its temperature and power.
-            times = {rival: measure.gpu_ms(calls[name]) for rival, calls in theirs.items() if name in calls}
+            everyone = theirs | {"ours": ours}
+            times = measure.in_turn_ms({who: calls[name] for who, calls in everyone.items() if name in calls})
+            ms = times.pop("ours", None)
             row = {f"{rival} ms": ms for rival, ms in times.items()}
             if times:
                 best = min(times, key=times.__getitem__)
                 row["rival TFLOP/s"] = batch.causal_flops(name) / times[best] / 1e9
-            if ours:
-                ms = measure.gpu_ms(ours[name])
+            if ms is not None:
                 row |= {"ms": ms, "TFLOP/s": batch.causal_flops(name) / ms / 1e9}
                 if times:
                     row |= {

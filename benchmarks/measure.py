@@ -22,7 +22,14 @@ def gpu_ms(call: Call) -> float:
     """The median of CUDA-event timings over 100 ms, with the L2 cache flushed before each."""
     from triton.testing import do_bench  # comes with CUDA builds of torch only
 
+    time.sleep(0.1)  # a card at its power limit would pass the last call's low clock on to this one
     return do_bench(call, return_mode="median")
+
+
+def in_turn_ms(calls: Mapping[str, Call], rounds: int = 3) -> dict[str, float]:
+    """Each call's median `gpu_ms`. They take turns, since a card's clock follows its temperature."""
+    times = [{name: gpu_ms(call) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in times) for name in calls}
 
 
 def long_ms(call: Call, repeats: int) -> float:

@@ -25,5 +25,5 @@ def ints(x: Tensor | int) -> tuple[int, int]:
     """The address and step of `Ints`."""
     if isinstance(x, int):
         return 0, x
-    size = x.element_size()
+    size = x.itemsize
     return x.data_ptr(), x.stride()[0] * size + (size >> 3)

@@ -1,16 +1,19 @@
 """Copies for the tensors that kernels cannot address as they are."""
 
+import math
+
 import torch
 from torch import Tensor
 
 
 def addressable(x: Tensor) -> bool:
     """Whether a tensor has a unit last stride, and rows that are aligned to 16 bytes."""
-    *strides, last = x.stride()
-    misaligned = 0
-    for stride in strides:
-        misaligned |= stride
-    return last == 1 and not (misaligned * x.element_size() | x.data_ptr()) & 15
+    strides = x.stride()
+    if len(strides) == 3:  # every call comes here several times, and the general way takes twice as long
+        step = strides[0] | strides[1]
+    else:
+        step = math.gcd(*strides[:-1])
+    return strides[-1] == 1 and not (step * x.itemsize | x.data_ptr()) & 15
 
 
 def _padded_like(x: Tensor) -> Tensor:
