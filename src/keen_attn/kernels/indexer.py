@@ -11,6 +11,7 @@ from torch import Tensor
 from keen_attn.kernels.indexer_specs import (
     CANDIDATE_BYTES,
     HEAD_DIM,
+    KEY_TILE,
     MAX_HEADS,
     MAX_TOPK,
     WEIGHT_KINDS,
@@ -80,6 +81,9 @@ def select(
     parts = min(device.sm_count // max(split_groups, 1), keys // _PART_KEYS)
     if parts < 2:
         split_groups, parts = 0, 1
+    # Of the counts that give the longest part the same number of tiles, the least is the cheapest to merge.
+    tiles = -(-keys // KEY_TILE)
+    parts = -(-tiles // -(-tiles // parts))
     blocks = min(groups + split_groups * (parts - 1), device.sm_count)
 
     # Room for twice `topk` new candidates means that each narrowing lasts for 2.5 times as many keys.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 HEAD_DIM, MAX_HEADS, MAX_TOPK = 128, 64, 4096
-CANDIDATE_BYTES = 8
+KEY_TILE, CANDIDATE_BYTES = 128, 8
 WEIGHT_KINDS = ("float32", "bfloat16", "float16")
 
 

@@ -45,18 +45,18 @@ class Channel:
     def buffer(self, use: Int32) -> Int32:
         return self.buffers + self._stage(use) * self.stage_bytes
 
-    def initialise(self, consumer_warps: int) -> None:
+    def initialise(self, consumer_warps: int, producer_threads: int = 1) -> None:
         """For one thread, before a block-wide barrier."""
         for stage in range(self.stages):
-            cute.arch.mbarrier_init(self._barrier(Int32(stage), 0), 1)
-            cute.arch.mbarrier_init(self._barrier(Int32(stage), 8), consumer_warps)
+            cute.arch.mbarrier_init(self._barrier(Int32(stage), 0), producer_threads)
+            cute.arch.mbarrier_init(self._barrier(Int32(stage), 8), consumer_warps * 32)
 
     def acquire(self, use: Int32) -> None:
         """Producer: wait until every consumer has released the buffer's previous contents."""
         cute.arch.mbarrier_wait(self._barrier(use, 8), self._lap(use) ^ 1)
 
     def expect(self, use: Int32, copied_bytes: int) -> None:
-        """Producer, one thread: publish its earlier writes, once that many bytes have been copied in too."""
+        """Each producer thread: publish its earlier writes, once that many bytes have been copied in too."""
         cute.arch.mbarrier_arrive_and_expect_tx(self._barrier(use, 0), copied_bytes)
 
     def wait(self, use: Int32) -> None:
@@ -71,9 +71,9 @@ class Channel:
             *(self.full_barrier(use), self._lap(use), other.full_barrier(other_use), other._lap(other_use)),
         )
 
-    def release(self, use: Int32, when: Boolean | bool = True) -> None:
-        """Consumer, a whole warp: it has finished reading the buffer."""
-        cute.arch.sync_warp()
-        ptx.asm(
-            "mbarrier.arrive.shared.b64 _, [%0];", self.full_barrier(use) + 8, when=(ptx.lane() == 0) & when
-        )
+    def release(self, use: Int32, when: Boolean | None = None) -> None:
+        """Consumer, every thread: it has finished reading the buffer.
+
+        One arrival for each warp is no faster, and racecheck does not see that it covers the other lanes.
+        """
+        ptx.asm("mbarrier.arrive.shared.b64 _, [%0];", self.full_barrier(use) + 8, when=when)

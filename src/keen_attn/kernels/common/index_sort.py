@@ -30,8 +30,8 @@ def sort(problem: IndexProblem, stream: Any) -> None:
 
 @cute.kernel
 def _sort(problem: IndexProblem) -> None:
-    cute.arch.griddepcontrol_wait()
     start, length = problem.range_of(ptx.block())
+    cute.arch.griddepcontrol_wait()
     if length > problem.topk:
         _sort_ids(problem, start, length)
     else:
@@ -50,17 +50,7 @@ def _sort_ids(problem: IndexProblem, start: Int32, length: Int32) -> None:
     ends = shared + _ENDS
     for offset in cutlass.range(thread * 16, _TOTALS, _THREADS * 16, unroll=1):
         ptx.store("shared", shared + offset, 0, 0, 0, 0)
-    cute.arch.sync_threads()
-    for i in cutlass.range(thread, problem.topk, _THREADS, unroll=4):
-        key = ptx.load("global", problem.out.at(ptx.block(), i))
-        ptx.fetch_add("shared", ends + ((key - start) >> shift) * 4, 1)
-    cute.arch.sync_threads()
-    _counts_to_starts(shared)
-    for i in cutlass.range(thread, problem.topk, _THREADS, unroll=4):
-        key = ptx.load("global", problem.out.at(ptx.block(), i))
-        place = ptx.fetch_add("shared", ends + ((key - start) >> shift) * 4, 1)
-        ptx.store("shared", shared + _IDS + place * 4, key)
-    cute.arch.sync_threads()
+    _deal(problem, start, shift)
     for i in cutlass.range(thread, problem.topk, _THREADS, unroll=1):
         key = ptx.load("shared", shared + _IDS + i * 4)
         end = ends + ((key - start) >> shift) * 4
@@ -68,6 +58,24 @@ def _sort_ids(problem: IndexProblem, start: Int32, length: Int32) -> None:
         for other in cutlass.range(first, ptx.load("shared", end), unroll=1):
             place += Int32(ptx.load("shared", shared + _IDS + other * 4) < key)
         ptx.store("global", problem.out.at(ptx.block(), place), key)
+
+
+def _deal(problem: IndexProblem, start: Int32, shift: Int32) -> None:
+    """Copy the ids to shared memory by bucket. All are read first, so that their latencies overlap."""
+    shared, ids = ptx.shared_base(), []
+    for first in range(0, MAX_TOPK, _THREADS):
+        i = first + ptx.thread()
+        address, exists = problem.out.at(ptx.block(), i), i < problem.topk
+        ids.append((ptx.asm("ld.global.b32 %0, [%1];", address, returns=[Int32], when=exists), exists))
+    cute.arch.sync_threads()
+    buckets = [shared + _ENDS + ((key - start) >> shift) * 4 for key, _ in ids]
+    for bucket, (_, exists) in zip(buckets, ids, strict=True):
+        ptx.asm("red.shared.add.u32 [%0], 1;", bucket, when=exists)
+    cute.arch.sync_threads()
+    _counts_to_starts(shared)
+    for bucket, (key, exists) in zip(buckets, ids, strict=True):
+        ptx.store("shared", shared + _IDS + ptx.fetch_add("shared", bucket, 1, exists) * 4, key, when=exists)
+    cute.arch.sync_threads()
 
 
 def _counts_to_starts(shared: Int32) -> None:

@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-Space = Literal["shared", "global"]
+Space = Literal["shared", "shared::cluster", "global"]
 
 
 def asm(code: str, *inputs: Any, returns: Sequence[Any] = (), when: Boolean | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Exact selection among candidates in global memory, by a warp or by a cluster of blocks.
+"""Exact selection among candidates, by a warp or by a cluster of blocks.
 
 A candidate is one 64-bit *rank*: its score as an ordered integer, above the complement of its id. So a
 higher rank is a better score or else a lower id, no two ranks are equal, and ties need no further thought.
@@ -21,7 +21,8 @@ HISTOGRAM_BYTES = (BINS + 4) * 4  # a spare bin takes the rest, since a skipped 
 _WIDEST = 64 - _DIGIT
 _NEARBY = 47  # bins of this many bits span four octaves of scores, where a rising bound usually lands
 
-Visitor = Callable[[Uint64, Boolean], None]  # takes a rank, and whether it exists
+Chunk = list[tuple[Uint64, Boolean]]  # a thread's ranks, and whether each exists
+Visitor = Callable[[Chunk], None]  # called by whole warps
 
 
 def rank_of(score: Float32, key: Int32) -> Uint64:
@@ -42,17 +43,17 @@ def store(space: ptx.Space, address: Any, rank: Uint64, when: Boolean | None = N
     ptx.asm(f"st.{space}.b64 [%0], %1;", address, Int64(rank), when=when)
 
 
-def visit_chunk(address: Int64, first: Int32, count: Int32, size: int, visitor: Visitor) -> None:
-    """For a warp: show `visitor` the `size` candidates from `first` on. All are read before any is shown."""
+def read_chunk(space: ptx.Space, address: Any, first: Int32, count: Int32, size: int) -> Chunk:
+    """For a warp: the `size` candidates from `first` on, of a list of `count`."""
     first += ptx.lane() * 2
-    address, left = address + ptx.wide(first, CANDIDATE_BYTES), count - first
-    code, offsets = "ld.global.v2.b64 { %0, %1 }, [%2];", range(0, size, 64)
-    pairs = [
-        ptx.asm(code, address + i * CANDIDATE_BYTES, returns=[Int64] * 2, when=i < left) for i in offsets
-    ]
-    for i, pair in zip(offsets, pairs, strict=True):
-        for j, rank in enumerate(pair):
-            visitor(Uint64(rank), i + j < left)
+    address, left = address + first * CANDIDATE_BYTES, count - first
+    code, chunk = f"ld.{space}.v2.b64 {{ %0, %1 }}, [%2];", []
+    for i in range(0, size, 64):
+        pair = ptx.asm(code, address + i * CANDIDATE_BYTES, returns=[Int64] * 2, when=i < left)
+        chunk += [(Uint64(rank), i + j < left) for j, rank in enumerate(pair)]
+    # Or the assembler moves each load down to its use, and they no longer overlap.
+    cute.arch.sync_warp()
+    return chunk
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,16 @@ class Histogram:
             offset = first + member * 16
             ptx.store("shared", self.address + offset, 0, 0, 0, 0, when=offset < BINS * 4)
 
-    def add(self, rank: Uint64, exists: Boolean) -> None:
-        index = ptx.asm(
-            "{ .reg .u64 d; sub.u64 d, %1, %2; shr.u64 d, d, %3; cvt.sat.u32.u64 %0, d;"
-            f" min.u32 %0, %0, {BINS - 1}; }}",
-            *(Int64(rank), Int64(self.low), self.shift),
-            returns=[Int32],
-        )
-        index = ptx.select(exists & (rank >= self.low), index, BINS)
-        ptx.asm("red.shared.add.u32 [%0], 1;", self.address + index * 4)
+    def add(self, chunk: Chunk) -> None:
+        for rank, exists in chunk:
+            index = ptx.asm(
+                "{ .reg .u64 d; sub.u64 d, %1, %2; shr.u64 d, d, %3; cvt.sat.u32.u64 %0, d;"
+                f" min.u32 %0, %0, {BINS - 1}; }}",
+                *(Int64(rank), Int64(self.low), self.shift),
+                returns=[Int32],
+            )
+            index = ptx.select(exists & (rank >= self.low), index, BINS)
+            ptx.asm("red.shared.add.u32 [%0], 1;", self.address + index * 4)
 
     def locate(self, topk: Int32) -> tuple[Int32, Int32]:
         """For a warp: the highest bin from which on there are `topk` ranks, and how many there are."""
@@ -141,7 +143,7 @@ class WarpList:
     @cute.jit
     def visit(self, visitor: Visitor) -> None:
         for first in cutlass.range(0, self.count, self._CHUNK, unroll=1):
-            visit_chunk(self.address, first, self.count, self._CHUNK, visitor)
+            visitor(read_chunk("global", self.address, first, self.count, self._CHUNK))
 
     def keep(self, bound: Uint64, final: Boolean, ids: Int64, id_bytes: Int64) -> None:
         """Move the candidates that reach `bound` to the front, or if `final`, their keys to `ids`."""
@@ -149,12 +151,13 @@ class WarpList:
         kept[0] = 0
         lower_lanes = ptx.bits_between(Int32(0), ptx.lane())
 
-        def move(rank: Uint64, exists: Boolean) -> None:
-            stays = exists & (rank >= bound)
-            lanes = cute.arch.vote_ballot_sync(stays)
-            place = kept[0] + cute.arch.popc(lanes & lower_lanes)
-            store("global", self.address + ptx.wide(place, CANDIDATE_BYTES), rank, stays & ~final)
-            ptx.store("global", ids + place * id_bytes, key_of(rank), when=stays & final)
-            kept[0] += cute.arch.popc(lanes)
+        def move(chunk: Chunk) -> None:
+            for rank, exists in chunk:
+                stays = exists & (rank >= bound)
+                lanes = cute.arch.vote_ballot_sync(stays)
+                place = kept[0] + cute.arch.popc(lanes & lower_lanes)
+                store("global", self.address + ptx.wide(place, CANDIDATE_BYTES), rank, stays & ~final)
+                ptx.store("global", ids + place * id_bytes, key_of(rank), when=stays & final)
+                kept[0] += cute.arch.popc(lanes)
 
         self.visit(move)

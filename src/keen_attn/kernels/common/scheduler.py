@@ -78,10 +78,11 @@ class Scheduler:
 
     @cute.jit
     def publish(self, count: Int32, step: Step) -> None:
+        """Every lane arrives, since several have copied the item."""
         self.stream.channel.acquire(count)
         with cute.arch.elect_one():
             self.stream.write(count, step)
-            self.stream.channel.expect(count, 0)
+        self.stream.channel.expect(count, 0)
 
     @cute.jit
     def walk(self, items: Int32, head: Int32, steps: Int32) -> Int32:

@@ -28,13 +28,13 @@ from keen_attn.kernels.common import ptx, ranking
 from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.index_problem import IndexProblem, Matrix, Share
 from keen_attn.kernels.common.index_sort import sort
-from keen_attn.kernels.indexer_specs import CANDIDATE_BYTES, HEAD_DIM, IndexerNumbers, IndexerSpec
+from keen_attn.kernels.indexer_specs import CANDIDATE_BYTES, HEAD_DIM, KEY_TILE, IndexerNumbers, IndexerSpec
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.index_merge import merge
 from keen_attn.kernels.sm90.tiles import Source, Tile
 from keen_attn.kernels.sm90.turns import FREE_BARRIER, Turns
 
-_TILE, _STAGES, _WARPS = 128, 4, 8
+_STAGES, _WARPS = 4, 8
 _WEIGHT_PITCH = 68 * 4  # 64 weights for each of four lanes, on different banks
 
 # A step is a tile's first key, or one of these.
@@ -66,8 +66,8 @@ class _Shared:
     def at(base: Any, spec: IndexerSpec) -> "_Shared":
         memory, columns, words = Allocator(base), spec.group * spec.even_heads, _words(spec)
         queries = Tile.at(memory.take(columns * words * 2), columns, words, _dtype(spec))
-        buffers = memory.take(_STAGES * _TILE * words * 2)
-        keys = Channel(memory.take(_STAGES * 16), buffers, _STAGES, _TILE * words * 2)
+        buffers = memory.take(_STAGES * KEY_TILE * words * 2)
+        keys = Channel(memory.take(_STAGES * 16), buffers, _STAGES, KEY_TILE * words * 2)
         sizes = (
             _WARPS * ranking.HISTOGRAM_BYTES,
             4 * _WEIGHT_PITCH,
@@ -78,7 +78,7 @@ class _Shared:
         return _Shared(queries, keys, *map(memory.take, sizes), memory.end)  # type: ignore[call-arg]
 
     def key_tile(self, count: Int32) -> Tile:
-        return Tile.at(self.keys.buffer(count), _TILE, self.queries.width, self.queries.dtype)
+        return Tile.at(self.keys.buffer(count), KEY_TILE, self.queries.width, self.queries.dtype)
 
     def step_address(self, count: Int32) -> Int32:
         return self.steps + (count & (_STAGES - 1)) * 4
@@ -127,7 +127,7 @@ class _Loader:
                             count += 1
                             stale_until = count + _STAGES
                             self.shared.keys.acquire(count)
-                    self.load(count, (first + tile) * _TILE)
+                    self.load(count, (first + tile) * KEY_TILE)
                     count += 1
             self.shared.keys.acquire(count)
             self.signal(count, _END)
@@ -138,9 +138,9 @@ class _Loader:
         start, length = self.problem.scored_range(
             share.first_row + ptx.least(ptx.lane(), self.problem.spec.group - 1)
         )
-        first = cute.arch.warp_redux_sync(ptx.select(length > 0, ptx.divide(start, _TILE), 2**30), "min")
+        first = cute.arch.warp_redux_sync(ptx.select(length > 0, ptx.divide(start, KEY_TILE), 2**30), "min")
         end = cute.arch.warp_redux_sync(
-            ptx.select(length > 0, ptx.ceil_divide(start + length, _TILE), 0), "max"
+            ptx.select(length > 0, ptx.ceil_divide(start + length, KEY_TILE), 0), "max"
         )
         count = ptx.most(end - first, 0)
         skipped = ptx.divide(count * share.part, share.parts)
@@ -151,7 +151,7 @@ class _Loader:
         listed = ptx.lane() < self.problem.spec.group
         code = "atom.shared.max.s32 %0, [%1], 0;"
         count = ptx.asm(code, self.shared.counts + ptx.lane() * 4, returns=[Int32], when=listed)
-        return cute.arch.vote_any_sync(listed & (count > self.problem.capacity - (_STAGES + 1) * _TILE))
+        return cute.arch.vote_any_sync(listed & (count > self.problem.capacity - (_STAGES + 1) * KEY_TILE))
 
     @cute.jit
     def signal(self, count: Int32, step: cutlass.Constexpr[int]) -> None:
@@ -339,7 +339,7 @@ class _Call:
     def run(self, k: cute.Tensor, numbers: tuple, stream: Any) -> None:
         n = IndexerNumbers(*numbers)
         problem = IndexProblem.of(n, self.spec)
-        tensor_map, source = Source.of(k, _TILE, _words(self.spec))
+        tensor_map, source = Source.of(k, KEY_TILE, _words(self.spec))
         inputs = _Inputs(
             Matrix(n.q, n.q_row_bytes, n.q_head_bytes),
             Matrix(n.weights, n.weights_row_bytes, n.weights_head_bytes),

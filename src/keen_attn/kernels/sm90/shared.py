@@ -48,7 +48,7 @@ class Shared:
     def initialise(self) -> None:
         for channel in self.rows + self.columns:
             channel.initialise(self.sweep.warpgroups * 4)
-        self.stream.channel.initialise(_LOADERS)
+        self.stream.channel.initialise(_LOADERS, producer_threads=32)
         cute.arch.mbarrier_init_fence()
 
     def row_tile(self, operand: int, item: Int32) -> Tile:
