@@ -30,8 +30,8 @@ def sort(problem: IndexProblem, stream: Any) -> None:
 
 @cute.kernel
 def _sort(problem: IndexProblem) -> None:
-    start, length = problem.range_of(ptx.block())
     cute.arch.griddepcontrol_wait()
+    start, length = problem.range_of(ptx.block())
     if length > problem.topk:
         _sort_ids(problem, start, length)
     else:

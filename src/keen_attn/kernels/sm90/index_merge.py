@@ -155,9 +155,8 @@ def _merge(problem: IndexProblem, size: Int32) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     shared, row = ptx.shared_base(), Int32(cute.arch.block_idx()[1])
     parts, shortlists = _Parts(problem, size, row, shared), _Shortlists(problem, size, row, shared)
-    scored = problem.scored_range(row)[1] > 0
     cute.arch.griddepcontrol_wait()
-    if scored:
+    if problem.scored_range(row)[1] > 0:
         if ptx.thread() < problem.parts:
             count = ptx.load("global", problem.count_address(*parts.list_of(ptx.thread())))
             ptx.store("shared", shared + _COUNTS + ptx.thread() * 4, count)

@@ -113,6 +113,7 @@ class _Loader:
     def run(self) -> None:
         count = Int32(0)
         for turn in cutlass.range(self.problem.turns(), unroll=1):
+            count &= 2 * _STAGES - 1  # the same stage and lap, and no overflow in the comparison below
             first, tile_count = self.tile_range(self.problem.share(turn))
             bits = 32 - Int32(cute.arch.clz(ptx.most(tile_count - 1, 1)))
             # Lists shrink at the start and at each narrowing. That shows once the next step is released.
