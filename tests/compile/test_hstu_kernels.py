@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import sass
-from keen_attn.kernels.hstu import HEAD_SIZES, make_spec
+from keen_attn.kernels.attention import HEAD_SIZES
+from keen_attn.kernels.hstu import make_spec
 from keen_attn.kernels.specs import AttentionSpec, Sweep
 from keen_attn.runtime.compile import missing_toolchain
 

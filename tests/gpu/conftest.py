@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from keen_attn.kernels import hstu
+from keen_attn.kernels import attention
 
 
 @pytest.fixture(autouse=True)
 def every_length_is_long(monkeypatch):
     """Short inputs then reach both kinds of backward, and `deterministic` alone chooses between them."""
-    monkeypatch.setattr(hstu, "_LONG_COLUMNS", 0)
+    monkeypatch.setattr(attention, "_LONG_COLUMNS", 0)
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def each_sweep(monkeypatch):
 
     def choices():
         for deterministic, threshold in ((False, 0), (True, 2**30)):
-            monkeypatch.setattr(hstu, "_LONG_COLUMNS", threshold)
+            monkeypatch.setattr(attention, "_LONG_COLUMNS", threshold)
             yield deterministic
 
     return choices

@@ -6,15 +6,15 @@ from behaviour.hstu_layouts import *  # noqa: F403
 from behaviour.hstu_pytorch import *  # noqa: F403
 from behaviour.hstu_values import *  # noqa: F403
 from hstu_problems import GPU
-from keen_attn.kernels import hstu
+from keen_attn.kernels import attention
 
 pytestmark = pytest.mark.gpu
 
-SHIPPED = hstu._LONG_COLUMNS
+SHIPPED = attention._LONG_COLUMNS
 
 
 @pytest.fixture(params=["long", "as_shipped"])
 def site(request, monkeypatch):
     if request.param == "as_shipped":
-        monkeypatch.setattr(hstu, "_LONG_COLUMNS", SHIPPED)
+        monkeypatch.setattr(attention, "_LONG_COLUMNS", SHIPPED)
     return GPU

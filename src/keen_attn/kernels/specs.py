@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-MaskKind = Literal["band", "targets", "intervals"]
+MaskKind = Literal["band", "targets", "intervals", "boolean"]
 Output = Literal["out", "dq", "dk", "dv"]
 
 MAX_ROWS = 2**30  # keeps sums of two positions inside an int32
 # Limits of every `Sweep`, which bound the size of plans, mask tables and the stream of steps.
 MIN_TILE, MAX_RESIDENTS, MAX_STAGES = 64, 3, 8
 ITEM_BYTES = 48  # one `Item` of a plan; the plan's header takes as much
+NOTE_BYTES = 8  # what `Notes` hold for one query and head
 TABLE_ROW_BYTES = 256  # what a mask table holds for one query tile
 
 
@@ -35,6 +36,8 @@ class Sweep:
     overlap: int = 0
     # Whether consumers wait for their next operands while products run. That takes spare stages.
     looks_ahead: bool = False
+    # The first feature of `dq` and how many, if the registers cannot hold them all.
+    features: tuple[int, int] | None = None
     residents: int = 1  # blocks on each SM
     producer_registers: int = 40  # with fewer, the scheduler and loaders spill
 
@@ -50,6 +53,16 @@ class Sweep:
     @property
     def tile_rows(self) -> int:
         return 64 * self.warpgroups
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        """Queries by keys."""
+        return (self.tile_columns, self.tile_rows) if self.by_keys else (self.tile_rows, self.tile_columns)
+
+    @property
+    def boolean_tile_bytes(self) -> int:
+        """What the table of a boolean mask holds for a tile: two words for each consumer, then its flags."""
+        return self.tile_rows * 16 + 16
 
     @property
     def consumer_registers(self) -> int:
@@ -79,7 +92,7 @@ class Sweep:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One pass of HSTU attention. Head sizes are the padded ones; the true ones are read at run time."""
+    """One pass of attention. Head sizes are the padded ones; the true ones are read at run time."""
 
     dtype: Literal["float16", "bfloat16"]
     head_dim: int
@@ -89,16 +102,18 @@ class AttentionSpec:
     long: Sweep | None = None  # does the work of all `sweeps`, and is faster on long sequences
     page_rows: int = 0  # keys copied from a page at once; 0 without a cache
     beside: bool = False  # whether the targets stand beside the cache
+    softmax: bool = False  # or else HSTU
 
     def build(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        from keen_attn.kernels.sm90.passes import build
+        from keen_attn.kernels.sm90 import hstu_passes, softmax_passes
 
-        return build(self)
+        return (softmax_passes if self.softmax else hstu_passes).build(self)
 
     def __str__(self) -> str:
         outputs = ", ".join("+".join(sweep.outputs) for sweep in self.sweeps)
         paged = ", paged" if self.page_rows else ""
-        return f"HSTU {outputs} ({self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{paged})"
+        name = "softmax" if self.softmax else "HSTU"
+        return f"{name} {outputs} ({self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{paged})"
 
 
 class Numbers(NamedTuple):
@@ -106,7 +121,7 @@ class Numbers(NamedTuple):
 
     plan: Any  # the address of scratch for a `Plan`
     sweep_bytes: Any  # how much further each later sweep has its plan and its table
-    sums: Any  # of `QuerySums` or `PartSums`; with 0, nothing is split
+    sums: Any  # of `QuerySums`, `PartSums` or softmax's centres; with 0, nothing is split
     long: Any  # whether to run the spec's sweep for long sequences
     sm_count: Any
     batch: Any
@@ -130,9 +145,26 @@ class Numbers(NamedTuple):
     interval_bytes: Any
     end_bytes: Any
     table: Any
-    page_ids: Any
-    page_ids_step: Any
-    page_id_count: Any
-    page_indptr: Any
-    page_indptr_step: Any
-    page_size_log2: Any
+
+
+class PageNumbers(NamedTuple):
+    """What a paged pass takes after its `Numbers`."""
+
+    ids: Any
+    ids_step: Any
+    id_count: Any
+    indptr: Any
+    indptr_step: Any
+    size_log2: Any
+
+
+class SoftmaxNumbers(NamedTuple):
+    """What a softmax pass takes after its `Numbers`."""
+
+    stats: Any  # 0 if the forward saves nothing
+    bounds_skew: Any  # see `Problem.padded`
+    allowed: Any  # the address of a boolean mask, then its strides
+    batch_step: Any
+    head_step: Any
+    query_step: Any
+    key_step: Any

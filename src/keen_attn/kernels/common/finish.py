@@ -1,5 +1,6 @@
 """Small kernels that round fp32 sums into an output: the parts of split tiles, and the added-up `dq`."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,16 +22,23 @@ class Destination:
     row_bytes: Int64
     head_bytes: Int64
     width: Int32
+    skew: Int64 | None  # see `Problem.padded`
     dtype: Constexpr[Any]
 
     @staticmethod
     def of(tensor: cute.Tensor) -> "Destination":
-        row_bytes, head_bytes = (Int64(stride) * 2 for stride in tensor.stride[:2])
-        address = Int64(tensor.iterator.toint())
-        return Destination(address, row_bytes, head_bytes, Int32(tensor.shape[2]), tensor.element_type)
+        *skew, row_bytes, head_bytes = (Int64(stride) * 2 for stride in tensor.stride[:-1])
+        address, width = Int64(tensor.iterator.toint()), Int32(tensor.shape[-1])
+        return Destination(
+            address, row_bytes, head_bytes, width, skew[0] if skew else None, tensor.element_type
+        )
 
-    def at(self, row: Int32, head: Int32, feature: Any) -> Int64:
-        return self.address + ptx.wide(row, self.row_bytes) + ptx.wide(head, self.head_bytes) + feature * 2
+    def from_feature(self, first: int) -> "Destination":
+        return dataclasses.replace(self, address=self.address + first * 2, width=self.width - first)
+
+    def at(self, row: Int32, head: Int32, feature: Any, sequence: Int32 | None = None) -> Int64:
+        address = self.address + ptx.wide(row, self.row_bytes) + ptx.wide(head, self.head_bytes) + feature * 2
+        return address if self.skew is None else address + ptx.wide(sequence, self.skew)
 
     def store(self, row: Int32, head: Int32, feature: Int32, values: list[Float32], when: Boolean) -> None:
         words = [ptx.pack(self.dtype, *values[i : i + 2]) for i in range(0, 8, 2)]

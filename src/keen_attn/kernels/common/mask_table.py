@@ -12,7 +12,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64
 
 from keen_attn.kernels.common import ptx
-from keen_attn.kernels.common.masks import Intervals
+from keen_attn.kernels.common.boolean_table import BooleanTable
+from keen_attn.kernels.common.masks import Intervals, Span
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.problem import Problem, Sequence
 from keen_attn.kernels.specs import TABLE_ROW_BYTES
@@ -27,11 +28,10 @@ class MaskTable:
     tile_k: Constexpr[int]
 
     @staticmethod
-    def of(plan: Plan) -> "MaskTable | None":
-        sizes = plan.sweep.tile_rows, plan.sweep.tile_columns
+    def of(plan: Plan) -> "MaskTable | BooleanTable | None":
         if plan.mask.intervals is None:
-            return None
-        return MaskTable(plan.mask.intervals, *(reversed(sizes) if plan.sweep.by_keys else sizes))
+            return BooleanTable.of(plan)
+        return MaskTable(plan.mask.intervals, *plan.sweep.tile_shape)
 
     def first_slot(self, q_start: Int32, index: Int32) -> Int32:
         """One spare slot for each sequence leaves room for ragged tiles, and needs no prefix sum."""
@@ -43,7 +43,7 @@ class MaskTable:
     def address(self, slot: Int32, word: Int32) -> Int64:
         return self.intervals.table + ptx.wide(slot, TABLE_ROW_BYTES) + word * 8
 
-    def classify(self, sequence: Sequence, row: Int32, key: Int32) -> tuple[Boolean, Boolean]:
+    def classify(self, sequence: Sequence, heads: Span, row: Int32, key: Int32) -> tuple[Boolean, Boolean]:
         """Whether the tile that holds this query row and this key is touched, and whether it is covered."""
         slot = self.first_slot(sequence.q_start, sequence.index) + ptx.divide(row, self.tile_q)
         bit = ptx.divide(key, self.keys_per_bit(sequence))

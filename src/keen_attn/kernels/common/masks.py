@@ -6,6 +6,7 @@ row sees. With a == b both are exact. The intervals are not clipped, and may be 
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from cutlass import Boolean, Int32, Int64
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.problem import Ints, Sequence
+from keen_attn.kernels.specs import Sweep
 
 Span = tuple[Int32, Int32]
 
@@ -70,6 +72,7 @@ class Intervals:
     interval_bytes: Int64
     end_bytes: Int64
     table: Int64
+    skew: Int64 | None  # see `Problem.padded`
 
     @cute.jit
     def bits(self, sequence: Sequence, row: Int32, encode: Callable[[Int32, Int32], Int32]) -> Int32:
@@ -78,6 +81,8 @@ class Intervals:
         bits = Int32(0)
         for n in cutlass.range(self.count, unroll=1):
             offset = ptx.wide(n, self.interval_bytes)
+            if cutlass.const_expr(self.skew is not None):
+                offset += ptx.wide(sequence.index, self.skew)
             start = ptx.clamp(self.rows.at(row, offset), 0, sequence.len_k)
             end = ptx.clamp(self.rows.at(row, offset + self.end_bytes), 0, sequence.len_k)
             bits |= encode(start, end)
@@ -85,11 +90,22 @@ class Intervals:
 
 
 @dataclass(frozen=True)
+class Booleans:
+    """The caller's `[batch, heads, queries, keys]` bytes, and the address of their `BooleanTable`."""
+
+    address: Int64
+    steps: tuple[Int64, ...]
+    sizes: tuple[Int32, ...]  # 1 where the step is 0
+    table: Int64
+
+
+@dataclass(frozen=True)
 class Mask:
-    """A key is seen when the rule allows it, and the intervals too if there are any."""
+    """A key is seen when the rule allows it, and the intervals or booleans too if there are any."""
 
     rule: Band | Targets
     intervals: Intervals | None
+    booleans: Booleans | None
 
     def keys_of(self, sequence: Sequence, rows: Span) -> Span:
         """Keys that cover all that `rows` see."""
@@ -117,3 +133,13 @@ class Mask:
         spans = [[ptx.clamp(x, 0, sequence.len_k) for x in span] for span in self.rule.spans(sequence, p, p)]
         bits = functools.reduce(operator.or_, [encode(*span) for span in spans])
         return bits if self.intervals is None else bits & self.intervals.bits(sequence, row, encode)
+
+
+def score_bits(sweep: Sweep) -> list[tuple[int, int, int]]:
+    """A consumer thread has its share of a mask in two words. Each score's word, bit and own index."""
+    places = itertools.product(range(2), range(32))
+    if sweep.by_keys:
+        bits = [(word, bit, word * 32 + bit % 8 * 4 + bit // 8 % 2 * 2 + bit // 16) for word, bit in places]
+    else:
+        bits = [(word, bit, bit // 2 * 4 + word * 2 + bit % 2) for word, bit in places]
+    return [(word, bit, i) for word, bit, i in bits if i < sweep.tile_columns // 2]

@@ -39,6 +39,18 @@ class Ints:
 
 
 @dataclass(frozen=True)
+class Offsets(Ints):
+    """Where sequences start. With address 0, they all have the length `step`."""
+
+    @cute.jit
+    def at(self, index: Any, offset: Any = 0) -> Int32:
+        value = Int32(self.step) * index
+        if self.address != 0:
+            value = ptx.saturate(self.wide_at(index))
+        return value
+
+
+@dataclass(frozen=True)
 class Sequence:
     """One sequence. It lies inside the packed tensors, and its counts are at most `len_k`."""
 
@@ -72,6 +84,9 @@ class Problem:
     cu_k: Ints
     counts: tuple[Ints, Ints] | None  # of targets and of contexts
     paged: Constexpr[bool]  # then only the differences of `cu_k` count, and `rows_k` bounds each
+    # Whether tensors have a leading dimension of sequences. Rows still count as if they were packed, and that
+    # dimension's stride is the *skew*: how far each sequence is from where packing would put it.
+    padded: Constexpr[bool]
 
     def sequence(self, index: Int32, trusted: Any = True) -> Sequence:
         """Sequences -1 and `batch` are the spare rows before and after the real ones.

@@ -58,6 +58,18 @@ def pack(dtype: Any, low: Float32, high: Float32) -> Int32:
     return asm(f"cvt.rn.{kind}.f32 %0, %2, %1;", low, high, returns=[Int32])
 
 
+def unpack(dtype: Any, word: Int32) -> tuple[Float32, Float32]:
+    kind = "bf16" if dtype is cutlass.BFloat16 else "f16"
+    code = f"{{ .reg .b16 a, b; mov.b32 {{ a, b }}, %2; cvt.f32.{kind} %0, a; cvt.f32.{kind} %1, b; }}"
+    return asm(code, word, returns=[Float32] * 2)
+
+
+def real(operation: str, *inputs: Any) -> Float32:
+    """An fp32 instruction, such as "ex2.approx.ftz"."""
+    operands = ", ".join(f"%{i}" for i in range(len(inputs) + 1))
+    return asm(f"{operation}.f32 {operands};", *map(Float32, inputs), returns=[Float32])
+
+
 def bits_between(low: Int32, high: Int32) -> Int32:
     """A word with the bits `[low, high)` set. Neither may be negative; both may pass 32."""
     from_low, from_high = (asm("shl.b32 %0, -1, %1;", x, returns=[Int32]) for x in (low, high))

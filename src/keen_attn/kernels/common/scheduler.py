@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.boolean_table import BooleanTable
 from keen_attn.kernels.common.mask_table import MaskTable
 from keen_attn.kernels.common.masks import Span
 from keen_attn.kernels.common.plan import Item, Plan
@@ -23,8 +24,9 @@ _SHORT = 384
 class Scheduler:
     plan: Plan
     stream: Stream
-    table: MaskTable | None
+    table: MaskTable | BooleanTable | None
     beside: bool  # whether the targets stand beside a cache
+    hides_padding: bool  # whether the zeros that fill up a tile of columns would have a weight
 
     @cute.jit
     def run(self) -> None:
@@ -92,7 +94,8 @@ class Scheduler:
         members = group if cutlass.const_expr(by_keys) else Int32(1)
         kv_head = head if cutlass.const_expr(by_keys) else ptx.divide(head, group)
         first, end = self.tile_range(self.stream.item(items))
-        base, needed, whole = self.search(items, first - 32, end, Int32(0), Int32(0))
+        heads = head * members, (head + 1) * members
+        base, needed, whole = self.search(items, heads, first - 32, end, Int32(0), Int32(0))
         flags = Int32(FIRST)
         while (flags & LAST) == 0:
             # Rows that need nothing get one step of zeros, so that consumers have no special case.
@@ -100,7 +103,9 @@ class Scheduler:
             start, stop = self.tile_span(self.stream.item(items).sequence, base + bit)
             start, valid = ptx.select(empty, 0, start), ptx.select(empty, 0, stop - start)
             partial = ptx.select(empty | ((whole >> bit) & 1 != 0), 0, PARTIAL)
-            base, needed, whole = self.search(items, base, end, needed & (needed - 1), whole)
+            if cutlass.const_expr(self.hides_padding):
+                partial = ptx.select(valid < self.plan.sweep.tile_columns, PARTIAL, partial)
+            base, needed, whole = self.search(items, heads, base, end, needed & (needed - 1), whole)
             for member in cutlass.range(members, unroll=1):
                 flags |= partial | ptx.select((needed == 0) & (member == members - 1), LAST, 0)
                 self.publish(steps, Step(flags, items, start, head * members + member, kv_head, valid))
@@ -109,14 +114,16 @@ class Scheduler:
         return steps
 
     @cute.jit
-    def search(self, items: Int32, base: Int32, end: Int32, needed: Int32, whole: Int32) -> tuple[Int32, ...]:
+    def search(
+        self, items: Int32, heads: Span, base: Int32, end: Int32, needed: Int32, whole: Int32
+    ) -> tuple[Int32, ...]:
         """Move on until a needed tile is in view, or none is left."""
         while (needed == 0) & (base + 32 < end):
             base += 32
-            needed, whole = self.classify(self.stream.item(items), base, end)
+            needed, whole = self.classify(self.stream.item(items), heads, base, end)
         return base, needed, whole
 
-    def classify(self, item: Item, base: Int32, end: Int32) -> tuple[Int32, Int32]:
+    def classify(self, item: Item, heads: Span, base: Int32, end: Int32) -> tuple[Int32, Int32]:
         """Of the 32 tiles from `base`, as bit sets: those that are needed, and those that are shown whole."""
         sequence, tile = item.sequence, base + ptx.lane()
         rows = self.plan.row_span(sequence, item.row)
@@ -124,7 +131,7 @@ class Scheduler:
         queries, keys = (columns, rows) if self.plan.sweep.by_keys else (rows, columns)
         needed, whole = self.plan.mask.classify(sequence, queries, keys)
         if self.table is not None:
-            touched, covered = self.table.classify(sequence, queries[0], keys[0])
+            touched, covered = self.table.classify(sequence, heads, queries[0], keys[0])
             needed, whole = needed & touched, whole & covered
         return cute.arch.vote_ballot_sync(needed & (tile < end)), cute.arch.vote_ballot_sync(whole)
 

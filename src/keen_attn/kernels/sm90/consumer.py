@@ -1,27 +1,29 @@
 """What every consumer warpgroup does besides its products: take steps, hide scores, and write results."""
 
-import itertools
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.boolean_table import BooleanTable
 from keen_attn.kernels.common.finish import Destination
+from keen_attn.kernels.common.masks import score_bits
 from keen_attn.kernels.common.plan import Item, Plan
 from keen_attn.kernels.common.stream import FIRST, LAST, PARTIAL, Cue
-from keen_attn.kernels.common.weighting import Silu
+from keen_attn.kernels.common.weighting import Weighting
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.shared import Shared
 from keen_attn.kernels.sm90.turns import Turns
+from keen_attn.kernels.specs import NOTE_BYTES
 
 
 @dataclass(frozen=True)
 class Consumer:
     plan: Plan
     shared: Shared
-    weighting: Silu
+    weighting: Weighting
     warp: Int32  # among the consumers
 
     @property
@@ -82,6 +84,7 @@ class Consumer:
                 words = self._seen_by_column(item, column)
             else:
                 words = self._seen_by_row(item, column)
+            words = self._allowed(words, item, step)
         return words
 
     @cute.jit
@@ -90,15 +93,16 @@ class Consumer:
             self._hide(scores, seen)
 
     def _hide(self, scores: cute.Tensor, seen: list[Int32]) -> None:
-        for word, bit in itertools.product(range(2), range(32)):
-            if (i := self._score_of(word, bit)) < cute.size(scores):
-                keep = seen[word] & Int32(cutlass.Uint32(1 << bit)) != 0
-                scores[i] = ptx.select(keep, scores[i], self.weighting.hidden, Float32)
+        for word, bit, i in score_bits(self.plan.sweep):
+            keep = seen[word] & Int32(cutlass.Uint32(1 << bit)) != 0
+            scores[i] = ptx.select(keep, scores[i], self.weighting.hidden, Float32)
 
-    def _score_of(self, word: int, bit: int) -> int:
-        if self.plan.sweep.by_keys:
-            return word * 32 + bit % 8 * 4 + bit // 8 % 2 * 2 + bit // 16
-        return bit // 2 * 4 + word * 2 + bit % 2
+    def _allowed(self, seen: list[Int32], item: Item, cue: Cue) -> list[Int32]:
+        if (table := BooleanTable.of(self.plan)) is None:
+            return seen
+        step = self.shared.stream.look_up(cue)
+        words = table.words(item.sequence, step.head, item.row, step.column, self.warp * 32 + ptx.lane())
+        return [a & b for a, b in zip(seen, words, strict=True)]
 
     def _seen_by_row(self, item: Item, column: Int32) -> list[Int32]:
         """A word for each of the thread's two queries, straight from its intervals."""
@@ -131,22 +135,47 @@ class Consumer:
             words[group // 8] |= (bits & 0x01010101) << (group % 8)
         return words
 
-    def write(self, out: Destination, acc: cute.Tensor, scale: Float32, step: Cue) -> None:
-        """Round a finished tile into its output. Four lanes trade words, so that each stores 16 bytes."""
+    def write(self, out: Destination, acc: cute.Tensor, scales: list[Float32], step: Cue) -> None:
+        """Scale a thread's two rows into `out`. Four lanes trade words, so that each stores 16 bytes."""
         lane = ptx.lane()
         item = self.shared.stream.item(step.item)
         start, length = self.plan.rows(item.sequence)
         whole = self.shared.stream.look_up(step)
         head = whole.kv_head if self.plan.sweep.by_keys else whole.head
         feature = (lane & 3) * 8
-        for half in range(2):
+        for half, scale in enumerate(scales):
             row = item.row + self.first_row() + (lane >> 2) + 8 * half
-            address = out.at(start + row, head, feature)
+            address = out.at(start + row, head, feature, item.sequence.index)
             room = ptx.select(row < length, out.width - feature, 0)
             for first in range(0, cute.size(acc) * 2, 32):
                 pairs = range(first // 2 + half * 2, first // 2 + 16, 4)
                 words = [ptx.pack(out.dtype, acc[i] * scale, acc[i + 1] * scale) for i in pairs]
                 ptx.store("global", address + first * 2, *_transpose_quad(words, lane), when=first < room)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A consumer thread in one step, as a weighting sees it."""
+
+    me: Consumer
+    step: Cue
+    count: Int32
+
+    @property
+    def first(self) -> Boolean:
+        return self.step.has(FIRST)
+
+    def queries(self) -> list[tuple[Int32, Int32, Boolean]]:
+        """If rows are queries, for each of the thread's two: its head, its packed row, and if it exists."""
+        stream = self.me.shared.stream
+        item, head = stream.item(self.step.item), stream.look_up(self.step).head
+        rows = (item.row + self.me.first_row() + (ptx.lane() >> 2) + 8 * half for half in range(2))
+        return [(head, item.sequence.q_start + row, row < item.sequence.len_q) for row in rows]
+
+    def notes(self, index: int, group: int) -> tuple[Float32, ...]:
+        """If columns are queries: the notes of the thread's two in a group of eight."""
+        address = self.me.shared.notes[index].buffer(self.count) + (ptx.lane() & 3) * 2 * NOTE_BYTES
+        return ptx.load("shared", address + group * 8 * NOTE_BYTES, 4, Float32)
 
 
 def _transpose_quad(words: list[Int32], lane: Int32) -> list[Int32]:

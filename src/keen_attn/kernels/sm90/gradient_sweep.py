@@ -3,6 +3,7 @@
     scores = rows[0] @ columns[0].T        weight gradients = rows[1] @ columns[1].T
     first += score gradients @ columns[0]  (dq, or dk by keys)
     dv    += weights @ columns[1]          (by keys, where registers allow)
+    mean  += weights @ columns[0]          (by queries, for softmax)
     dq    += score gradients.T @ rows[0]   (by keys; through shared memory and a bulk add to fp32 sums)
 
 A warpgroup has two turns in a step: one for the first line, and one for the rest.
@@ -19,8 +20,9 @@ from cutlass.cute.nvgpu import warpgroup
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, QuerySums
 from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
+from keen_attn.kernels.common.weighting import Rows
 from keen_attn.kernels.sm90 import tiles
-from keen_attn.kernels.sm90.consumer import Consumer
+from keen_attn.kernels.sm90.consumer import Consumer, Place
 from keen_attn.kernels.sm90.turns import FREE_BARRIER
 
 Product = tuple[cute.Tensor, cute.Tensor]
@@ -35,31 +37,43 @@ class GradientSweep:
 
     @cute.jit
     def run(self, me: Consumer) -> None:
-        first_acc = tiles.accumulator(me.shared.widths[0])
-        dv_acc = tiles.accumulator(me.shared.widths[1]) if cutlass.const_expr(self.dv is not None) else None
+        rows = me.weighting.follow(me.plan.sweep)
+        first_acc, second_acc = tiles.accumulator(_features(me)[1]), self.second_accumulator(me, rows)
         held = me.held_registers(0), me.held_registers(1)
 
         count = Int32(0)
         step = _receive(me, count)
         me.turns.open()
         while not step.has(DONE):
-            weights, score_gradients = self.differentiate(me, step, count, held)
-            following = self.accumulate(me, step, count, (first_acc, score_gradients), (dv_acc, weights))
+            weights, score_gradients = self.differentiate(me, rows, step, count, held)
+            following = self.accumulate(me, step, count, (first_acc, score_gradients), (second_acc, weights))
             if step.has(LAST):
-                self.finish(me, step, first_acc, dv_acc)
+                self.finish(rows, Place(me, step, count), first_acc, second_acc)
             count += 1
             step = following
         me.turns.close()
         if cutlass.const_expr(self.dq_sums is not None):
             cute.arch.cp_async_bulk_wait_group(0)
 
-    def finish(self, me: Consumer, step: Cue, first_acc: cute.Tensor, dv_acc: cute.Tensor | None) -> None:
-        me.write(self.first, first_acc, me.weighting.score_scale, step)
+    def second_accumulator(self, me: Consumer, rows: Rows) -> cute.Tensor | None:
         if self.dv is not None:
-            me.write(self.dv, dv_acc, me.weighting.value_scale, step)
+            return tiles.accumulator(me.shared.widths[1])
+        return tiles.accumulator(_features(me)[1]) if rows.needs_mean else None
+
+    def finish(
+        self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None
+    ) -> None:
+        me = place.me
+        if rows.needs_mean:
+            rows.correct(place, first_acc, second_acc)
+        me.write(
+            self.first.from_feature(_features(me)[0]), first_acc, [me.weighting.score_scale] * 2, place.step
+        )
+        if self.dv is not None:
+            me.write(self.dv, second_acc, rows.value_scales(place), place.step)
 
     def differentiate(
-        self, me: Consumer, step: Cue, count: Int32, held: Held
+        self, me: Consumer, rows: Rows, step: Cue, count: Int32, held: Held
     ) -> tuple[cute.Tensor, cute.Tensor]:
         """The step's weights and the gradients of its scores, in 16 bits."""
         shared, sweep = me.shared, me.plan.sweep
@@ -72,7 +86,7 @@ class GradientSweep:
             shared.columns[1].wait(count)
         tiles.dot_rows(weight_gradients, me.own_rows(1, step), held[1], shared.column_tile(1, count))
         me.turns.hand_on()
-        seen = me.seen(step)
+        seen, tile = me.seen(step), rows.open(Place(me, step, count), None)
         warpgroup.wait_group(1)
         me.hide(scores, step, seen)
 
@@ -81,13 +95,13 @@ class GradientSweep:
         def weigh(pairs: range) -> None:
             """This leaves the slopes in `scores`."""
             for i in pairs:
-                (low, scores[i]), (high, scores[i + 1]) = (me.weighting.weigh(scores[j]) for j in (i, i + 1))
-                if self.dv is not None:
+                (low, scores[i]), (high, scores[i + 1]) = (tile.weigh(scores[j], j) for j in (i, i + 1))
+                if self.dv is not None or rows.needs_mean:
                     tiles.round_pair(weights, i, low, high)
 
         def chain(i: int) -> None:
-            pair = (me.weighting.gradient(scores[j], weight_gradients[j]) for j in (i, i + 1))
-            tiles.round_pair(score_gradients, i, *pair)
+            pair = (tile.gradient(scores[j], weight_gradients[j], j) for j in (i, i + 1))
+            tile.tally(tiles.round_pair(score_gradients, i, *pair), shared.dtype, i)
 
         early = sweep.overlap // 2
         if early:
@@ -97,6 +111,7 @@ class GradientSweep:
         me.close_rows(1, step)
         if self.dq_sums is None:
             me.close_rows(0, step)
+        tile.centre(weight_gradients)
         if self.dv is None:
             shared.columns[1].release(count)
         for i in range(0, cute.size(scores), 2):
@@ -108,13 +123,15 @@ class GradientSweep:
             cute.arch.barrier_arrive(barrier_id=_exchange_barrier(count, me.index), number_of_threads=256)
         return weights, score_gradients
 
-    def accumulate(self, me: Consumer, step: Cue, count: Int32, first: Product, dv: Product) -> Cue:
+    def accumulate(self, me: Consumer, step: Cue, count: Int32, first: Product, second: Product) -> Cue:
         """Run the remaining products, each given as (accumulator, left operand). Returns the next step."""
         shared = me.shared
         me.turns.wait()
-        if self.dv is not None:
-            tiles.add_product(*dv, shared.column_tile(1, count), ~step.has(FIRST))
-        tiles.add_product(*first, shared.column_tile(0, count), ~step.has(FIRST))
+        columns = shared.column_tile(0, count).take_features(*_features(me))
+        if second[0] is not None:
+            weighted = columns if self.dv is None else shared.column_tile(1, count)
+            tiles.add_product(*second, weighted, ~step.has(FIRST))
+        tiles.add_product(*first, columns, ~step.has(FIRST))
         if self.dq_sums is not None:
             dq_acc = _start_dq(me, step, count)
         me.turns.hand_on()
@@ -130,6 +147,10 @@ class GradientSweep:
             me.close_rows(0, step)
             _add_dq(me, self.dq_sums, step, dq_acc)
         return following
+
+
+def _features(me: Consumer) -> tuple[int, int]:
+    return me.plan.sweep.features or (0, me.shared.widths[0])
 
 
 def _receive(me: Consumer, count: Int32) -> Cue:

@@ -10,9 +10,11 @@ from cutlass.experimental.cuda import TensorMap
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.problem import Ints, Sequence
+from keen_attn.kernels.common.softmax import Notes
 from keen_attn.kernels.common.stream import DONE, FIRST, Step
 from keen_attn.kernels.sm90.shared import Shared
 from keen_attn.kernels.sm90.tiles import Source
+from keen_attn.kernels.specs import NOTE_BYTES
 
 Operand = tuple[TensorMap, Source]
 
@@ -29,6 +31,11 @@ class Pages:
         first_id = ptx.clamp(self.first_ids.at(sequence.index), 0, self.id_count)
         index = ptx.least(first_id + (key >> self.size_log2), self.id_count - 1)
         return ptx.clamp(self.ids.at(index), 0, self.count - 1)
+
+
+def _page(plan: Plan, sequence: Sequence) -> tuple[Int32, ...]:
+    """A `Source` takes the sequences of a padded tensor for its pages."""
+    return (sequence.index,) if plan.problem.padded else ()
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,12 @@ class RowLoader:
         start, length = self.plan.rows(item.sequence)
         head = step.kv_head if cutlass.const_expr(self.plan.sweep.by_keys) else step.head
         # Rows that need no columns may be spare ones that hold NaN, so they are not read.
-        box = start + item.row, ptx.select(step.valid == 0, 0, length - item.row), head
+        box = (
+            start + item.row,
+            ptx.select(step.valid == 0, 0, length - item.row),
+            head,
+            *_page(self.plan, item.sequence),
+        )
         with cute.arch.elect_one():
             for i in cutlass.range_constexpr(len(self.operands)):
                 if cutlass.const_expr(
@@ -81,6 +93,7 @@ class ColumnLoader:
     operand: Operand  # the cache, if there are `pages`
     pages: Pages | None
     beside: Operand | None  # the targets, if they are not in the cache
+    notes: Notes | None
 
     @cute.jit
     def run(self) -> None:
@@ -89,10 +102,15 @@ class ColumnLoader:
         while not step.has(DONE):
             sequence = self.shared.stream.item(step.item).sequence
             if cutlass.const_expr(self.pages is None):
+                page = _page(self.plan, sequence)
                 if cutlass.const_expr(self.plan.sweep.by_keys):
-                    self.load(count, self.operand, sequence.q_start + step.column, step.valid, step.head)
+                    self.load(
+                        count, self.operand, (sequence.q_start + step.column, step.valid, step.head, *page)
+                    )
                 else:
-                    self.load(count, self.operand, sequence.k_start + step.column, step.valid, step.kv_head)
+                    self.load(
+                        count, self.operand, (sequence.k_start + step.column, step.valid, step.kv_head, *page)
+                    )
             elif cutlass.const_expr(self.beside is None):
                 self.load_pages(count, step, sequence)
             else:
@@ -100,7 +118,7 @@ class ColumnLoader:
                     self.load_pages(count, step, sequence)
                 else:
                     row = sequence.q_start + sequence.len_q - sequence.len_k + step.column
-                    self.load(count, self.beside, row, step.valid, step.kv_head)
+                    self.load(count, self.beside, (row, step.valid, step.kv_head))
             count += 1
             step = self.shared.stream.take(count)
         for closing in cutlass.range(count, count + min(channel.stages, 2), unroll=1):
@@ -109,13 +127,31 @@ class ColumnLoader:
                 channel.expect(closing, 0)
 
     @cute.jit
-    def load(self, count: Int32, operand: Operand, row: Int32, valid: Int32, head: Int32) -> None:
+    def load(self, count: Int32, operand: Operand, box: tuple[Int32, ...]) -> None:
         channel, (tensor_map, source) = self.shared.columns[self.index], operand
         tile = self.shared.column_tile(self.index, count)
         channel.acquire(count)
+        if cutlass.const_expr(self.notes is not None):
+            self.load_notes(count, *box[:3])
         with cute.arch.elect_one():
             channel.expect(count, channel.stage_bytes)
-            source.load(tensor_map, tile, channel.full_barrier(count), row, valid, head)
+            source.load(tensor_map, tile, channel.full_barrier(count), *box)
+
+    def load_notes(self, count: Int32, row: Int32, valid: Int32, head: Int32) -> None:
+        """They are too finely aligned for TMA. As in the tile, what is past the sequence's end is zero."""
+        assert self.notes is not None
+        for first in range(0, self.plan.sweep.tile_columns, 32):
+            column = first + ptx.lane()
+            ptx.asm(
+                "cp.async.ca.shared.global [%0], [%1], 8, %2;",
+                self.shared.notes[self.index].buffer(count) + column * NOTE_BYTES,
+                self.notes.at(head, ptx.select(column < valid, row + column, 0)),
+                ptx.select(column < valid, NOTE_BYTES, 0),
+            )
+        # This adds to the arrivals that the barrier awaits, so it must come before `expect`.
+        barrier = self.shared.columns[self.index].full_barrier(count)
+        ptx.asm("cp.async.mbarrier.arrive.shared.b64 [%0];", barrier)
+        cute.arch.sync_warp()
 
     @cute.jit
     def load_pages(self, count: Int32, step: Step, sequence: Sequence) -> None:

@@ -9,7 +9,7 @@ from cutlass import Int32
 from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.stream import LEAD, STREAM_BYTES, Stream
 from keen_attn.kernels.sm90.tiles import Tile, panel_width
-from keen_attn.kernels.specs import Sweep
+from keen_attn.kernels.specs import NOTE_BYTES, Sweep
 
 _LOADERS = 3
 
@@ -24,10 +24,11 @@ class Shared:
     stream: Stream
     exchange: Int32  # two tiles of score gradients, keys by queries
     dq_staging: Int32  # 16 fp32 rows of a panel for each warp
+    notes: tuple[Channel, ...]  # the columns' `Notes`, which arrive with the column operand of their index
     end: Any
 
     @staticmethod
-    def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtype: Any) -> "Shared":
+    def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtype: Any, note_count: int) -> "Shared":
         memory = Allocator(base)
         rings = [
             (sweep.row_stages[i], sweep.tile_rows * widths[i] * 2) for i in range(1 + sweep.differentiates)
@@ -41,9 +42,12 @@ class Shared:
             for start, (stages, size) in zip(buffers, rings, strict=True)
         )
         stream = Stream(Channel(memory.take(LEAD * 16), 0, LEAD, 0), memory.take(STREAM_BYTES))
-        return Shared(
-            sweep, widths, dtype, channels[:-2], channels[-2:], stream, exchange, dq_staging, memory.end
-        )
+        # A `ValueSweep` reads its notes after it has released their operand, so they need a spare place.
+        places = (stages + (not sweep.differentiates) for stages in sweep.column_stages[:note_count])
+        size = sweep.tile_columns * NOTE_BYTES
+        notes = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
+        operands = channels[:-2], channels[-2:]
+        return Shared(sweep, widths, dtype, *operands, stream, exchange, dq_staging, notes, memory.end)
 
     def initialise(self) -> None:
         for channel in self.rows + self.columns:

@@ -1,11 +1,11 @@
-"""The attention kernel: a persistent block on each SM.
+"""The attention kernel: one to three persistent blocks on each SM.
 
-| Warps | Role | Registers, with 2 / 3 consumer warpgroups |
+| Warps | Role | Registers, with one block on an SM |
 | --- | --- | --- |
-| 0 | `Scheduler` | 40 / 32 |
-| 1 | `RowLoader` | 40 / 32 |
-| 2, 3 | a `ColumnLoader` each | 40 / 32 |
-| 4 on | `ValueSweep` or `GradientSweep`, with 64 rows for each warpgroup | 232 / 160 |
+| 0 | `Scheduler` | 40 |
+| 1 | `RowLoader` | 40 |
+| 2, 3 | a `ColumnLoader` each | 40 |
+| 4 on | `ValueSweep` or `GradientSweep`, with 64 rows for each warpgroup | 232 |
 
 `Shared` lays out the channels between them, and `tuning` sizes those within 227 KiB.
 """
@@ -22,7 +22,7 @@ from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.mask_table import MaskTable
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.scheduler import Scheduler
-from keen_attn.kernels.common.weighting import Silu
+from keen_attn.kernels.common.weighting import Weighting
 from keen_attn.kernels.sm90.consumer import Consumer
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.sm90.loaders import ColumnLoader, Pages, RowLoader
@@ -42,36 +42,45 @@ class Job:
     work: ValueSweep | GradientSweep
     operands: tuple[tuple[cute.Tensor, ...], ...]
     pages: Pages | None = None
+    waits: bool = False  # whether it reads what an earlier sweep writes
 
 
 @dataclass(frozen=True)
 class _Arguments:
     plan: Plan
-    weighting: Silu
+    weighting: Weighting
     work: ValueSweep | GradientSweep
     pages: Pages | None
     sources: tuple[Source, ...]
     spec: Constexpr[AttentionSpec]
-    leads: Constexpr[bool]  # whether this is the first sweep of its pass
+    waits: Constexpr[bool]  # whether it may start only when the kernel before it has ended
 
     def shared(self, base: Any) -> Shared:
         dtype = cutlass.BFloat16 if self.spec.dtype == "bfloat16" else cutlass.Float16
-        return Shared.at(base, self.plan.sweep, (self.spec.head_dim, self.spec.value_dim), dtype)
+        widths, notes = (self.spec.head_dim, self.spec.value_dim), self.weighting.notes(self.plan.sweep)
+        return Shared.at(base, self.plan.sweep, widths, dtype, len(notes))
+
+    def scheduler(self, shared: Shared) -> Scheduler:
+        hides_padding = self.spec.softmax and not self.plan.sweep.by_keys
+        return Scheduler(self.plan, shared.stream, MaskTable.of(self.plan), self.spec.beside, hides_padding)
 
     def loaders(self, shared: Shared, maps: tuple[TensorMap, ...]) -> tuple[RowLoader | ColumnLoader, ...]:
         operands, rows = tuple(zip(maps, self.sources, strict=False)), len(shared.rows)
         beside = operands[rows + 2 :] or (None, None)
+        notes = (*self.weighting.notes(self.plan.sweep), None, None)
         columns = (
-            ColumnLoader(self.plan, shared, i, operands[rows + i], self.pages, beside[i]) for i in range(2)
+            ColumnLoader(self.plan, shared, i, operands[rows + i], self.pages, beside[i], notes[i])
+            for i in range(2)
         )
         return RowLoader(self.plan, shared, operands[:rows]), *columns
 
 
-def launch(spec: AttentionSpec, weighting: Silu, jobs: list[Job], stream: Any) -> None:
+def launch(spec: AttentionSpec, weighting: Weighting, jobs: list[Job], stream: Any) -> None:
     """Run sweeps that write different outputs.
 
     The plans are made side by side, and a sweep starts on each SM as soon as the one before leaves it.
-    So each of these kernels waits for its predecessor before it *ends*, and the first sweep before it starts.
+    So each of these kernels waits for its predecessor before it *ends*. The first sweep, and any that
+    `waits`, does so before it starts.
     """
     for job in jobs:
         if (table := MaskTable.of(job.plan)) is not None:
@@ -88,7 +97,9 @@ def launch(spec: AttentionSpec, weighting: Silu, jobs: list[Job], stream: Any) -
             for tensor, width in zip(tensors, (spec.head_dim, spec.value_dim), strict=False)
         ]
         maps, sources = zip(*described, strict=True)
-        arguments = _Arguments(job.plan, weighting, job.work, job.pages, sources, spec, job is jobs[0])
+        arguments = _Arguments(
+            job.plan, weighting, job.work, job.pages, sources, spec, job.waits or job is jobs[0]
+        )
         _sweep(*maps, *maps[:1] * (_MAPS - len(maps)), arguments).launch(
             grid=[job.plan.problem.blocks, 1, 1],
             block=[128 * (1 + sweep.warpgroups), 1, 1],
@@ -121,11 +132,9 @@ def _sweep(
         cute.arch.setmaxregister_decrease(shared.sweep.producer_registers)
         loaders = arguments.loaders(shared, maps)
         if warp == 0:
-            if cutlass.const_expr(arguments.leads):
+            if cutlass.const_expr(arguments.waits):
                 cute.arch.griddepcontrol_wait()
-            Scheduler(
-                arguments.plan, shared.stream, MaskTable.of(arguments.plan), arguments.spec.beside
-            ).run()
+            arguments.scheduler(shared).run()
             cute.arch.griddepcontrol_launch_dependents()
             cute.arch.griddepcontrol_wait()
         elif warp == 1:

@@ -50,6 +50,10 @@ class Tile:
             self, address=self.address + index * self.panel_bytes, width=self.pitch // 2
         )
 
+    def take_features(self, first: int, count: int) -> "Tile":
+        """`first` is a multiple of 64."""
+        return dataclasses.replace(self, address=self.address + first // 64 * self.panel_bytes, width=count)
+
     def matrix_address(self, step: int) -> Int32:
         """This lane's address for ldmatrix or stmatrix, of features `[16 step, 16 step + 16)` of 64 rows."""
         row = ((ptx.thread() >> 5) & 3) * 16 + (ptx.thread() & 15)
@@ -146,9 +150,10 @@ def operand(width: int, dtype: Any) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, 2), 1, width // 16), dtype)
 
 
-def round_pair(registers: cute.Tensor, i: int, low: Float32, high: Float32) -> None:
-    """Set elements `i` and `i + 1` of an operand."""
-    cute.recast_tensor(registers, Int32)[i // 2] = ptx.pack(registers.element_type, low, high)
+def round_pair(registers: cute.Tensor, i: int, low: Float32, high: Float32) -> Int32:
+    """Set elements `i` and `i + 1` of an operand, and return their word."""
+    word = cute.recast_tensor(registers, Int32)[i // 2] = ptx.pack(registers.element_type, low, high)
+    return word
 
 
 def round_into(registers: cute.Tensor, acc: cute.Tensor) -> None:

@@ -70,3 +70,18 @@ def fused_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweep | Non
     if head_dim == 128 and value_dim <= 128:
         return Sweep(("dq", "dk", "dv"), 2, 64, (2, 2), (2, 1), take_turns=True, overlap=32)
     return None
+
+
+def centered_backward(head_dim: int, value_dim: int) -> tuple[Sweep, ...]:
+    """Softmax's sweeps. Those by queries come first, and accumulate the mean key beside `dq`."""
+    if max(head_dim, value_dim) > 128:
+        slices = ((first, min(head_dim, 128)) for first in range(0, head_dim, 128))
+        return (
+            *(Sweep(("dq",), 2, 64, (2, 1), take_turns=True, overlap=32, features=x) for x in slices),
+            Sweep(("dv",), 2, 64, (2, 2), take_turns=True, overlap=64, looks_ahead=True),
+            Sweep(("dk",), 2, 64, (2, 1), take_turns=True, overlap=64),
+        )
+    both: tuple[tuple[Output, ...], ...] = ("dq",), ("dk", "dv")
+    if max(head_dim, value_dim) <= 64:
+        return tuple(Sweep(x, 1, 64, (4, 4), (2, 2), looks_ahead=True, residents=2) for x in both)
+    return tuple(Sweep(x, 2, 64, (3, 3), (2, 1), take_turns=True, overlap=32, looks_ahead=True) for x in both)

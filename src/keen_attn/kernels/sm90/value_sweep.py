@@ -9,15 +9,16 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, PartSums
 from keen_attn.kernels.common.plan import Item
 from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
+from keen_attn.kernels.common.weighting import Rows, TileWeights
 from keen_attn.kernels.sm90 import tiles
-from keen_attn.kernels.sm90.consumer import Consumer
+from keen_attn.kernels.sm90.consumer import Consumer, Place
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class ValueSweep:
         shared, sweep = me.shared, me.plan.sweep
         acc, scores = tiles.accumulator(shared.widths[1]), tiles.accumulator(sweep.tile_columns)
         weights, held = tiles.operand(sweep.tile_columns, shared.dtype), me.held_registers(0)
-        early = sweep.overlap // 2
+        early, rows = sweep.overlap // 2, me.weighting.follow(sweep)
 
         count = Int32(0)
         step = me.receive(count)
@@ -38,8 +39,7 @@ class ValueSweep:
         tiles.dot_rows(scores, me.own_rows(0, step), held, shared.column_tile(0, count))
         seen = me.seen(step)
         warpgroup.wait_group(0)
-        _take_scores(me, scores, step, count, seen)
-        _weigh(me, scores, 0, cute.size(scores))
+        _weigh(_take_scores(me, rows, scores, step, count, seen), scores, 0, cute.size(scores)).close()
         tiles.round_into(weights, scores)
         following = me.receive(count + 1, count)
         me.turns.open()
@@ -55,15 +55,16 @@ class ValueSweep:
             if cutlass.const_expr(sweep.looks_ahead):
                 after = me.receive(count + 2, count + 1)
             warpgroup.wait_group(1)
-            _take_scores(me, scores, following, count + 1, seen)
+            tile = _take_scores(me, rows, scores, following, count + 1, seen)
             if cutlass.const_expr(early > 0):
-                _weigh(me, scores, 0, early)
+                _weigh(tile, scores, 0, early)
                 me.keep_order(count)
             warpgroup.wait_group(0)
             shared.columns[1].release(count)
             if step.has(LAST):
-                self.finish(me, acc, step)
-            _weigh(me, scores, early, cute.size(scores))
+                self.finish(me, acc, rows.value_scales(Place(me, step, count)), step)
+            tile.rescale(acc)
+            _weigh(tile, scores, early, cute.size(scores)).close()
             tiles.round_into(weights, scores)
             if cutlass.const_expr(not sweep.looks_ahead):
                 after = me.receive(count + 2, count + 1)
@@ -72,27 +73,31 @@ class ValueSweep:
         me.turns.close()
 
     @cute.jit
-    def finish(self, me: Consumer, acc: cute.Tensor, step: Cue) -> None:
+    def finish(self, me: Consumer, acc: cute.Tensor, scales: list[Float32], step: Cue) -> None:
         if cutlass.const_expr(self.part_sums is None):
-            me.write(self.out, acc, me.weighting.value_scale, step)
+            me.write(self.out, acc, scales, step)
         else:
             assert self.part_sums is not None
             item = me.shared.stream.item(step.item)
             if item.parts == 1:
-                me.write(self.out, acc, me.weighting.value_scale, step)
+                me.write(self.out, acc, scales, step)
             else:
                 _write_part(me, self.part_sums, acc, item, me.shared.stream.look_up(step).head)
 
 
-def _take_scores(me: Consumer, scores: cute.Tensor, step: Cue, count: Int32, seen: list[Int32]) -> None:
+def _take_scores(
+    me: Consumer, rows: Rows, scores: cute.Tensor, step: Cue, count: Int32, seen: list[Int32]
+) -> TileWeights:
     me.shared.columns[0].release(count)
     me.close_rows(0, step)
     me.hide(scores, step, seen)
+    return rows.open(Place(me, step, count), scores)
 
 
-def _weigh(me: Consumer, scores: cute.Tensor, start: int, end: int) -> None:
+def _weigh(tile: TileWeights, scores: cute.Tensor, start: int, end: int) -> TileWeights:
     for i in range(start, end):
-        scores[i] = me.weighting.weigh(scores[i])[0]
+        scores[i] = tile.weigh(scores[i], i)[0]
+    return tile
 
 
 def _write_part(me: Consumer, sums: PartSums, acc: cute.Tensor, item: Item, head: Int32) -> None:

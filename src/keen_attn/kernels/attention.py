@@ -1,0 +1,114 @@
+"""What the launchers of HSTU and softmax attention share: their limits, scratch and `Numbers`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keen_attn.kernels.launching import check_rows, ints, needs_hopper
+from keen_attn.kernels.specs import (
+    ITEM_BYTES,
+    MAX_RESIDENTS,
+    MAX_ROWS,
+    MIN_TILE,
+    TABLE_ROW_BYTES,
+    AttentionSpec,
+    MaskKind,
+)
+from keen_attn.masks import FlatMask
+from keen_attn.runtime.devices import Device
+
+HEAD_SIZES = (32, 64, 128, 256)
+
+# From this many columns for each row, a spec's sweep for long sequences is the faster one.
+_LONG_COLUMNS = 512
+
+_NO_TARGETS: tuple[int, ...] = (0,) * 7
+_NO_INTERVALS: tuple[int, ...] = (0,) * 5
+
+
+def unsupported(target: str, dtype: torch.dtype, head_dim: int, value_dim: int) -> list[str]:
+    """Every reason why no kernel serves such a call."""
+    reasons = needs_hopper(target)
+    if dtype not in (torch.float16, torch.bfloat16):
+        reasons.append(f"the kernels need float16 or bfloat16, not {dtype}")
+    if max(head_dim, value_dim) > HEAD_SIZES[-1]:
+        reasons.append(f"the kernels need head sizes up to {HEAD_SIZES[-1]}, not {max(head_dim, value_dim)}")
+    return reasons
+
+
+def padded_size(size: int) -> int:
+    return min(padded for padded in HEAD_SIZES if padded >= size)
+
+
+def mask_kind(mask: FlatMask) -> MaskKind:
+    return "targets" if mask.targets else "band" if mask.bounds is None else "intervals"
+
+
+def is_long(columns: int, batch: int, mask: FlatMask) -> bool:
+    """Judged by the mean length and the mask's reach, which the host knows without reading an offset."""
+    return (
+        columns >= _LONG_COLUMNS * batch
+        and (mask.left < 0 or mask.right < 0 or mask.left + mask.right >= _LONG_COLUMNS)
+        and not 0 < mask.max_attn_len < _LONG_COLUMNS
+    )
+
+
+def call(
+    kernel: Callable[..., None],
+    spec: AttentionSpec,
+    device: Device,
+    tensors: tuple[Any, ...],
+    sizes: tuple[int, int, int],
+    cu_q: Tensor | int,
+    cu_k: Tensor | int,
+    mask: FlatMask,
+    factor: float,
+    scale: float,
+    sums_bytes: int,
+    long: bool,
+    more: tuple[int, ...] = (),
+    table_bytes: int = 0,
+) -> None:
+    """`sizes` count sequences, queries and keys. An int for offsets is the length of every sequence."""
+    batch, rows_q, rows_k = sizes
+    longest = rows_q if spec.page_rows or rows_q > rows_k else rows_k
+    check_rows(longest)
+    left, right, bounds = mask.left, mask.right, mask.bounds
+    # A ragged tile for each sequence and the spare rows, the header, and a part for each block, twice.
+    plan_bytes = (longest // MIN_TILE + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
+    if bounds is not None:
+        table_bytes = (rows_q // MIN_TILE + batch) * TABLE_ROW_BYTES
+    sweep_bytes = table_bytes + plan_bytes
+    # Naming no dtype and no device makes this allocation a third faster.
+    scratch = tensors[0].new_empty((sums_bytes + len(spec.sweeps) * sweep_bytes) // 2)
+    sums = scratch.data_ptr()
+    table = sums + sums_bytes
+
+    targets, intervals = _NO_TARGETS, _NO_INTERVALS
+    if mask.targets:
+        widths = (min(x, MAX_ROWS) for x in (mask.group_size, mask.max_attn_len, mask.min_full_attn_len))
+        targets = (*ints(mask.num_targets), *ints(mask.num_contexts), *widths)
+    if bounds is not None:
+        steps = (stride * bounds.itemsize for stride in bounds.stride()[1:])
+        intervals = (*ints(bounds), bounds.shape[1], *steps)
+    offsets = ints(cu_q)
+    numbers = (  # in the order of `Numbers`, which takes a microsecond to build
+        table + table_bytes,
+        sweep_bytes,
+        sums if sums_bytes else 0,
+        1 if long else 0,
+        device.sm_count,
+        batch,
+        rows_k,
+        *offsets,
+        *(offsets if cu_k is cu_q else ints(cu_k)),
+        left if 0 <= left < MAX_ROWS else MAX_ROWS,
+        right if 0 <= right < MAX_ROWS else MAX_ROWS,
+        *targets,
+        *intervals,
+        table,
+        *more,
+    )
+    kernel(*tensors, factor, scale, numbers)

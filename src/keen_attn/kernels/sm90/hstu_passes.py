@@ -1,0 +1,93 @@
+"""The compiled functions of HSTU attention. Their two factors are `alpha` and the inverse of the divisor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from keen_attn.kernels.common.finish import Destination, PartSums
+from keen_attn.kernels.common.problem import Ints
+from keen_attn.kernels.common.weighting import Silu
+from keen_attn.kernels.sm90.loaders import Pages
+from keen_attn.kernels.sm90.passes import Call, differentiate, fake_arguments
+from keen_attn.kernels.sm90.sweep import Job, launch
+from keen_attn.kernels.sm90.value_sweep import ValueSweep
+from keen_attn.kernels.specs import AttentionSpec, PageNumbers, Sweep
+
+
+def build(spec: AttentionSpec) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    passes, beside = _Passes(spec), 3 * spec.beside
+    if spec.page_rows:
+        return passes.paged, fake_arguments(spec, (3, 5, beside, beside, 3), len(PageNumbers._fields))
+    if spec.sweeps[0].outputs == ("out",):
+        return passes.forward, fake_arguments(spec, (3,) * 4)
+    return passes.backward, fake_arguments(spec, (3,) * 7)
+
+
+@dataclass(frozen=True)
+class _Passes:
+    spec: AttentionSpec
+
+    @cute.jit
+    def forward(
+        self, q: Any, k: Any, v: Any, out: Any, alpha: Float32, scale: Float32, numbers: tuple, stream: Any
+    ) -> None:
+        arguments = Silu.of(alpha, scale), ((q,), (k, v)), out, None, stream
+        Call.of(self.spec, numbers, q, k).choose(_attend, arguments)
+
+    @cute.jit
+    def paged(
+        self,
+        q: Any,
+        cache: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        alpha: Float32,
+        scale: Float32,
+        numbers: tuple,
+        stream: Any,
+    ) -> None:
+        call = Call.of(self.spec, numbers, q, cache, PageNumbers)
+        n = call.more
+        ids, first_ids = Ints(n.ids, n.ids_step), Ints(n.indptr, n.indptr_step)
+        pages = Pages(ids, Int32(n.id_count), first_ids, Int32(cache.shape[0]), Int32(n.size_log2))
+        columns = cache[None, 0, None, None, None], cache[None, 1, None, None, None]
+        beside = (k, v) if cutlass.const_expr(self.spec.beside) else ()
+        call.choose(_attend, (Silu.of(alpha, scale), ((q,), columns, beside), out, pages, stream))
+
+    @cute.jit
+    def backward(
+        self,
+        dout: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        dq: Any,
+        dk: Any,
+        dv: Any,
+        alpha: Float32,
+        scale: Float32,
+        numbers: tuple,
+        stream: Any,
+    ) -> None:
+        arguments = Silu.of(alpha, scale), ((q, dout), (k, v)), (dq, dk, dv), stream
+        Call.of(self.spec, numbers, q, k).choose(differentiate, arguments)
+
+
+def _attend(
+    call: Call,
+    sweeps: tuple[Sweep],
+    weighting: Silu,
+    operands: Any,
+    out: Any,
+    pages: Pages | None,
+    stream: Any,
+) -> None:
+    plan, destination = call.plan(sweeps[0], may_split=call.n.sums != 0), Destination.of(out)
+    sums = PartSums(call.n.sums, plan.heads, plan.sweep.tile_rows, call.spec.value_dim)
+    launch(call.spec, weighting, [Job(plan, ValueSweep(destination, sums), operands, pages)], stream)
+    sums.merge(plan, destination, weighting.value_scale, stream)

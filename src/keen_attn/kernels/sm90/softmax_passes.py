@@ -1,0 +1,79 @@
+"""The compiled functions of softmax attention. Their two factors are `scale * log2(e)` and `scale`.
+
+Tensors are `[batch, rows, heads, width]`. Packed ones have a batch of 1.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.centres import Centres
+from keen_attn.kernels.common.finish import Destination
+from keen_attn.kernels.common.softmax import Notes, Softmax
+from keen_attn.kernels.sm90.passes import Call, differentiate, fake_arguments
+from keen_attn.kernels.sm90.sweep import Job, launch
+from keen_attn.kernels.sm90.value_sweep import ValueSweep
+from keen_attn.kernels.specs import AttentionSpec, SoftmaxNumbers, Sweep
+
+
+def build(spec: AttentionSpec) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    passes = _Passes(spec)
+    function, count = (passes.forward, 4) if spec.sweeps[0].outputs == ("out",) else (passes.backward, 8)
+    return function, fake_arguments(spec, (4,) * count, len(SoftmaxNumbers._fields))
+
+
+@dataclass(frozen=True)
+class _Passes:
+    spec: AttentionSpec
+
+    @cute.jit
+    def forward(
+        self, q: Any, k: Any, v: Any, out: Any, factor: Float32, scale: Float32, numbers: tuple, stream: Any
+    ) -> None:
+        call = Call.of(self.spec, numbers, q, k, SoftmaxNumbers)
+        operands = _skewed(q), _skewed(k, v)
+        call.choose(_attend, (_softmax(call, factor, scale), operands, *_skewed(out), stream))
+
+    @cute.jit
+    def backward(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        dout: Any,
+        out: Any,
+        dq: Any,
+        dk: Any,
+        dv: Any,
+        factor: Float32,
+        scale: Float32,
+        numbers: tuple,
+        stream: Any,
+    ) -> None:
+        call = Call.of(self.spec, numbers, q, k, SoftmaxNumbers)
+        softmax, (left, right) = _softmax(call, factor, scale), map(Destination.of, _skewed(dout, out))
+        Centres(softmax, left, right, Int32(q.shape[1]), Int32(q.shape[2]), self.spec.value_dim).find(stream)
+        call.choose(differentiate, (softmax, (_skewed(q, dout), _skewed(k, v)), _skewed(dq, dk, dv), stream))
+
+
+def _softmax(call: Call, factor: Float32, scale: Float32) -> Softmax:
+    return Softmax(factor, scale, Notes(call.more.stats, call.rows_q), Notes(call.n.sums, call.rows_q))
+
+
+def _skewed(*tensors: cute.Tensor) -> tuple[cute.Tensor, ...]:
+    """With the leading stride that `Problem.padded` describes."""
+
+    def skewed(x: cute.Tensor) -> cute.Tensor:
+        skew = ptx.select(Int32(x.shape[0]) == 1, 0, x.stride[0] - ptx.wide(x.shape[1], x.stride[1]), Int64)
+        return cute.make_tensor(x.iterator, cute.make_layout(x.shape, stride=(skew, *x.stride[1:])))
+
+    return tuple(map(skewed, tensors))
+
+
+def _attend(call: Call, sweeps: tuple[Sweep], softmax: Softmax, operands: Any, out: Any, stream: Any) -> None:
+    job = Job(call.plan(sweeps[0]), ValueSweep(Destination.of(out), None), operands)
+    launch(call.spec, softmax, [job], stream)

@@ -1,0 +1,172 @@
+"""Launching softmax kernels on validated tensors: choose the spec, stage, allocate scratch, call.
+
+Tensors are `[T, H, D]` with offsets, or `[B, S, H, D]` without. Every element of each output is written.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from keen_attn.kernels.attention import call, is_long, mask_kind, padded_size, unsupported
+from keen_attn.kernels.launching import dtype_name
+from keen_attn.kernels.sm90 import tuning
+from keen_attn.kernels.specs import NOTE_BYTES, AttentionSpec, MaskKind, Sweep
+from keen_attn.kernels.staging import readable, writable, write_back
+from keen_attn.masks import FlatMask
+from keen_attn.runtime.compile import load
+from keen_attn.runtime.devices import Device
+
+__all__ = ["backward", "forward", "make_spec", "unsupported"]
+
+_LEAST_SCALE = 2.0**-126  # a smaller one is no normal fp32 number
+
+
+def make_spec(
+    dtype: torch.dtype, head_dim: int, value_dim: int, mask: MaskKind, backward: bool = False
+) -> AttentionSpec:
+    sizes = padded_size(head_dim), padded_size(value_dim)
+    sweeps, long = (tuning.centered_backward(*sizes), None) if backward else tuning.forward(*sizes)
+    return AttentionSpec(dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True)
+
+
+@functools.cache
+def _kernel(target: str, *description: Any) -> tuple[AttentionSpec, Callable[..., None]]:
+    spec = make_spec(*description)
+    return spec, load(spec, target)
+
+
+def _sign(scale: float) -> int:
+    """Kernels need a scale above 0, to find the top score and to hide one. So the queries take its sign."""
+    return 1 if scale >= _LEAST_SCALE else -1 if scale <= -_LEAST_SCALE else 0
+
+
+def _boolean_table_bytes(sweep: Sweep, allowed: Tensor) -> int:
+    dimensions = zip(allowed.shape, allowed.stride(), (1, 1, *sweep.tile_shape), strict=True)
+    return (
+        math.prod(-(-size // tile) for size, stride, tile in dimensions if stride) * sweep.boolean_tile_bytes
+    )
+
+
+def _run(
+    device: Device,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    others: tuple[Tensor, ...],
+    stats: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    mask: FlatMask,
+    allowed: Tensor | None,
+    scale: float,
+) -> None:
+    """`others` are `out` for the forward, and `dout`, `out`, `dq`, `dk` and `dv` for the backward."""
+    (q, k, v), backward, sign = qkv, len(others) > 1, _sign(scale)
+    if sign < 1:
+        q, scale = q.detach() * sign, abs(scale) if sign else 1.0
+    kind = mask_kind(mask) if allowed is None else "boolean"
+    spec, kernel = _kernel(device.target, q.dtype, q.shape[-1], v.shape[-1], kind, backward)
+    tensors = readable(q), readable(k), readable(v), *others
+
+    offsets: tuple[Tensor | int, Tensor | int]
+    bounds_skew = 0
+    if cu_q is None or cu_k is None:
+        batch, offsets = q.shape[0], (q.shape[1], k.shape[1])
+        sizes = batch, batch * q.shape[1], batch * k.shape[1]
+        if (bounds := mask.bounds) is not None:
+            bounds_skew = (bounds.stride(0) - bounds.shape[1] * bounds.stride(1)) * bounds.itemsize
+            mask = mask._replace(bounds=bounds[0])
+    else:
+        sizes, offsets = (cu_q.numel() - 1, q.shape[0], k.shape[0]), (cu_q, cu_k)
+        tensors = tuple(x.unsqueeze(0) for x in tensors)
+
+    long = spec.long if spec.long and is_long(sizes[2], sizes[0], mask) else None
+    booleans, table_bytes = (0, 0, 0, 0, 0), 0
+    if allowed is not None:
+        booleans = allowed.data_ptr(), *allowed.stride()  # type: ignore[assignment]
+        table_bytes = max(
+            _boolean_table_bytes(sweep, allowed) for sweep in ((long,) if long else spec.sweeps)
+        )
+    more = 0 if stats is None else stats.data_ptr(), bounds_skew, *booleans
+    centres_bytes = -(-sizes[1] * q.shape[-2] * NOTE_BYTES // 16) * 16 if backward else 0
+    factor = scale * math.log2(math.e)
+    call(
+        kernel,
+        spec,
+        device,
+        tensors,
+        sizes,
+        offsets[0],
+        offsets[1],
+        mask,
+        factor,
+        scale,
+        centres_bytes,
+        bool(long),
+        more,
+        table_bytes,
+    )
+
+
+def _is_empty(q: Tensor, v: Tensor, cu_q: Tensor | None) -> bool:
+    return not q.numel() or not v.numel() or (cu_q is not None and cu_q.numel() < 2)
+
+
+def forward(
+    device: Device,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    stats: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    mask: FlatMask,
+    allowed: Tensor | None,
+    scale: float,
+) -> None:
+    if _is_empty(q, v, cu_q):
+        out.detach().zero_()
+        if stats is not None:
+            stats.zero_()
+        return
+    written = writable(out)
+    _run(device, (q, k, v), (written,), stats, cu_q, cu_k, mask, allowed, scale)
+    write_back(out, written)
+
+
+def backward(
+    device: Device,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    mask: FlatMask,
+    allowed: Tensor | None,
+    scale: float,
+) -> None:
+    """Always the centered two sweeps."""
+    if _is_empty(q, v, cu_q):
+        for gradient in (dq, dk, dv):
+            gradient.detach().zero_()
+        return
+    if padding := -out.shape[-1] % 4:  # the centres are found from four features at once
+        dout, out = (F.pad(x.detach(), (0, padding)) for x in (dout, out))
+    written = writable(dq), writable(dk), writable(dv)
+    _run(
+        device, (q, k, v), (readable(dout), readable(out), *written), stats, cu_q, cu_k, mask, allowed, scale
+    )
+    for gradient, result in zip((dq, dk, dv), written, strict=True):
+        write_back(gradient, result)
+    if _sign(scale) < 1:
+        dq.mul_(_sign(scale))

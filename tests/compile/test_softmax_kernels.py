@@ -1,0 +1,29 @@
+"""What the compiler makes of the softmax kernels for Hopper."""
+
+import pytest
+import torch
+
+import sass
+from keen_attn.kernels.attention import HEAD_SIZES
+from keen_attn.kernels.softmax import make_spec
+from keen_attn.runtime.compile import missing_toolchain
+
+pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+# Equal sizes need the most registers. Each unequal pair takes another path through the tuning.
+PASSES = [(BF16, dim, dim, "band") for dim in HEAD_SIZES]
+PASSES += [(BF16, *dims, "band") for dims in [(32, 64), (64, 128), (128, 32), (64, 256), (256, 128)]]
+PASSES += [(BF16, dim, dim, "boolean") for dim in HEAD_SIZES[1:]]
+PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("description", PASSES, ids=str)
+def test_kernels_are_sound(description, backward):
+    spec = make_spec(*description, backward)
+    kernels = sass.kernels(spec, "sm_90a")
+    assert sum("GMMA" in kernel.sass for kernel in kernels) >= len(spec.sweeps)
+    for kernel in kernels:
+        sass.assert_sound(kernel)
