@@ -10,8 +10,9 @@ UNBOUNDED = -1
 class Intervals(NamedTuple):
     """Query `row` sees key `j` when `bounds[row, n, 0] <= j < bounds[row, n, 1]` for some `n`.
 
-    `bounds` is int32 or int64 `[Tq, n, 2]`, and `j` counts from the start of the row's sequence. Intervals
-    may be empty, unsorted or overlapping, and are clipped to the sequence.
+    `bounds` is int32 or int64: `[Tq, n, 2]` in a packed call, `[B or 1, Sq, n, 2]` in a padded one. `j`
+    counts from the start of the row's sequence. Intervals may be empty, unsorted or overlapping, and are
+    clipped to the sequence.
     """
 
     bounds: Tensor
@@ -39,7 +40,7 @@ class FlatMask(NamedTuple):
 
     left: int = UNBOUNDED
     right: int = UNBOUNDED  # 0 under `causal`
-    bounds: Tensor | None = None  # `Intervals`: [Tq, n, 2]
+    bounds: Tensor | None = None  # `Intervals`: [Tq, n, 2] packed, [B, Sq, n, 2] padded
     targets: bool = False  # whether the fields below apply; then the fields above do not
     num_targets: Tensor | int = 0
     num_contexts: Tensor | int = 0

@@ -6,33 +6,46 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from keen_attn.eager.packing import Group, groups
 from keen_attn.masks import UNBOUNDED, FlatMask
 
-_TILE = 64  # keys are skipped in tiles of this many
+TILE = 64  # keys are skipped in tiles of this many
 
 
 class Block(NamedTuple):
     queries: slice
     keys: slice
-    hidden: Tensor | None  # [sequences, 1, queries, 1, keys], or None where every score is seen
+    hidden: (
+        Tensor | None
+    )  # [sequences, kv_heads or 1, queries, heads per kv head or 1, keys]; None if all seen
+
+
+def most_scores(x: Tensor) -> int:
+    """The scores to take in one step: a CPU wants them in its cache, and a GPU wants few launches."""
+    return 1 << 19 if x.is_cpu else 1 << 22
 
 
 def plan(cu_q: Tensor, cu_k: Tensor, mask: FlatMask, heads: int) -> Iterator[tuple[Group, Iterator[Block]]]:
     """Each group of sequences, with the blocks of it that the mask does not hide."""
-    # The most scores in a block: a CPU wants them in its cache, and a GPU wants few launches.
-    budget = 1 << 19 if cu_q.is_cpu else 1 << 22
-    for group in groups(cu_q, cu_k, heads, budget // _TILE):
-        yield group, _blocks(group, mask, budget // (len(group.sequences) * heads))
+    budget = most_scores(cu_q)
+    for group in groups(cu_q, cu_k, heads, budget // TILE):
+        height = TILE if group.keys.longest <= 1024 else 4 * TILE
+        yield group, visible_blocks(group, mask, height, budget // (len(group.sequences) * heads))
 
 
-def _blocks(group: Group, mask: FlatMask, budget: int) -> Iterator[Block]:
+def visible_blocks(
+    group: Group, mask: FlatMask, height: int, budget: int, allowed: Tensor | None = None
+) -> Iterator[Block]:
+    """Blocks of `height` rows and about `budget` scores a head, in order of rows and then of keys.
+
+    `allowed` is a boolean mask for the whole group, with the axes of `Block.hidden`.
+    """
     starts, ends = _intervals(group, mask)
     keys = group.keys.positions
-    tile_starts = keys[::_TILE]
-    tile_ends = torch.minimum(tile_starts + _TILE, group.keys.lengths)[:, None, None]
-    height = _TILE if group.keys.longest <= 1024 else 4 * _TILE
+    tile_starts = keys[::TILE]
+    tile_ends = torch.minimum(tile_starts + TILE, group.keys.lengths)[:, None, None]
     for first in range(0, group.queries.longest, height):
         rows = slice(first, first + height)
         start, end = starts[:, rows, :, None], ends[:, rows, :, None]  # [sequences, rows, intervals, 1]
@@ -40,17 +53,28 @@ def _blocks(group: Group, mask: FlatMask, budget: int) -> Iterator[Block]:
         # Padding holds zeros, which add nothing, so it need not be hidden.
         padding = ~group.queries.real[:, rows, None] | (tile_ends[:, 0] <= tile_starts)
         whole = (((start <= tile_starts) & (end >= tile_ends)).any(2) | padding).flatten(0, 1).all(0)
+        if allowed is not None:
+            touched &= _any_in_tile(allowed[:, :, rows])
+            whole &= ~_any_in_tile(~allowed[:, :, rows])
 
-        width = max(budget // (start.shape[1] * _TILE), 1) * _TILE
+        width = max(budget // (start.shape[1] * TILE), 1) * TILE
         run_end = 0
         for (is_touched, is_whole), tiles in groupby(torch.stack([touched, whole], 1).tolist()):
-            run_start, run_end = run_end, run_end + len(list(tiles)) * _TILE
+            run_start, run_end = run_end, run_end + len(list(tiles)) * TILE
             for key in range(run_start, run_end, width) if is_touched else ():
                 columns = slice(key, min(key + width, run_end))
-                j = keys[columns]
-                yield Block(
-                    rows, columns, None if is_whole else ((j < start) | (j >= end)).all(2)[:, None, :, None]
-                )
+                hidden = None
+                if not is_whole:
+                    j = keys[columns]
+                    hidden = ((j < start) | (j >= end)).all(2)[:, None, :, None]
+                    if allowed is not None:
+                        hidden = hidden | ~allowed[:, :, rows, :, columns]
+                yield Block(rows, columns, hidden)
+
+
+def _any_in_tile(flags: Tensor) -> Tensor:
+    by_key = flags.any((0, 1, 2, 3))
+    return pad(by_key, (0, -len(by_key) % TILE)).view(-1, TILE).any(1)
 
 
 def _intervals(group: Group, mask: FlatMask) -> tuple[Tensor, Tensor]:

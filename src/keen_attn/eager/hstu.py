@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from keen_attn.eager.blocks import Block, plan
-from keen_attn.eager.packing import unpage
+from keen_attn.eager.packing import cut, unpage
 from keen_attn.eager.precision import accumulating
 from keen_attn.masks import FlatMask
 
@@ -35,7 +35,7 @@ def forward(
             group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[2])
             for block in blocks:
                 weights = silu(_scores(group_q, group_k, block), inplace=True)
-                _cut(group_out, block.queries).add_(weights @ _cut(group_v, block.keys))
+                cut(group_out, block.queries).add_(weights @ cut(group_v, block.keys))
             queries.scatter_heads(group_out.mul_(scale), out)
 
 
@@ -63,11 +63,11 @@ def backward(
             group_dq, group_dk, group_dv = (torch.zeros_like(x) for x in (group_q, group_k, group_v))
             for block in blocks:
                 rows, columns, _ = block
-                scores, block_dout = _scores(group_q, group_k, block), _cut(group_dout, rows)
-                dscores = torch.ops.aten.silu_backward(block_dout @ _cut(group_v, columns).mT, scores)
-                _cut(group_dv, columns).add_(silu(scores, inplace=True).mT @ block_dout)
-                _cut(group_dk, columns).add_(dscores.mT @ _cut(group_q, rows))
-                _cut(group_dq, rows).add_(dscores @ _cut(group_k, columns))
+                scores, block_dout = _scores(group_q, group_k, block), cut(group_dout, rows)
+                dscores = torch.ops.aten.silu_backward(block_dout @ cut(group_v, columns).mT, scores)
+                cut(group_dv, columns).add_(silu(scores, inplace=True).mT @ block_dout)
+                cut(group_dk, columns).add_(dscores.mT @ cut(group_q, rows))
+                cut(group_dq, rows).add_(dscores @ cut(group_k, columns))
             queries.scatter_heads(group_dq.mul_(alpha * scale), dq)
             keys.scatter_heads(group_dk.mul_(scale), dk)
             keys.scatter_heads(group_dv.mul_(scale), dv)
@@ -92,13 +92,8 @@ def paged(
     forward(q, k, v, out, cu_q, cu_k, mask, alpha, scale)
 
 
-def _cut(x: Tensor, rows: slice) -> Tensor:
-    """A view of some rows, as a matrix for each sequence and key head."""
-    return x[:, :, rows].flatten(2, 3)
-
-
 def _scores(q: Tensor, k: Tensor, block: Block) -> Tensor:
-    scores = _cut(q, block.queries) @ _cut(k, block.keys).mT
+    scores = cut(q, block.queries) @ cut(k, block.keys).mT
     if block.hidden is not None:
         scores.unflatten(2, (-1, q.shape[3])).masked_fill_(block.hidden, _HIDDEN)
     return scores

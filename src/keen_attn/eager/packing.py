@@ -1,4 +1,4 @@
-"""From packed rows to padded groups of sequences of similar length, and back.
+"""From packed or padded rows to groups of sequences of similar length, and back.
 
 A Python step for each short sequence would cost more than its arithmetic, so short ones share a group. A long
 sequence is a group of one.
@@ -43,6 +43,28 @@ class Rows:
         out.index_copy_(0, self._rows[self._real_slots], slots.to(out.dtype))
 
 
+class BatchRows(Rows):
+    """The rows of some consecutive sequences of a `[B, S, ...]` batch. No slot is padding."""
+
+    def __init__(self, sequences: range, length: int, device: torch.device) -> None:
+        self.longest = length
+        self.lengths = torch.full((len(sequences), 1), length, device=device)
+        self.positions = torch.arange(length, device=device)
+        self.real = self.positions < self.lengths
+        self._sequences = slice(sequences.start, sequences.stop)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x[self._sequences]
+
+    def scatter_heads(self, heads: Tensor, out: Tensor) -> None:
+        self.gather(out).unflatten(2, (heads.shape[1], -1)).copy_(heads.transpose(1, 2))
+
+
+def cut(heads: Tensor, rows: slice) -> Tensor:
+    """A view of some rows of gathered heads, as a matrix for each sequence and key head."""
+    return heads[:, :, rows].flatten(2, 3)
+
+
 class Group(NamedTuple):
     sequences: list[int]
     queries: Rows
@@ -70,6 +92,17 @@ def groups(cu_q: Tensor, cu_k: Tensor, heads: int, most_rows: int) -> Iterator[G
         queries = Rows([start_q[b] for b in batch], [len_q[b] for b in batch], cu_q.device)
         keys = Rows([start_k[b] for b in batch], [len_k[b] for b in batch], cu_q.device)
         yield Group(batch, queries, keys)
+
+
+def batch_groups(q: Tensor, k: Tensor, most_rows: int) -> Iterator[Group]:
+    """`groups` for a `[B, S, H, D]` batch."""
+    (batch, len_q, heads, _), len_k = q.shape, k.shape[1]
+    if not (len_q and len_k):
+        return
+    count = max(most_rows // (max(len_q, len_k) * heads), 1)
+    for first in range(0, batch, count):
+        part = range(first, min(first + count, batch))
+        yield Group(list(part), BatchRows(part, len_q, q.device), BatchRows(part, len_k, q.device))
 
 
 def unpage(

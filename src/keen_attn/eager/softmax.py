@@ -1,0 +1,114 @@
+"""Softmax attention in plain PyTorch, a strip of whole rows at a time, so memory stays linear in length.
+
+Operands are `[T, H, D]` with offsets, or `[B, S, H, D]` without. Within a group they are laid out as in
+`eager.hstu`. Both functions take the arguments of the kernels. With whole rows at hand, the backward needs
+neither `out` nor `stats`, and it is always centered.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from keen_attn.eager.packing import cut
+from keen_attn.eager.precision import accumulating, product_dtype
+from keen_attn.eager.strips import Strip, plan
+from keen_attn.masks import FlatMask
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    stats: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    mask: FlatMask,
+    allowed: Tensor | None,
+    scale: float,
+) -> None:
+    with accumulating(q) as least:
+        (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
+        out.zero_()
+        if stats is not None:
+            stats.zero_()  # an operator's outputs must not vary between runs
+        for (_, queries, keys), strips in plan(q, k, cu_q, cu_k, mask, allowed):
+            group_q = queries.gather_heads(q, kv_heads, dtype)
+            group_k, group_v = (keys.gather_heads(x, kv_heads, dtype) for x in (k, v))
+            group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[-1])
+            for strip in strips:
+                weights, total = _weights(group_q, strip.take(group_k), strip, scale, score_dtype)
+                cut(group_out, strip.queries).copy_((weights @ strip.take(group_v)).div_(total))
+            queries.scatter_heads(group_out, out)
+
+
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    mask: FlatMask,
+    allowed: Tensor | None,
+    scale: float,
+    centered: bool,
+) -> None:
+    with accumulating(q) as least:
+        (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
+        for grad in (dq, dk, dv):
+            grad.zero_()
+        for (_, queries, keys), strips in plan(q, k, cu_q, cu_k, mask, allowed):
+            group_q, group_dout = (queries.gather_heads(x, kv_heads, dtype) for x in (q, dout))
+            group_k, group_v = (keys.gather_heads(x, kv_heads, dtype) for x in (k, v))
+            group_dq, group_dk, group_dv = map(torch.zeros_like, (group_q, group_k, group_v))
+            for strip in strips:
+                strip_k, strip_dout = strip.take(group_k), cut(group_dout, strip.queries)
+                weights, total = _weights(group_q, strip_k, strip, scale, score_dtype)
+                weights.div_(total)
+                dscores = _dscores(weights, strip_dout, strip.take(group_v))
+                strip.add(group_dv, weights.mT @ strip_dout)
+                strip.add(group_dk, dscores.mT @ cut(group_q, strip.queries))
+                cut(group_dq, strip.queries).copy_(dscores @ strip_k)
+            queries.scatter_heads(group_dq.mul_(scale), dq)
+            keys.scatter_heads(group_dk.mul_(scale), dk)
+            keys.scatter_heads(group_dv, dv)
+
+
+def _dtypes(q: Tensor, least: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes to compute in: the general one, and that of the scores until they lose their maximum."""
+    dtype = product_dtype(q.new_empty(0, dtype=least))  # weights must not be rounded, whatever `q` is
+    # Summed in fp32, logits of 10,000 put more error in a gradient than rounding it to fp16 does.
+    return dtype, torch.float64 if q.dtype == torch.float16 and not q.is_mps else dtype
+
+
+def _weights(
+    group_q: Tensor, k: Tensor, strip: Strip, scale: float, score_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """A strip's weights, 1 at each row's top key, and their sums. A row that sees no key has zeros and 1."""
+    # Scaling rounds, so large scores lose their maximum first. Only the sign, which is exact, comes before.
+    q = cut(group_q, strip.queries).to(score_dtype)
+    scores = (-q if scale < 0 else q) @ k.to(score_dtype).mT
+    for columns, hidden in strip.hidden:
+        scores.unflatten(2, (-1, group_q.shape[3]))[..., columns].masked_fill_(hidden, -math.inf)
+    limits = torch.finfo(k.dtype)
+    scores = scores.sub_(scores.amax(3, keepdim=True).clamp_(min=limits.min)).to(k.dtype)
+    # A factor of 0 or infinity would make NaN of a hidden score or of the top one.
+    weights = scores.mul_(min(max(abs(scale), limits.tiny), limits.max)).exp_()
+    return weights, weights.sum(3, keepdim=True).clamp_(min=1)
+
+
+def _dscores(weights: Tensor, dout: Tensor, v: Tensor) -> Tensor:
+    """`P * (dP - sum(P * dP))`, with `dP` measured from its value at each row's top key.
+
+    That key then adds exactly nothing to the sum, so what the other keys add survives, however small.
+    """
+    rise = dout @ v.mT
+    rise.sub_(rise.gather(3, weights.max(3, keepdim=True).indices)).mul_(weights)
+    return rise.addcmul_(weights, rise.sum(3, keepdim=True), value=-1)
