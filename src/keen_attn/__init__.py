@@ -12,24 +12,30 @@ __all__ = [
     "Intervals",
     "Targets",
     "UnsupportedError",
+    "attention",
+    "attention_packed",
     "causal_ranges",
     "dsa_topk",
     "hstu_attention",
     "hstu_attention_backward",
     "hstu_attention_forward",
     "hstu_attention_paged",
+    "scaled_dot_product_attention",
 ]
 
 # These names need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
     "Intervals": "masks",
     "Targets": "masks",
+    "attention": "ops.softmax",
+    "attention_packed": "ops.softmax",
     "causal_ranges": "ops.ranges",
     "dsa_topk": "ops.indexer",
     "hstu_attention": "ops.hstu",
     "hstu_attention_backward": "ops.hstu",
     "hstu_attention_forward": "ops.hstu",
     "hstu_attention_paged": "ops.hstu",
+    "scaled_dot_product_attention": "ops.sdpa",
 }
 
 if TYPE_CHECKING:
@@ -42,6 +48,8 @@ if TYPE_CHECKING:
     )
     from keen_attn.ops.indexer import dsa_topk
     from keen_attn.ops.ranges import causal_ranges
+    from keen_attn.ops.sdpa import scaled_dot_product_attention
+    from keen_attn.ops.softmax import attention, attention_packed
 else:
 
     def __getattr__(name: str) -> object:

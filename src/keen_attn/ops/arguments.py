@@ -1,6 +1,7 @@
 """Checks of types, shapes and devices. None reads a tensor's values or builds a message unless it fails."""
 
 import sys
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -61,6 +62,15 @@ def check_offsets(name: str, x: object, device: torch.device | None = None, batc
     if count < 1:
         raise ValueError(f"{name} must have B + 1 offsets, so at least one, got none")
     return count - 1
+
+
+def broadcasts_to(shape: Sequence[int], full: Sequence[int]) -> bool:
+    if len(shape) > len(full):
+        return False
+    for axis in range(-len(shape), 0):
+        if shape[axis] != full[axis] and shape[axis] != 1:
+            return False
+    return True
 
 
 def check_int(name: str, x: Any, least: int, cap: int | None = LONGEST) -> int:

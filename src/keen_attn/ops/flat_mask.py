@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from keen_attn.masks import UNBOUNDED, FlatMask, Intervals, Targets
-from keen_attn.ops.arguments import INTEGERS, LONGEST, check_flag, check_int, check_tensor
+from keen_attn.ops.arguments import INTEGERS, LONGEST, broadcasts_to, check_flag, check_int, check_tensor
 
 Window = tuple[int | None, int | None]
 
@@ -47,6 +47,36 @@ def flatten_mask(causal: bool, window: Window | None, mask: object, q: Tensor, b
         raise ValueError(f"mask.bounds must have shape [Tq, n, 2] with Tq = {rows}, got {list(shape)}")
     # No interval means the same as one empty interval, and spares the backends a case.
     return FlatMask(left, right, bounds if shape[1] > 0 else bounds.new_zeros(rows, 1, 2))
+
+
+def flatten_padded_mask(
+    causal: bool, window: Window | None, mask: object, q: Tensor, k: Tensor
+) -> tuple[FlatMask, Tensor | None]:
+    """`flatten_mask` for `[B, H, S, D]` operands. A boolean mask comes back beside the flat one."""
+    batch, heads, rows, _ = q.shape
+    if mask is None or isinstance(mask, Targets):
+        return flatten_mask(causal, window, mask, q, batch), None
+    band = flatten_mask(causal, window, None, q, batch)
+
+    if isinstance(mask, Intervals):
+        bounds = mask.bounds
+        shape = check_tensor("mask.bounds", bounds, ("B or 1", "Sq", "n", "2"), INTEGERS, q.device)
+        if (shape[0] != batch and shape[0] != 1) or shape[1] != rows or shape[3] != 2:
+            raise ValueError(
+                f"mask.bounds must have shape [B or 1, Sq, n, 2] with B = {batch} and Sq = {rows}, "
+                f"got {list(shape)}"
+            )
+        if shape[2] == 0:
+            bounds = bounds.new_zeros(1, rows, 1, 2)
+        return FlatMask(band.left, band.right, bounds), None
+
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a bool tensor, Intervals, Targets or None, got {type(mask).__name__}")
+    scores = batch, heads, rows, k.shape[2]
+    if not broadcasts_to(mask.shape, scores):
+        raise ValueError(f"mask must broadcast to [B, H, Sq, Sk] = {list(scores)}, got {list(mask.shape)}")
+    check_tensor("mask", mask, ("",) * mask.ndim, (torch.bool,), q.device)
+    return band, mask
 
 
 def _width(name: str, x: int | None) -> int:

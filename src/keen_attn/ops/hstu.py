@@ -17,9 +17,10 @@ from keen_attn.ops.arguments import (
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.flat_mask import Window, flatten_mask
 from keen_attn.ops.modes import any_autocast, autocast
+from keen_attn.ops.operands import K_AXES, Q_AXES, V_AXES, check_heads, check_qkv
 from keen_attn.runtime.streams import run_on
 
-_Q, _K, _V, _OUT = ("Tq", "H", "D"), ("Tk", "Hk", "D"), ("Tk", "Hk", "Dv"), ("Tq", "H", "Dv")
+_OUT = ("Tq", "H", "Dv")
 _CACHE, _BESIDE = ("pages", "2", "page_size", "Hk", "D"), ("Tq", "Hk", "D")
 _PAGE_SIZES = (16, 32, 64, 128, 256)
 
@@ -61,7 +62,7 @@ def hstu_attention(
     """
     if any_autocast():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    _check_qkv(q, k, v)
+    check_qkv(q, k, v)
     call = _check_call(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
@@ -95,7 +96,7 @@ def hstu_attention_forward(
         return run_on(hstu_attention_forward, locals())
     if any_autocast() and out is None:
         q, k, v = autocast(q), autocast(k), autocast(v)
-    out_shape = _check_qkv(q, k, v)
+    out_shape = check_qkv(q, k, v)
     if out is not None:
         check_shaped("out", out, _OUT, out_shape, q)
     call = _check_call(
@@ -132,8 +133,8 @@ def hstu_attention_backward(
         return run_on(hstu_attention_backward, locals())
     if any_autocast() and dq is None and dk is None and dv is None:
         dout, q, k, v = autocast(dout), autocast(q), autocast(k), autocast(v)
-    check_shaped("dout", dout, _OUT, _check_qkv(q, k, v), q)
-    for name, given, axes, like in (("dq", dq, _Q, q), ("dk", dk, _K, k), ("dv", dv, _V, v)):
+    check_shaped("dout", dout, _OUT, check_qkv(q, k, v), q)
+    for name, given, axes, like in (("dq", dq, Q_AXES, q), ("dk", dk, K_AXES, k), ("dv", dv, V_AXES, v)):
         if given is not None:
             check_shaped(name, given, axes, like.shape, like)
     call = _check_call(
@@ -177,7 +178,7 @@ def hstu_attention_paged(
         return run_on(hstu_attention_paged, locals())
     if any_autocast() and out is None:
         q, kv_cache, k, v = autocast(q), autocast(kv_cache), autocast(k), autocast(v)
-    rows, heads, head_dim = check_tensor("q", q, _Q, FLOATS)
+    rows, heads, head_dim = check_tensor("q", q, Q_AXES, FLOATS)
     device = q.device
     shape = check_tensor("kv_cache", kv_cache, _CACHE, (q.dtype,), device)
     _, halves, page_size, kv_heads, key_dim = shape
@@ -186,44 +187,20 @@ def hstu_attention_paged(
             "kv_cache must have shape [pages, 2, page_size, Hk, D] with a page_size of 16, 32, 64, 128 or "
             f"256, got {list(shape)}"
         )
-    _check_heads("kv_cache", heads, head_dim, kv_heads, key_dim)
+    check_heads("kv_cache", heads, head_dim, kv_heads, key_dim)
     if k is not None or v is not None:
         check_shaped("k", k, _BESIDE, (rows, kv_heads, head_dim), q)
         check_shaped("v", v, _BESIDE, (rows, kv_heads, head_dim), q)
         if not isinstance(mask, Targets):
             raise ValueError(f"k and v hold targets, so mask must be Targets, got {type(mask).__name__}")
     if out is not None:
-        check_shaped("out", out, _Q, (rows, heads, head_dim), q)
+        check_shaped("out", out, Q_AXES, (rows, heads, head_dim), q)
     call = _check_call(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
     check_tensor("page_ids", page_ids, ("entries",), INTEGERS, device)
     check_offsets("page_indptr", page_indptr, device, cu_seqlens_q.shape[0] - 1)
     return dispatch.paged(q, kv_cache, k, v, page_ids, page_indptr, call, out)
-
-
-def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int]:
-    """Return the output's shape."""
-    rows, heads, head_dim = check_tensor("q", q, _Q, FLOATS)
-    dtypes, device = (q.dtype,), q.device
-    keys, kv_heads, key_dim = check_tensor("k", k, _K, dtypes, device)
-    values, value_heads, value_dim = check_tensor("v", v, _V, dtypes, device)
-    _check_heads("k", heads, head_dim, kv_heads, key_dim)
-    if values != keys or value_heads != kv_heads or value_dim < 1:
-        raise ValueError(
-            f"v must have shape [Tk, Hk, Dv] with k's Tk = {keys} and Hk = {kv_heads}, and Dv >= 1, "
-            f"got {list(v.shape)}"
-        )
-    return rows, heads, value_dim
-
-
-def _check_heads(name: str, heads: int, head_dim: int, kv_heads: int, key_dim: int) -> None:
-    if heads < 1 or head_dim < 1:
-        raise ValueError(f"q must have at least one head of size 1 or more, got {heads} of size {head_dim}")
-    if key_dim != head_dim:
-        raise ValueError(f"{name} must have q's head size {head_dim}, got {key_dim}")
-    if kv_heads < 1 or heads % kv_heads != 0:
-        raise ValueError(f"{name} must have a number of heads that divides q's {heads}, got {kv_heads}")
 
 
 def _check_call(

@@ -26,6 +26,12 @@ def check_packed(cu_q: Tensor, cu_k: Tensor, mask: FlatMask, q_rows: int, k_rows
     _targets(mask, check_rising(name, cu_k, k_rows, "rows of k").diff())
 
 
+def check_padded(mask: FlatMask, batch: int, keys: int) -> None:
+    """Check the mask counts of a call on `batch` sequences of `keys` keys each."""
+    if mask.targets:
+        _targets(mask, torch.full((batch,), keys, device="cpu"))
+
+
 def check_paged(
     cu_q: Tensor,
     cu_k: Tensor,

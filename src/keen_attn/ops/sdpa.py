@@ -1,0 +1,152 @@
+"""PyTorch's `scaled_dot_product_attention`: its arguments as a call of `attention`, or of PyTorch's own."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# `torch.nn.functional` holds this same function, unless a program has put one there that calls ours.
+from torch._C._nn import scaled_dot_product_attention as _pytorch_attention
+from torch.compiler import is_compiling
+
+from keen_attn.errors import UnsupportedError
+from keen_attn.kernels import softmax as kernels
+from keen_attn.ops.backends import Backend, choose, warn_once
+from keen_attn.ops.modes import any_autocast, autocast
+from keen_attn.ops.sdpa_arguments import check_operands, check_types
+from keen_attn.ops.softmax import Precision, attention, check_options
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    precision: Precision = "high",
+    backend: Backend = "auto",
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, with the gradients of `attention`.
+
+    Under `backend="auto"`, PyTorch's own function takes dropout, additive masks, nested tensors, and fp32 on
+    a GPU. The other backends refuse the first three.
+
+    Args:
+        query: `[..., L, E]`. The leading dimensions of all three operands broadcast.
+        key: `[..., S, E]`.
+        value: `[..., S, Ev]`.
+        attn_mask: broadcasts to `[..., L, S]`. A bool mask is True where a key is seen.
+        dropout_p: the share of weights to drop.
+        is_causal: query `i` sees keys up to `i`, whatever the lengths. It goes without `attn_mask`.
+        scale: multiplies the scores. Defaults to `E ** -0.5`.
+        enable_gqa: dimension -3 holds heads, and those of `key` and `value` need only divide `query`'s.
+        precision: as in `attention`.
+        backend: as in `attention`.
+
+    Returns:
+        `[..., L, Ev]`.
+    """
+    check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
+        scale = scale.item()
+    if any_autocast():
+        query, key, value = autocast(query), autocast(key), autocast(value)
+
+    reasons = _left_to_pytorch(query, key, value, attn_mask, dropout_p, backend)
+    if reasons:
+        check_options(scale, precision, False, backend)
+        _permit_handover(reasons, query, value, backend)
+    else:
+        leading = check_operands(query, key, value, attn_mask, is_causal, enable_gqa)
+        if query.shape[-1] != 0 and value.shape[-1] != 0 and (not leading or leading[-1] != 0):
+            return _attend(query, key, value, attn_mask, is_causal, scale, leading, precision, backend)
+        check_options(scale, precision, False, backend)  # no heads, or empty ones: nothing for a backend
+    return _pytorch_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _left_to_pytorch(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float, backend: str
+) -> list[str]:
+    reasons = []
+    if dropout_p != 0:
+        reasons.append("softmax attention has no dropout")
+    if attn_mask is not None and attn_mask.dtype != torch.bool:
+        reasons.append("softmax attention takes boolean masks, not additive ones")
+    if query.is_nested or key.is_nested or value.is_nested:
+        reasons.append("softmax attention takes no nested tensors")
+    if backend == "auto" and query.is_cuda and query.dtype == torch.float32:
+        reasons.append("softmax attention has no kernel for float32")
+    return reasons
+
+
+def _permit_handover(reasons: list[str], query: Tensor, value: Tensor, backend: str) -> None:
+    if backend == "auto":
+        if query.is_cuda and not is_compiling():  # a warning would break the graph
+            warn_once("PyTorch's scaled_dot_product_attention", reasons)
+        return
+    if backend == "cute":  # raises, with the kernels' own reasons after these
+        choose(backend, query, _unsupported, tuple(reasons), query.dtype, query.size(-1), value.size(-1))
+    raise UnsupportedError(f"backend={backend!r} cannot run this call: " + "; ".join(reasons))
+
+
+def _unsupported(target: str, reasons: tuple[str, ...], dtype: torch.dtype, *sizes: int) -> list[str]:
+    return [*reasons, *kernels.unsupported(target, dtype, *sizes)]
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    leading: list[int],
+    precision: Precision,
+    backend: Backend,
+) -> Tensor:
+    window = None
+    if is_causal:  # `attention` aligns the last query with the last key, and PyTorch the first with the first
+        rows, keys = q.shape[-2], k.shape[-2]
+        if rows < keys:
+            k, v = k[..., :rows, :], v[..., :rows, :]
+        elif rows > keys:
+            window, is_causal = (None, rows - keys), False
+
+    *batch, heads = leading or [1]
+    kv_heads = _heads(k) if _heads(k) == _heads(v) else heads
+    q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
+    if mask is not None and len(batch) > 1 and mask.ndim > 3:
+        mask = _fold_mask(mask, batch)
+    out = attention(
+        q, k, v, causal=is_causal, window=window, mask=mask, scale=scale, precision=precision, backend=backend
+    )
+    return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
+
+
+def _heads(x: Tensor) -> int:
+    return x.shape[-3] if x.ndim > 2 else 1
+
+
+def _fold(x: Tensor, batch: list[int], heads: int) -> Tensor:
+    """`x` as `[B, heads, rows, size]`, where `B` counts the elements of `batch`."""
+    own = _heads(x)
+    if x.ndim == 4 and len(batch) == 1 and x.shape[0] == batch[0] and own == heads:
+        return x
+    if own != heads and own != 1:
+        x = x.repeat_interleave(heads // own, -3)
+    shape = heads, *x.shape[-2:]
+    return x.expand(*batch, *shape).reshape(math.prod(batch), *shape)
+
+
+def _fold_mask(mask: Tensor, batch: list[int]) -> Tensor:
+    """Folding may copy, so what the caller expanded is narrowed first."""
+    for axis in (-3, -2, -1):
+        if mask.stride(axis) == 0 and mask.shape[axis] > 1:
+            mask = mask.narrow(axis, 0, 1)
+    return _fold(mask, batch, mask.shape[-3])
