@@ -46,15 +46,15 @@ def choose(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) 
             "the torch backend reads offsets on the host, so a CUDA graph cannot capture it"
             + "".join(f"; no kernel serves the call: {reason}" for reason in reasons)
         )
-    warn_once("the slower torch backend", reasons)
+    warn_once("the slower torch backend", reasons, stacklevel=5)
     return None
 
 
-def warn_once(fallback: str, reasons: list[str]) -> None:
+def warn_once(fallback: str, reasons: list[str], stacklevel: int) -> None:
     """Warn of each reason for a fallback, the first time that it comes up."""
     for reason in reasons:
         if reason not in _warned:
-            warnings.warn(f"keen_attn runs {fallback}: {reason}", FallbackWarning, stacklevel=5)
+            warnings.warn(f"keen_attn runs {fallback}: {reason}", FallbackWarning, stacklevel=stacklevel)
             _warned.add(reason)
 
 

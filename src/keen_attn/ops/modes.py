@@ -1,10 +1,11 @@
-"""The PyTorch modes that change how a call runs: tracing and autocast."""
+"""The PyTorch modes that change how a call runs: tracing, transforms and autocast."""
 
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 _T = TypeVar("_T")
@@ -26,6 +27,18 @@ def needs_operator(first: Tensor, *others: Tensor | None) -> bool:
         if type(x) not in _PLAIN:
             return True
     return _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()
+
+
+def has_tangent(*tensors: Tensor) -> bool:
+    """Whether forward-mode differentiation reaches a tensor. An operator would silently drop its tangent."""
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    )
+
+
+def transformed(*tensors: Tensor) -> bool:
+    """Whether a call on these runs under a `torch.func` transform or forward-mode differentiation."""
+    return _are_functorch_transforms_active() or has_tangent(*tensors)
 
 
 def autocast(x: _T) -> _T:

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from keen_attn.errors import UnsupportedError
 from keen_attn.kernels import softmax as kernels
 from keen_attn.ops.backends import Backend, choose, warn_once
-from keen_attn.ops.modes import any_autocast, autocast
+from keen_attn.ops.modes import any_autocast, autocast, transformed
 from keen_attn.ops.sdpa_arguments import check_operands, check_types
 from keen_attn.ops.softmax import Precision, attention, check_options
 
@@ -32,8 +32,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the gradients of `attention`.
 
-    Under `backend="auto"`, PyTorch's own function takes dropout, additive masks, nested tensors, and fp32 on
-    a GPU. The other backends refuse the first three.
+    Under `backend="auto"`, PyTorch's own function takes dropout, additive masks, nested tensors, fp32 on a
+    GPU, and calls under `torch.func` transforms. The other backends refuse the first three.
 
     Args:
         query: `[..., L, E]`. The leading dimensions of all three operands broadcast.
@@ -82,13 +82,15 @@ def _left_to_pytorch(
         reasons.append("softmax attention takes no nested tensors")
     if backend == "auto" and query.is_cuda and query.dtype == torch.float32:
         reasons.append("softmax attention has no kernel for float32")
+    if backend == "auto" and transformed(query, key, value):
+        reasons.append("softmax attention has no rules for torch.func or forward-mode differentiation")
     return reasons
 
 
 def _permit_handover(reasons: list[str], query: Tensor, value: Tensor, backend: str) -> None:
     if backend == "auto":
         if query.is_cuda and not is_compiling():  # a warning would break the graph
-            warn_once("PyTorch's scaled_dot_product_attention", reasons)
+            warn_once("PyTorch's scaled_dot_product_attention", reasons, stacklevel=4)
         return
     if backend == "cute":  # raises, with the kernels' own reasons after these
         choose(backend, query, _unsupported, tuple(reasons), query.dtype, query.size(-1), value.size(-1))

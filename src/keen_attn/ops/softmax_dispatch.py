@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from keen_attn.eager import softmax as eager
+from keen_attn.errors import UnsupportedError
 from keen_attn.kernels import softmax as kernels
 from keen_attn.masks import FlatMask
 from keen_attn.ops.backends import choose
 from keen_attn.ops.flat_mask import MASK_SCHEMA, join_mask, split_mask
 from keen_attn.ops.metadata import check_packed, check_padded, checks_requested
-from keen_attn.ops.modes import needs_operator
+from keen_attn.ops.modes import has_tangent, needs_operator
 from keen_attn.ops.outputs import empty_in_order
 from keen_attn.runtime.devices import Device
 
@@ -32,6 +33,8 @@ _Problem = tuple[Tensor | None, Tensor | None, FlatMask, Tensor | None, float]
 
 def attention(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
     """The forward pass, with autograd."""
+    if has_tangent(q, k, v):
+        raise UnsupportedError("softmax attention has no forward-mode derivative")
     training = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
     if needs_operator(q, k, v):
         return _forward_op(q, k, v, *_split(call), training)[0]
