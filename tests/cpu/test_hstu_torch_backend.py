@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import keen_attn as ka
@@ -12,6 +11,7 @@ from hstu_problems import CPU, MASKS, Problem, offsets
 from keen_attn.eager import hstu as eager
 from keen_attn.masks import FlatMask
 from oracles.hstu import hstu as oracle
+from watcher import Watcher
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -56,18 +56,6 @@ def test_gradients_match_finite_differences():
     assert torch.autograd.gradcheck(
         lambda *x: ka.hstu_attention(*x, *problem.inputs[3:], **problem.keywords), leaves
     )
-
-
-class Watcher(TorchDispatchMode):
-    """Counts operators, and notes the largest tensor that one makes."""
-
-    calls = largest = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        self.calls += 1
-        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
-        return result
 
 
 def both_passes(mode, lengths, mask):
