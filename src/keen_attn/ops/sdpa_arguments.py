@@ -79,7 +79,7 @@ def check_operands(
                 raise OperandValueError(
                     f"{name} must have a number of heads that divides query's {heads}, got {own}"
                 )
-        of_key[-1] = of_value[-1] = heads
+        of_key, of_value = [*of_key[:-1], heads], [*of_value[:-1], heads]
 
     of_scores = _broadcast("key", key, of_key, of_query)
     if attn_mask is not None:
