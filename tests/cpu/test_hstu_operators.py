@@ -56,6 +56,16 @@ def test_a_second_derivative_is_refused():
         dq.sum().backward()
 
 
+def test_a_forward_mode_derivative_is_refused():
+    problem = Problem(CPU, [20], dtype=torch.float32)
+
+    def attend(q):
+        return ka.hstu_attention(q, *problem.inputs[1:], **problem.keywords)
+
+    with pytest.raises(ka.UnsupportedError, match="forward-mode"):
+        torch.func.jvp(attend, (problem.q,), (problem.q,))
+
+
 SCRIPT = """
 import sys
 import keen_attn as ka

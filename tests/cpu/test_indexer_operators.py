@@ -21,6 +21,7 @@ def inputs(problem):
 
 def test_operators_pass_pytorchs_own_checks():
     problem, operators = Problem(CPU, 5, 20, 6), torch.ops.keen_attn
+    Layer()(*inputs(problem))  # the first use of a function registers its operator
     operands = problem.q, problem.k, problem.weights.requires_grad_(), None, problem.starts, problem.ends
     for operator, arguments in [
         (operators.dsa_topk_v1, (*operands, 6, "auto")),

@@ -1,1 +1,1 @@
-"""GPU kernels. Only `hstu`, `specs`, `staging` and each family's `tuning` load without CuTe DSL."""
+"""GPU kernels. The modules at this level, and each family's `tuning`, load without CuTe DSL."""

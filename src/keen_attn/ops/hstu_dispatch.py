@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from keen_attn.eager import hstu as eager
+from keen_attn.errors import UnsupportedError
 from keen_attn.kernels import hstu as kernels
 from keen_attn.masks import FlatMask
 from keen_attn.ops.backends import choose
 from keen_attn.ops.flat_mask import MASK_SCHEMA, join_mask, mask_tensors, split_mask
 from keen_attn.ops.metadata import check_packed, check_paged, checks_requested
-from keen_attn.ops.modes import needs_operator
+from keen_attn.ops.modes import has_tangent, needs_operator
 from keen_attn.ops.outputs import claim, deliver
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -28,6 +29,8 @@ Call = tuple[Tensor, Tensor, FlatMask, float, float, bool, str]
 
 def attention(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
     """The forward pass, with autograd."""
+    if has_tangent(q, k, v):
+        raise UnsupportedError("HSTU attention has no forward-mode derivative")
     if needs_operator(q, k, v):
         return _forward_op(q, k, v, *_split(call))
     if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():

@@ -47,7 +47,10 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, stats: Tensor | None, call: Ca
     device, problem = _prepare(q, k, v, call)
     out = _empty(q, v.shape[-1])
     arguments: Any = *_rows_first(q, k, v, out), stats, *problem
-    eager.forward(*arguments)
+    if device is None:
+        eager.forward(*arguments)
+    else:
+        kernels.forward(device, *arguments)
     return out
 
 
@@ -58,7 +61,10 @@ def _run_backward(
     grads = _empty_gradients(q, k, v)
     centered = call[5] or torch.are_deterministic_algorithms_enabled()
     arguments: Any = *_rows_first(dout, q, k, v, out), stats, *_rows_first(*grads), *problem, centered
-    eager.backward(*arguments)
+    if device is None:
+        eager.backward(*arguments)
+    else:
+        kernels.backward(device, *arguments)
     return grads
 
 

@@ -1,0 +1,23 @@
+"""Small problems that reach each softmax kernel, to run under compute-sanitizer."""
+
+import pytest
+
+from hstu_problems import CPU, GPU
+from softmax_problems import Packed, Padded
+
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
+
+
+def check(kind, *arguments, **keywords):
+    problem, twin = (kind(site, *arguments, **keywords) for site in (GPU, CPU))
+    twin.compare([x.cpu() for x in problem.autograd()], twin.expected())
+
+
+@pytest.mark.parametrize(("dim", "mask"), [(64, "intervals"), (128, "window"), (256, "causal")])
+def test_packed(dim, mask):
+    check(Packed, [130, 0, 3, 400], [200, 9, 3, 400], mask, heads=(2, 1), dims=(dim, dim))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_padded_with_a_boolean_mask(dim):
+    check(Padded, 2, 137, 193, "boolean", heads=(2, 1), dims=(dim, dim))
