@@ -154,8 +154,9 @@ def backward(
     mask: FlatMask,
     allowed: Tensor | None,
     scale: float,
+    centered: bool,
 ) -> None:
-    """Always the centered two sweeps."""
+    """The centered two sweeps are the only scheme, so they run whether or not `centered` demands them."""
     if _is_empty(q, v, cu_q):
         for gradient in (dq, dk, dv):
             gradient.detach().zero_()
