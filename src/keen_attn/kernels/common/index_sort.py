@@ -30,11 +30,12 @@ def sort(problem: IndexProblem, stream: Any) -> None:
 
 @cute.kernel
 def _sort(problem: IndexProblem) -> None:
-    cute.arch.griddepcontrol_wait()
     start, length = problem.range_of(ptx.block())
+    # The assembler would move a single wait above the reads of the range.
     if length > problem.topk:
         _sort_ids(problem, start, length)
     else:
+        cute.arch.griddepcontrol_wait()
         for i in cutlass.range(ptx.thread(), problem.topk, _THREADS, unroll=1):
             ptx.store("global", problem.out.at(ptx.block(), i), ptx.select(i < length, start + i, -1))
 
@@ -50,6 +51,7 @@ def _sort_ids(problem: IndexProblem, start: Int32, length: Int32) -> None:
     ends = shared + _ENDS
     for offset in cutlass.range(thread * 16, _TOTALS, _THREADS * 16, unroll=1):
         ptx.store("shared", shared + offset, 0, 0, 0, 0)
+    cute.arch.griddepcontrol_wait()
     _deal(problem, start, shift)
     for i in cutlass.range(thread, problem.topk, _THREADS, unroll=1):
         key = ptx.load("shared", shared + _IDS + i * 4)

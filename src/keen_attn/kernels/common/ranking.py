@@ -69,16 +69,18 @@ class Histogram:
             offset = first + member * 16
             ptx.store("shared", self.address + offset, 0, 0, 0, 0, when=offset < BINS * 4)
 
+    def index(self, rank: Uint64, exists: Boolean) -> Int32:
+        index = ptx.asm(
+            "{ .reg .u64 d; sub.u64 d, %1, %2; shr.u64 d, d, %3; cvt.sat.u32.u64 %0, d;"
+            f" min.u32 %0, %0, {BINS - 1}; }}",
+            *(Int64(rank), Int64(self.low), self.shift),
+            returns=[Int32],
+        )
+        return ptx.select(exists & (rank >= self.low), index, BINS)
+
     def add(self, chunk: Chunk) -> None:
         for rank, exists in chunk:
-            index = ptx.asm(
-                "{ .reg .u64 d; sub.u64 d, %1, %2; shr.u64 d, d, %3; cvt.sat.u32.u64 %0, d;"
-                f" min.u32 %0, %0, {BINS - 1}; }}",
-                *(Int64(rank), Int64(self.low), self.shift),
-                returns=[Int32],
-            )
-            index = ptx.select(exists & (rank >= self.low), index, BINS)
-            ptx.asm("red.shared.add.u32 [%0], 1;", self.address + index * 4)
+            ptx.asm("red.shared.add.u32 [%0], 1;", self.address + self.index(rank, exists) * 4)
 
     def locate(self, topk: Int32) -> tuple[Int32, Int32]:
         """For a warp: the highest bin from which on there are `topk` ranks, and how many there are."""
@@ -98,6 +100,29 @@ def _crossing(count: Int32, above: Int32, topk: Int32) -> tuple[Int32, Int32, In
     return lane, cute.arch.shuffle_sync(before, lane), cute.arch.shuffle_sync(before + count, lane)
 
 
+@dataclass(frozen=True)
+class _Widest(Histogram):
+    """The bins that span all ranks, for which a rank's leading bits are its index."""
+
+    def index(self, rank: Uint64, exists: Boolean) -> Int32:
+        return ptx.select(exists, Int32(rank >> _WIDEST), BINS)
+
+
+def _count(team: Any, histogram: Histogram, topk: Int32) -> tuple[Int32, Int32]:
+    histogram.clear(team.member(), team.members)
+    team.sync()
+    team.visit(histogram.add)
+    found = team.total(histogram).locate(topk)
+    team.sync()
+    return found
+
+
+def first_bound(team: Any, address: Int32, topk: Int32) -> tuple[Uint64, Int32]:
+    """What the first pass of `raise_bound` gives from a bound of 0, in a third of the instructions."""
+    index, kept = _count(team, _Widest(address, Uint64(0), Int32(_WIDEST)), topk)
+    return Uint64(index) << _WIDEST, kept
+
+
 @cute.jit
 def raise_bound(team: Any, address: Int32, bound: Uint64, topk: Int32, limit: Int32) -> tuple[Uint64, Int32]:
     """A rank that from `topk` to `limit` candidates reach, and how many do. At least `topk` reach `bound`.
@@ -108,12 +133,7 @@ def raise_bound(team: Any, address: Int32, bound: Uint64, topk: Int32, limit: In
     guessing = bound != 0
     shift, kept = ptx.select(guessing, _NEARBY, _WIDEST), limit + 1
     while kept > limit:
-        histogram = Histogram(address, bound, shift)
-        histogram.clear(team.member(), team.members)
-        team.sync()
-        team.visit(histogram.add)
-        index, kept = team.total(histogram).locate(topk)
-        team.sync()
+        index, kept = _count(team, Histogram(address, bound, shift), topk)
         bound += Uint64(index) << Uint64(shift)
         shift = ptx.select(guessing & (index == BINS - 1), _WIDEST, ptx.most(shift - _DIGIT, 0))
         guessing = Boolean(False)

@@ -156,12 +156,16 @@ def _merge(problem: IndexProblem, size: Int32) -> None:
     shared, row = ptx.shared_base(), Int32(cute.arch.block_idx()[1])
     parts, shortlists = _Parts(problem, size, row, shared), _Shortlists(problem, size, row, shared)
     cute.arch.griddepcontrol_wait()
-    if problem.scored_range(row)[1] > 0:
-        if ptx.thread() < problem.parts:
-            count = ptx.load("global", problem.count_address(*parts.list_of(ptx.thread())))
-            ptx.store("shared", shared + _COUNTS + ptx.thread() * 4, count)
+    count = ptx.load(
+        "global", problem.count_address(*parts.list_of(ptx.least(ptx.thread(), problem.parts - 1)))
+    )
+    scored = problem.scored_range(row)[1] > 0
+    ptx.store("shared", shared + _COUNTS + ptx.thread() * 4, count)
+    if scored:
         ptx.store("shared", shared + _LISTED, 0, 0, when=ptx.thread() == 0)
-        bound, _ = ranking.raise_bound(parts, shared, Uint64(0), problem.topk, Int32(_SHORTLIST))
+        bound, kept = ranking.first_bound(parts, shared, problem.topk)
+        if kept > _SHORTLIST:
+            bound, kept = ranking.raise_bound(parts, shared, bound, problem.topk, Int32(_SHORTLIST))
         parts.shortlist(bound)
         bound, _ = ranking.raise_bound(shortlists, shared, bound, problem.topk, problem.topk)
         shortlists.write(bound)
