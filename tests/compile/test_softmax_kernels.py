@@ -18,11 +18,20 @@ PASSES += [(BF16, *dims, "band") for dims in [(32, 64), (64, 128), (128, 32), (6
 PASSES += [(BF16, dim, dim, "boolean") for dim in HEAD_SIZES[1:]]
 PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
 
+ONE_SWEEP = [(BF16, *dims, "band") for dims in [(32, 32), (64, 64), (128, 128), (32, 64), (128, 64)]]
+ONE_SWEEP += [(BF16, dim, dim, kind) for dim in (64, 128) for kind in ("boolean", "targets")]
+ONE_SWEEP += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("description", PASSES, ids=str)
-def test_kernels_are_sound(description, backward):
-    spec = make_spec(*description, backward)
+SPECS = [
+    make_spec(*description, backward, one_sweep)
+    for one_sweep, descriptions in ((False, PASSES), (True, ONE_SWEEP))
+    for description in descriptions
+    for backward in (False, True)
+]
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_kernels_are_sound(spec):
     kernels = sass.kernels(spec, "sm_90a")
     assert sum("GMMA" in kernel.sass for kernel in kernels) >= len(spec.sweeps)
     for kernel in kernels:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import keen_attn as ka
-from behaviour.softmax_precision import assert_within_limits, dtypes, one_head
+from behaviour.softmax_precision import assert_within_limits, dtypes, one_head, precise_on
 from hstu_problems import GPU
 from keen_attn.runtime import compile as compiler
 from oracles.softmax import BF16, CASES, FP16, oracle
@@ -27,7 +27,9 @@ def truth_of(inputs, visible=None):
 @pytest.mark.parametrize(("length", "dim"), [(4096, 128), (512, 64), (512, 256)])
 def test_hard_inputs(length, dim, case, dtype):
     inputs = CASES[case](length, dim, dtype)
-    assert_within_limits(one_head(GPU, *inputs, precision="highest"), truth_of(inputs), dtype)
+    truth = truth_of(inputs)
+    for precision in precise_on(GPU, case, dtype):
+        assert_within_limits(one_head(GPU, *inputs, precision=precision), truth, dtype)
 
 
 @pytest.mark.parametrize(

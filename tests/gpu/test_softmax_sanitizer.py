@@ -10,7 +10,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
 
 def check(kind, *arguments, **keywords):
     problem, twin = (kind(site, *arguments, **keywords) for site in (GPU, CPU))
-    twin.compare([x.cpu() for x in problem.autograd()], twin.expected())
+    expected = twin.expected()
+    for precision in ("high", "highest"):
+        twin.compare([x.cpu() for x in problem.autograd(precision=precision)], expected)
 
 
 @pytest.mark.parametrize(("dim", "mask"), [(64, "intervals"), (128, "window"), (256, "causal")])

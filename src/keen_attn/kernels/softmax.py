@@ -21,17 +21,32 @@ from keen_attn.masks import FlatMask
 from keen_attn.runtime.compile import load
 from keen_attn.runtime.devices import Device
 
-__all__ = ["backward", "forward", "make_spec", "unsupported"]
+__all__ = ["backward", "forward", "make_spec", "stats_width", "unsupported"]
 
 _LEAST_SCALE = 2.0**-126  # a smaller one is no normal fp32 number
 
 
 def make_spec(
-    dtype: torch.dtype, head_dim: int, value_dim: int, mask: MaskKind, backward: bool = False
+    dtype: torch.dtype,
+    head_dim: int,
+    value_dim: int,
+    mask: MaskKind,
+    backward: bool = False,
+    one_sweep: bool = False,
 ) -> AttentionSpec:
     sizes = padded_size(head_dim), padded_size(value_dim)
+    if one_sweep:
+        sweep = tuning.one_sweep(*sizes, mask) if backward else tuning.value_sweep("out", *sizes)
+        assert sweep is not None
+        return AttentionSpec(dtype_name(dtype), *sizes, mask, (sweep,), softmax=True, one_sweep=True)
     sweeps, long = (tuning.centered_backward(*sizes), None) if backward else tuning.forward(*sizes)
     return AttentionSpec(dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True)
+
+
+def stats_width(head_dim: int, value_dim: int, centered: bool) -> int:
+    """How many words the forward saves for each query and head. With more than 2, one sweep can follow."""
+    fits = max(head_dim, value_dim) <= 64 or (64 < head_dim <= 128 and value_dim <= 128)
+    return 4 + (value_dim + 7) // 8 * 4 if fits and head_dim % 8 == 0 and not centered else 2
 
 
 @functools.cache
@@ -52,6 +67,12 @@ def _boolean_table_bytes(sweep: Sweep, allowed: Tensor) -> int:
     )
 
 
+def _sums_bytes(spec: AttentionSpec, queries: int, keys: int) -> int:
+    """Of any `LeakSums`, then the centres, each rounded up to 16. Rows count once for each head."""
+    parts = (queries + keys) * (spec.head_dim + 1) * 4 * spec.one_sweep, queries * NOTE_BYTES
+    return sum(-(-part // 16) * 16 for part in parts)
+
+
 def _run(
     device: Device,
     qkv: tuple[Tensor, Tensor, Tensor],
@@ -62,13 +83,12 @@ def _run(
     mask: FlatMask,
     allowed: Tensor | None,
     scale: float,
+    centered: bool = False,
 ) -> None:
     """`others` are `out` for the forward, and `dout`, `out`, `dq`, `dk` and `dv` for the backward."""
     (q, k, v), backward, sign = qkv, len(others) > 1, _sign(scale)
     if sign < 1:
         q, scale = q.detach() * sign, abs(scale) if sign else 1.0
-    kind = mask_kind(mask) if allowed is None else "boolean"
-    spec, kernel = _kernel(device.target, q.dtype, q.shape[-1], v.shape[-1], kind, backward)
     tensors = readable(q), readable(k), readable(v), *others
 
     offsets: tuple[Tensor | int, Tensor | int]
@@ -83,6 +103,12 @@ def _run(
         sizes, offsets = (cu_q.numel() - 1, q.shape[0], k.shape[0]), (cu_q, cu_k)
         tensors = tuple(x.unsqueeze(0) for x in tensors)
 
+    # Both passes decide this alike, so a backward in one sweep finds what it needs.
+    one_sweep = (
+        stats is not None and stats.shape[-1] > 2 and not centered and is_long(sizes[1], sizes[0], mask)
+    )
+    kind = mask_kind(mask) if allowed is None else "boolean"
+    spec, kernel = _kernel(device.target, q.dtype, q.shape[-1], v.shape[-1], kind, backward, one_sweep)
     long = spec.long if spec.long and is_long(sizes[2], sizes[0], mask) else None
     booleans, table_bytes = (0, 0, 0, 0, 0), 0
     if allowed is not None:
@@ -91,7 +117,7 @@ def _run(
             _boolean_table_bytes(sweep, allowed) for sweep in ((long,) if long else spec.sweeps)
         )
     more = 0 if stats is None else stats.data_ptr(), bounds_skew, *booleans
-    centres_bytes = -(-sizes[1] * q.shape[-2] * NOTE_BYTES // 16) * 16 if backward else 0
+    sums_bytes = _sums_bytes(spec, sizes[1] * q.shape[-2], sizes[2] * k.shape[-2]) if backward else 0
     factor = scale * math.log2(math.e)
     call(
         kernel,
@@ -104,7 +130,7 @@ def _run(
         mask,
         factor,
         scale,
-        centres_bytes,
+        sums_bytes,
         bool(long),
         more,
         table_bytes,
@@ -156,7 +182,6 @@ def backward(
     scale: float,
     centered: bool,
 ) -> None:
-    """The centered two sweeps are the only scheme, so they run whether or not `centered` demands them."""
     if _is_empty(q, v, cu_q):
         for gradient in (dq, dk, dv):
             gradient.detach().zero_()
@@ -165,7 +190,16 @@ def backward(
         dout, out = (F.pad(x.detach(), (0, padding)) for x in (dout, out))
     written = writable(dq), writable(dk), writable(dv)
     _run(
-        device, (q, k, v), (readable(dout), readable(out), *written), stats, cu_q, cu_k, mask, allowed, scale
+        device,
+        (q, k, v),
+        (readable(dout), readable(out), *written),
+        stats,
+        cu_q,
+        cu_k,
+        mask,
+        allowed,
+        scale,
+        centered,
     )
     for gradient, result in zip((dq, dk, dv), written, strict=True):
         write_back(gradient, result)

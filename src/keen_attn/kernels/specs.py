@@ -103,6 +103,9 @@ class AttentionSpec:
     page_rows: int = 0  # keys copied from a page at once; 0 without a cache
     beside: bool = False  # whether the targets stand beside the cache
     softmax: bool = False  # or else HSTU
+    one_sweep: bool = (
+        False  # whether this is softmax's backward in one sweep, or the forward that saves for it
+    )
 
     def build(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         from keen_attn.kernels.sm90 import hstu_passes, softmax_passes
@@ -112,7 +115,7 @@ class AttentionSpec:
     def __str__(self) -> str:
         outputs = ", ".join("+".join(sweep.outputs) for sweep in self.sweeps)
         paged = ", paged" if self.page_rows else ""
-        name = "softmax" if self.softmax else "HSTU"
+        name = "one-sweep softmax" if self.one_sweep else "softmax" if self.softmax else "HSTU"
         return f"{name} {outputs} ({self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{paged})"
 
 

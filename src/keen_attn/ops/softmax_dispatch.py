@@ -99,12 +99,13 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor) -> Gradients:
     return _empty(q, q.shape[-1]), _empty(k, k.shape[-1]), _empty(v, v.shape[-1])
 
 
-def _empty_stats(q: Tensor, training: bool = True) -> Tensor:
-    """Two numbers for each head of each row. An operator cannot return None, so it returns no elements."""
+def _empty_stats(q: Tensor, v: Tensor, centered: bool, training: bool = True) -> Tensor:
+    """What the forward saves. An operator cannot return None, so without `training` it has no elements."""
     shape = q.shape
     rows = (shape[0], shape[1]) if len(shape) == 3 else (shape[0], shape[2], shape[1])
     dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    return q.new_empty((*rows, 2) if training else (0,), dtype=dtype)
+    width = kernels.stats_width(shape[-1], v.shape[-1], centered) if q.is_cuda and q.itemsize == 2 else 2
+    return q.new_empty((*rows, width) if training else (0,), dtype=dtype)
 
 
 # Compiled graphs are cached on disk by operator name. Raise the version with any change to a schema, to an
@@ -133,7 +134,7 @@ def _join(arguments: tuple[Any, ...]) -> Call:
 )
 def _forward_op(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     training = others[-1]
-    stats = _empty_stats(q, training)
+    stats = _empty_stats(q, v, others[-3], training)
     return _run_forward(q, k, v, stats if training else None, _join(others[:-1])), stats
 
 
@@ -149,7 +150,9 @@ def _backward_op(
     return _run_backward(dout, q, k, v, out, stats, _join(others))
 
 
-_forward_op.register_fake(lambda q, k, v, *others: (_empty(q, v.shape[-1]), _empty_stats(q, others[-1])))
+_forward_op.register_fake(
+    lambda q, k, v, *others: (_empty(q, v.shape[-1]), _empty_stats(q, v, others[-3], others[-1]))
+)
 _backward_op.register_fake(lambda dout, q, k, v, *_: _empty_gradients(q, k, v))
 
 
@@ -185,7 +188,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-        stats = _empty_stats(q)
+        stats = _empty_stats(q, v, call[5])
         out = _run_forward(q, k, v, stats, call)
         _save(ctx, (q, k, v, *_split(call), True), (out, stats))
         return out

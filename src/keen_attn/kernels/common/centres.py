@@ -4,6 +4,7 @@ It is a tensor-core product in the same steps of 16 features as `dout . v`. So w
 the values, the two give the same bits, and their difference is exactly 0.
 """
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,9 @@ from cutlass import Constexpr, Float32, Int32
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination
-from keen_attn.kernels.common.softmax import NO_TOP, Softmax
+from keen_attn.kernels.common.leaks import LeakSums
+from keen_attn.kernels.common.one_sweep import PEAKED, OneSweep
+from keen_attn.kernels.common.softmax import NO_TOP, Softmax, across_row
 
 _THREADS = 256
 _ROWS = _THREADS // 4
@@ -26,6 +29,7 @@ class Centres:
     out: Destination
     length: Int32  # how many rows each index of the leading dimension has
     heads: Int32
+    sums: LeakSums | None  # for the backward in one sweep
     width: Constexpr[int]
 
     def find(self, stream: Any) -> None:
@@ -42,17 +46,10 @@ def _find_in_block(c: Centres) -> None:
     """A warp multiplies eight rows of `dout` by the same rows of `out`, and keeps the diagonal."""
     tile = ptx.divide(ptx.block(), c.heads)
     head, own = ptx.block() - tile * c.heads, tile * _ROWS + (ptx.thread() >> 2)
-    row, feature = ptx.least(own, c.softmax.centres.rows - 1), (ptx.lane() & 3) * 4
-    addresses = [x.at(row, head, feature, ptx.divide(row, c.length)) for x in (c.dout, c.out)]
-    load = "ld.global.nc.v2.b32 { %0, %1 }, [%2];"
-    steps = [
-        [
-            ptx.asm(load, x + first * 2, returns=[Int32] * 2, when=first + feature < c.out.width)
-            for x in addresses
-        ]
-        for first in range(0, c.width, 16)
-    ]
-    top = ptx.load("global", c.softmax.stats.at(head, row), 1, Float32)
+    row = ptx.least(own, c.softmax.centres.rows - 1)
+    sides = (_load_steps(x, row, head, ptx.divide(row, c.length), c.width) for x in (c.dout, c.out))
+    steps = list(zip(*sides, strict=True))
+    top, log_total = ptx.load("global", c.softmax.stats.at(head, row), 2, Float32)
 
     kind = "bf16" if c.out.dtype is cutlass.BFloat16 else "f16"
     product = (
@@ -62,8 +59,41 @@ def _find_in_block(c: Centres) -> None:
     sums = [Float32(0.0)] * 4
     for left, right in steps:
         sums = ptx.asm(product, *left, *right, *sums, returns=[Float32] * 4)
-    centre = ptx.select(ptx.lane() & 4 == 0, sums[0], sums[1], Float32)
+    centre, anchor = ptx.select(ptx.lane() & 4 == 0, sums[0], sums[1], Float32), Int32(-1)
+    if isinstance(c.softmax, OneSweep):
+        centre += _dot_rest(c.softmax.rest, row, head, [left for left, _ in steps], c.out.dtype)
+        anchor = ptx.select(log_total < PEAKED, ptx.load("global", c.softmax.anchor_at(head, row)), -1)
+        _clear_patch(c.sums, head, anchor)
     # A row that sees no key may be a spare one, whose `dout` is NaN.
     centre = ptx.select(top == NO_TOP, 0.0, centre, Float32)
     diagonal = ptx.lane() & 3 == ptx.lane() >> 3
-    ptx.store("global", c.softmax.centres.at(head, row), centre, when=diagonal & (own == row))
+    ptx.store("global", c.softmax.centres.at(head, row), centre, anchor, when=diagonal & (own == row))
+
+
+def _load_steps(x: Destination, row: Int32, head: Int32, sequence: Int32 | None, width: int) -> list[Any]:
+    """Two words of each 16 features. Which four features a lane has does not change the sum."""
+    feature, code = (ptx.lane() & 3) * 4, "ld.global.nc.v2.b32 { %0, %1 }, [%2];"
+    address = x.at(row, head, feature, sequence)
+    return [
+        ptx.asm(code, address + first * 2, returns=[Int32] * 2, when=first + feature < x.width)
+        for first in range(0, width, 16)
+    ]
+
+
+def _dot_rest(rest: Destination, row: Int32, head: Int32, dout: list[Any], dtype: Any) -> Float32:
+    total = Float32(0.0)
+    for left, right in zip(dout, _load_steps(rest, row, head, None, len(dout) * 16), strict=True):
+        for a, b in zip(left, right, strict=True):
+            for x, y in zip(ptx.unpack(dtype, a), ptx.unpack(rest.dtype, b), strict=True):
+                total += x * y
+    return across_row(operator.add, total)
+
+
+@cute.jit
+def _clear_patch(sums: LeakSums, head: Int32, anchor: Int32) -> None:
+    """A row leaves it to the one before if they share their anchor, as all do with a sink."""
+    before = cute.arch.shuffle_sync(anchor, (ptx.lane() - 4) & 31)
+    if (anchor >= 0) & ((ptx.lane() < 4) | (anchor != before)):
+        address = sums.patch_at(sums.key_head(head), anchor, (ptx.lane() & 3) * 4)
+        for feature in cutlass.range_constexpr(0, sums.width, 16):
+            ptx.store("global", address + feature * 4, 0, 0, 0, 0)

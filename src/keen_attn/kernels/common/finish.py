@@ -40,12 +40,20 @@ class Destination:
         address = self.address + ptx.wide(row, self.row_bytes) + ptx.wide(head, self.head_bytes) + feature * 2
         return address if self.skew is None else address + ptx.wide(sequence, self.skew)
 
-    def store(self, row: Int32, head: Int32, feature: Int32, values: list[Float32], when: Boolean) -> None:
+    def store(
+        self,
+        row: Int32,
+        head: Int32,
+        feature: Int32,
+        values: list[Float32],
+        when: Boolean,
+        sequence: Int32 | None = None,
+    ) -> None:
         words = [ptx.pack(self.dtype, *values[i : i + 2]) for i in range(0, 8, 2)]
-        ptx.store("global", self.at(row, head, feature), *words, when=when & (feature < self.width))
+        ptx.store("global", self.at(row, head, feature, sequence), *words, when=when & (feature < self.width))
 
 
-def _load_eight(address: Int64) -> list[Float32]:
+def load_eight(address: Int64) -> list[Float32]:
     return [*ptx.load("global", address, 4, Float32), *ptx.load("global", address + 16, 4, Float32)]
 
 
@@ -83,7 +91,7 @@ def _merge(sums: PartSums, plan: Plan, out: Destination, scale: Float32) -> None
         if (item.part == 0) & (item.row + row < item.sequence.len_q):
             total = [Float32(0.0)] * 8
             for part in cutlass.range(item.parts, unroll=4):
-                total = _add(total, _load_eight(sums.at(slot + part, head, row, feature)))
+                total = _add(total, load_eight(sums.at(slot + part, head, row, feature)))
             out.store(
                 item.sequence.q_start + item.row + row, head, feature, _scaled(total, scale), Boolean(True)
             )
@@ -123,11 +131,26 @@ class QuerySums:
             self.panel * 4
         )
 
+    def load(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
+        """Eight features."""
+        panel, inside = ptx.divide(feature, self.panel), feature & (self.panel - 1)
+        return load_eight(self.at(head, panel, row) + (inside ^ ((row & 3) * 8)) * 4)
+
     def round(self, out: Destination, scale: Float32, stream: Any) -> None:
-        blocks = ptx.ceil_divide(self.rows, 4 * _THREADS * 8 // self.width) * self.heads
-        _round(self, out, scale).launch(
-            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True
-        )
+        launch_by_rows(_round(self, out, scale), self.rows, self.heads, self.width, stream)
+
+
+def launch_by_rows(kernel: Any, rows: Int32, heads: Int32, width: int, stream: Any) -> None:
+    """For a kernel that uses `row_share`, and waits for the one before it."""
+    blocks = ptx.ceil_divide(rows, 4 * _THREADS * 8 // width) * heads
+    kernel.launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True)
+
+
+def row_share(heads: Int32, width: int) -> tuple[Int32, list[Int32], Int32]:
+    """This thread's head, its four rows, and the first of its eight features."""
+    tile, step = ptx.divide(ptx.block(), heads), _THREADS * 8 // width
+    rows = [(tile * 4 + i) * step + ptx.divide(ptx.thread() * 8, width) for i in range(4)]
+    return ptx.block() - tile * heads, rows, (ptx.thread() * 8) & (width - 1)
 
 
 @cute.kernel
@@ -137,15 +160,7 @@ def _round(sums: QuerySums, out: Destination, scale: Float32) -> None:
 
 
 def _round_block(sums: QuerySums, out: Destination, scale: Float32) -> None:
-    step = _THREADS * 8 // sums.width
-    tile = ptx.divide(ptx.block(), sums.heads)
-    head = ptx.block() - tile * sums.heads
-    feature = (ptx.thread() * 8) & (sums.width - 1)
-    rows = [(tile * 4 + i) * step + ptx.divide(ptx.thread() * 8, sums.width) for i in range(4)]
-    panel, inside = ptx.divide(feature, sums.panel), feature & (sums.panel - 1)
-    loaded = [
-        _load_eight(sums.at(head, panel, ptx.least(row, sums.rows - 1)) + (inside ^ ((row & 3) * 8)) * 4)
-        for row in rows
-    ]
+    head, rows, feature = row_share(sums.heads, sums.width)
+    loaded = [sums.load(head, ptx.least(row, sums.rows - 1), feature) for row in rows]
     for row, values in zip(rows, loaded, strict=True):
         out.store(row, head, feature, _scaled(values, scale), row < sums.rows)

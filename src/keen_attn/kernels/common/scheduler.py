@@ -26,7 +26,7 @@ class Scheduler:
     stream: Stream
     table: MaskTable | BooleanTable | None
     beside: bool  # whether the targets stand beside a cache
-    hides_padding: bool  # whether the zeros that fill up a tile of columns would have a weight
+    hides_padding: bool  # whether the zeros that fill up a tile of keys would have a weight that counts
 
     @cute.jit
     def run(self) -> None:
@@ -104,7 +104,7 @@ class Scheduler:
             start, valid = ptx.select(empty, 0, start), ptx.select(empty, 0, stop - start)
             partial = ptx.select(empty | ((whole >> bit) & 1 != 0), 0, PARTIAL)
             if cutlass.const_expr(self.hides_padding):
-                partial = ptx.select(valid < self.plan.sweep.tile_columns, PARTIAL, partial)
+                partial = ptx.select(self.is_padded(self.stream.item(items), valid), PARTIAL, partial)
             base, needed, whole = self.search(items, heads, base, end, needed & (needed - 1), whole)
             for member in cutlass.range(members, unroll=1):
                 flags |= partial | ptx.select((needed == 0) & (member == members - 1), LAST, 0)
@@ -112,6 +112,12 @@ class Scheduler:
                 flags &= LAST
                 steps += 1
         return steps
+
+    def is_padded(self, item: Item, valid: Int32) -> Boolean:
+        sweep = self.plan.sweep
+        return (
+            item.row + sweep.tile_rows > item.sequence.len_k if sweep.by_keys else valid < sweep.tile_columns
+        )
 
     @cute.jit
     def search(

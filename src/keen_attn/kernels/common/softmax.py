@@ -52,10 +52,10 @@ class Softmax:
 
     def follow(self, sweep: Sweep) -> Rows:
         if sweep.by_keys:
-            return _Keys(self)
+            return Keys(self)
         if sweep.differentiates:
-            return _Queries(self, *(_pair() for _ in range(5)))
-        return _Forward(self, _pair(), _pair())
+            return _Queries(self, *(pair() for _ in range(5)))
+        return Forward(self, pair(), pair())
 
     def probability(self, score: Float32, top: Float32, log_total: Float32) -> tuple[Float32, Float32]:
         """Twice, since it is its own slope."""
@@ -63,13 +63,14 @@ class Softmax:
         return weight, weight
 
 
-def _pair() -> cute.Tensor:
-    pair = cute.make_rmem_tensor(2, Float32)
-    pair.fill(0.0)
-    return pair
+def pair(dtype: Any = Float32) -> cute.Tensor:
+    """A register for each of the thread's rows."""
+    registers = cute.make_rmem_tensor(2, dtype)
+    registers.fill(0)
+    return registers
 
 
-def _half(i: int) -> int:
+def half_of(i: int) -> int:
     return i // 2 % 2
 
 
@@ -77,34 +78,41 @@ def _exp2(x: Float32) -> Float32:
     return ptx.real("ex2.approx.ftz", x)
 
 
-def _across_row(combine: Callable[[Float32, Float32], Float32], x: Float32) -> Float32:
+def across_row(combine: Callable[[Any, Any], Any], x: Any) -> Any:
     for distance in (1, 2):
         x = combine(x, cute.arch.shuffle_sync_bfly(x, distance))
     return x
 
 
 @dataclass(frozen=True)
-class _Forward(Rows):
+class Forward(Rows):
     softmax: Softmax
     top: cute.Tensor
     total: cute.Tensor  # of this thread's weights
 
     def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
         assert scores is not None
+        tops, decays = self.raise_tops(place, scores)
+        return ForwardTile(self, place.first, tops, decays, *self.begin_sums(scores, tops))
+
+    def raise_tops(self, place: Any, scores: cute.Tensor) -> tuple[list[Float32], list[Float32]]:
+        """The rows' top scores so far, and the factors by which their earlier weights shrink."""
         larger, tops, decays = functools.partial(ptx.real, "max"), [], []
         for half in range(2):
             before = ptx.select(place.first, NO_TOP, self.top[half], Float32)
-            own = [scores[i] for i in range(cute.size(scores)) if _half(i) == half]
+            own = [scores[i] for i in range(cute.size(scores)) if half_of(i) == half]
             chains = (functools.reduce(larger, own[first::2]) for first in range(2))
-            tops.append(larger(before, _across_row(larger, larger(*chains))))
+            tops.append(larger(before, across_row(larger, larger(*chains))))
             decays.append(_exp2((before - tops[half]) * self.softmax.factor))
-        offsets = _offsets(scores, tops, [top * self.softmax.factor for top in tops])
-        return _ForwardTile(self, place.first, tops, decays, offsets, [Float32(0.0)] * 2)
+        return tops, decays
+
+    def begin_sums(self, scores: cute.Tensor, tops: list[Float32]) -> tuple[list[Float32], list[Float32]]:
+        return _offsets(scores, tops, [top * self.softmax.factor for top in tops]), [Float32(0.0)] * 2
 
     def value_scales(self, place: Any) -> list[Float32]:
         scales, stats = [], self.softmax.stats
         for half, (head, row, exists) in enumerate(place.queries()):
-            total = _across_row(operator.add, self.total[half])
+            total = across_row(operator.add, self.total[half])
             total = ptx.select(total == 0, 1.0, total, Float32)
             saves = exists & (stats.address != 0) & (ptx.lane() & 3 == 0)
             ptx.store(
@@ -126,28 +134,31 @@ def _offsets(scores: cute.Tensor, tops: list[Float32], offsets: list[Float32]) -
 
 def _subtract(scores: cute.Tensor, tops: list[Float32]) -> None:
     for i in range(cute.size(scores)):
-        scores[i] = scores[i] - tops[_half(i)]
+        scores[i] = scores[i] - tops[half_of(i)]
 
 
 @dataclass(frozen=True)
-class _ForwardTile(TileWeights):
+class ForwardTile(TileWeights):
     """It changes the rows only when it closes, since those of the step before may be unwritten."""
 
-    rows: _Forward
+    rows: Forward
     first: Boolean
     tops: list[Float32]
     decays: list[Float32]
     offsets: list[Float32]
     sums: list[Float32]
 
+    def exponential(self, score: Float32, i: int) -> Float32:
+        return _exp2(ptx.real("fma.rn", score, self.rows.softmax.factor, -self.offsets[half_of(i)]))
+
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
-        weight = _exp2(ptx.real("fma.rn", score, self.rows.softmax.factor, -self.offsets[_half(i)]))
-        self.sums[_half(i)] += weight
+        weight = self.exponential(score, i)
+        self.sums[half_of(i)] += weight
         return weight, weight
 
     def rescale(self, acc: cute.Tensor) -> None:
         for i in range(cute.size(acc)):
-            acc[i] = acc[i] * self.decays[_half(i)]
+            acc[i] = acc[i] * self.decays[half_of(i)]
 
     def close(self) -> None:
         for half in range(2):
@@ -186,46 +197,50 @@ class _Queries(Rows, TileWeights):
             self.remainder[half] = self.leak[half] = Float32(0.0)
 
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
-        return self.softmax.probability(score, self.top[_half(i)], self.log_total[_half(i)])
+        return self.softmax.probability(score, self.top[half_of(i)], self.log_total[half_of(i)])
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
-        gradient = slope * (weight_gradient - self.centres[_half(i)])
-        self.remainder[_half(i)] = self.remainder[_half(i)] + gradient
+        gradient = slope * (weight_gradient - self.centres[half_of(i)])
+        self.remainder[half_of(i)] = self.remainder[half_of(i)] + gradient
         return gradient
 
     def tally(self, word: Int32, dtype: Any, i: int) -> None:
         low, high = ptx.unpack(dtype, word)
-        self.leak[_half(i)] = self.leak[_half(i)] + (low + high)
+        self.leak[half_of(i)] = self.leak[half_of(i)] + (low + high)
 
     def correct(self, place: Any, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
         """The gradients of a row's scores should sum to 0. Take their true sum out along the mean key."""
-        leaks = [_across_row(operator.add, self.leak[half]) for half in range(2)]
+        leaks = [across_row(operator.add, self.leak[half]) for half in range(2)]
         for i in range(cute.size(dq)):
-            dq[i] = dq[i] - leaks[_half(i)] * mean_key[i]
+            dq[i] = dq[i] - leaks[half_of(i)] * mean_key[i]
         for half, (head, row, exists) in enumerate(place.queries()):
-            remainder = _across_row(operator.add, self.remainder[half])
+            remainder = across_row(operator.add, self.remainder[half])
             address = self.softmax.centres.at(head, row) + 4
             ptx.store("global", address, remainder, when=exists & (ptx.lane() & 3 == 0))
 
 
 @dataclass(frozen=True)
-class _Keys(Rows):
+class Keys(Rows):
     softmax: Softmax
 
     def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
-        return _KeysTile(self.softmax, functools.cache(place.notes))
+        return KeysTile(self.softmax, place, {})
 
     def value_scales(self, place: Any) -> list[Float32]:
         return [Float32(1.0)] * 2
 
 
 @dataclass(frozen=True)
-class _KeysTile(TileWeights):
+class KeysTile(TileWeights):
     softmax: Softmax
-    load: Callable[[int, int], tuple[Float32, ...]]
+    place: Any
+    loaded: dict[tuple[int, int], tuple[Float32, ...]]
 
     def note(self, index: int, i: int) -> tuple[Float32, ...]:
-        return self.load(index, i // 4)[i % 2 * 2 :][:2]
+        """One load serves four scores."""
+        if (key := (index, i // 4)) not in self.loaded:
+            self.loaded[key] = self.place.notes(*key)
+        return self.loaded[key][i % 2 * 2 :][:2]
 
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
         return self.softmax.probability(score, *self.note(0, i))

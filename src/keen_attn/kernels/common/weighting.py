@@ -24,9 +24,6 @@ class TileWeights:
     def rescale(self, acc: cute.Tensor) -> None:
         """Bring the sum of earlier steps to this one's scale. Later scores may be weighed after this."""
 
-    def close(self) -> None:
-        """A `ValueSweep` has weighed every score."""
-
     def centre(self, weight_gradients: cute.Tensor) -> None:
         """Change the gradients of the weights in place."""
 
@@ -34,7 +31,10 @@ class TileWeights:
         raise NotImplementedError
 
     def tally(self, word: Int32, dtype: Any, i: int) -> None:
-        """See the gradients of scores `i` and `i + 1` as they were rounded."""
+        """See weights `i` and `i + 1` once rounded, or in a `GradientSweep`, the scores' gradients."""
+
+    def close(self) -> None:
+        """End a step of a `ValueSweep`."""
 
 
 class Rows:
@@ -49,6 +49,9 @@ class Rows:
     def value_scales(self, place: Any) -> list[Float32]:
         """End the rows, and give each its factor for sums of weights times values."""
         raise NotImplementedError
+
+    def save(self, place: Any, acc: cute.Tensor, scales: list[Float32], dtype: Any) -> None:
+        """A `ValueSweep` has written its rows, and has no more use for `acc`."""
 
     def correct(self, place: Any, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
         """End the rows of a sweep by queries."""

@@ -177,6 +177,23 @@ class Place:
         address = self.me.shared.notes[index].buffer(self.count) + (ptx.lane() & 3) * 2 * NOTE_BYTES
         return ptx.load("shared", address + group * 8 * NOTE_BYTES, 4, Float32)
 
+    def spread_notes(self, index: int) -> list[Float32]:
+        """The same notes, with each of the tile's columns in one lane of the warp."""
+        address = self.me.shared.notes[index].buffer(self.count) + ptx.lane() * 2 * NOTE_BYTES
+        columns = range(0, self.me.plan.sweep.tile_columns, 64)
+        return [x for first in columns for x in ptx.load("shared", address + first * NOTE_BYTES, 4, Float32)]
+
+    def first_key(self) -> Int32:
+        """The packed row of the warp's first key."""
+        stream = self.me.shared.stream
+        item = stream.item(self.step.item)
+        if self.me.plan.sweep.by_keys:
+            return item.sequence.k_start + item.row + self.me.first_row()
+        return item.sequence.k_start + stream.look_up(self.step).column
+
+    def write(self, out: Destination, acc: cute.Tensor) -> None:
+        self.me.write(out, acc, [Float32(1.0)] * 2, self.step)
+
 
 def _transpose_quad(words: list[Int32], lane: Int32) -> list[Int32]:
     """Word `i` of lane `j` becomes word `j` of lane `i`, within each four lanes."""

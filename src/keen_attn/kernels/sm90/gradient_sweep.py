@@ -11,10 +11,11 @@ Registers: the accumulators, a tile each of fp32 scores and weight gradients, an
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.common import ptx
@@ -133,19 +134,19 @@ class GradientSweep:
             tiles.add_product(*second, weighted, ~step.has(FIRST))
         tiles.add_product(*first, columns, ~step.has(FIRST))
         if self.dq_sums is not None:
-            dq_acc = _start_dq(me, step, count)
+            dq_acc, leak_acc = _start_dq(me, step, count)
         me.turns.hand_on()
         following = _receive(me, count + 1)
         if self.dq_sums is not None:
             cute.arch.cp_async_bulk_wait_group(0, read=True)
-        warpgroup.wait_group(int(self.dq_sums is not None))
+        warpgroup.wait_group((self.dq_sums is not None) + (shared.ones is not None))
         shared.columns[0].release(count)
         if self.dv is not None:
             shared.columns[1].release(count)
         if self.dq_sums is not None:
             warpgroup.wait_group(0)
             me.close_rows(0, step)
-            _add_dq(me, self.dq_sums, step, dq_acc)
+            _add_dq(me, self.dq_sums, step, dq_acc, leak_acc)
         return following
 
 
@@ -162,8 +163,10 @@ def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
     return FREE_BARRIER + (count & 1) * 2 + writer
 
 
-def _start_dq(me: Consumer, step: Cue, count: Int32) -> cute.Tensor:
+def _start_dq(me: Consumer, step: Cue, count: Int32) -> tuple[cute.Tensor, cute.Tensor | None]:
     """Each warpgroup takes 64 of the queries, or if there are only 64, one panel of their features.
+
+    For softmax it also sums the gradients of their scores, then over its own keys alone.
 
     With two exchange tiles nobody has to wait before writing: the other warpgroup's arrival here shows that
     it has finished with the tile of the step before.
@@ -177,11 +180,15 @@ def _start_dq(me: Consumer, step: Cue, count: Int32) -> cute.Tensor:
     )
     acc = tiles.accumulator(b.width)
     tiles.dot_columns(acc, a, b)
-    return acc
+    if me.shared.ones is None:
+        return acc, None
+    leaks = tiles.accumulator(8)
+    tiles.sum_columns(leaks, a if exchange.width > 64 else a.take_rows(me.index * 64, 64), me.shared.ones)
+    return acc, leaks
 
 
 @cute.jit
-def _add_dq(me: Consumer, sums: QuerySums, cue: Cue, acc: cute.Tensor) -> None:
+def _add_dq(me: Consumer, sums: QuerySums, cue: Cue, acc: cute.Tensor, leaks: cute.Tensor | None) -> None:
     """Each warp stages its 16 rows, and has those that are inside the sequence added to the sums."""
     step = me.shared.stream.look_up(cue)
     by_queries, pitch = me.plan.sweep.tile_columns > 64, sums.panel * 4
@@ -202,3 +209,14 @@ def _add_dq(me: Consumer, sums: QuerySums, cue: Cue, acc: cute.Tensor) -> None:
             code = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
             ptx.asm(code, address, staging, ptx.least(step.valid - first, 16) * pitch)
     cute.arch.cp_async_bulk_commit_group()
+    if cutlass.const_expr(leaks is not None):
+        _add_leaks(sums, leaks, step.head, row, step.valid - first)
+
+
+def _add_leaks(sums: Any, leaks: cute.Tensor, head: Int32, row: Int32, valid: Int32) -> None:
+    own, value = (
+        (ptx.lane() >> 2) + (ptx.lane() & 1) * 8,
+        ptx.select(ptx.lane() & 1 == 0, leaks[0], leaks[2], Float32),
+    )
+    address = sums.leak_at(head, row + own)
+    ptx.asm("red.global.add.f32 [%0], %1;", address, value, when=(ptx.lane() & 2 == 0) & (own < valid))

@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from keen_attn.kernels.common.finish import Destination, PartSums
+from keen_attn.kernels.common.finish import Destination, PartSums, QuerySums
 from keen_attn.kernels.common.problem import Ints
 from keen_attn.kernels.common.weighting import Silu
 from keen_attn.kernels.sm90.loaders import Pages
@@ -75,7 +75,7 @@ class _Passes:
         stream: Any,
     ) -> None:
         arguments = Silu.of(alpha, scale), ((q, dout), (k, v)), (dq, dk, dv), stream
-        Call.of(self.spec, numbers, q, k).choose(differentiate, arguments)
+        Call.of(self.spec, numbers, q, k).choose(_differentiate, arguments)
 
 
 def _attend(
@@ -91,3 +91,12 @@ def _attend(
     sums = PartSums(call.n.sums, plan.heads, plan.sweep.tile_rows, call.spec.value_dim)
     launch(call.spec, weighting, [Job(plan, ValueSweep(destination, sums), operands, pages)], stream)
     sums.merge(plan, destination, weighting.value_scale, stream)
+
+
+def _differentiate(
+    call: Call, sweeps: tuple[Sweep, ...], weighting: Silu, operands: Any, gradients: Any, stream: Any
+) -> None:
+    sums = QuerySums(call.n.sums, call.rows_q, Int32(call.q.shape[1]), call.spec.head_dim)
+    differentiate(call, sweeps, weighting, operands, gradients, sums if sweeps[0].adds_dq else None, stream)
+    if sweeps[0].adds_dq:
+        sums.round(Destination.of(gradients[0]), weighting.score_scale, stream)

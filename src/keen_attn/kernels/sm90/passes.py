@@ -96,21 +96,26 @@ class Call:
 
 
 def differentiate(
-    call: Call, sweeps: tuple[Sweep, ...], weighting: Weighting, operands: Any, gradients: Any, stream: Any
+    call: Call,
+    sweeps: tuple[Sweep, ...],
+    weighting: Weighting,
+    operands: Any,
+    gradients: Any,
+    sums: QuerySums | None,
+    stream: Any,
 ) -> None:
-    """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`."""
+    """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`.
+
+    `sums` are for a sweep that adds up `dq`. They are cleared here, and the caller rounds them.
+    """
     dq, dk, dv = map(Destination.of, gradients)
-    jobs, sums = [], None
+    jobs = []
     for index, sweep in enumerate(sweeps):
         plan = call.plan(sweep, index)
         rows, columns = operands[::-1] if sweep.by_keys else operands
-        if sweep.adds_dq:
-            sums = QuerySums(call.n.sums, plan.problem.rows_q, plan.problem.heads, call.spec.head_dim)
         if sweep.differentiates:
             work = GradientSweep(dk if sweep.by_keys else dq, dv if "dv" in sweep.outputs else None, sums)
             jobs.append(Job(plan, work, (rows, columns), waits=call.spec.softmax and sweep.by_keys))
         else:
             jobs.append(Job(plan, ValueSweep(dv, None), (rows[:1], columns)))
     launch(call.spec, weighting, jobs, stream)
-    if sums is not None:
-        sums.round(dq, weighting.score_scale, stream)

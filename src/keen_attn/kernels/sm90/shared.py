@@ -4,14 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
+from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.stream import LEAD, STREAM_BYTES, Stream
 from keen_attn.kernels.sm90.tiles import Tile, panel_width
 from keen_attn.kernels.specs import NOTE_BYTES, Sweep
 
 _LOADERS = 3
+_ONES_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Shared:
     stream: Stream
     exchange: Int32  # two tiles of score gradients, keys by queries
     dq_staging: Int32  # 16 fp32 rows of a panel for each warp
+    ones: Tile | None  # for summing the gradients of scores
     notes: tuple[Channel, ...]  # the columns' `Notes`, which arrive with the column operand of their index
     end: Any
 
@@ -37,6 +40,7 @@ class Shared:
         buffers = [memory.take(stages * size) for stages, size in rings]
         exchange = memory.take(sweep.adds_dq * 2 * sweep.tile_rows * sweep.tile_columns * 2)
         dq_staging = memory.take(sweep.adds_dq * sweep.tile_rows * panel_width(widths[0]) * 4)
+        ones = Tile.at(memory.take(_ONES_BYTES), 8, 32, dtype) if sweep.adds_dq and note_count else None
         channels = tuple(
             Channel(memory.take(stages * 16), start, stages, size)
             for start, (stages, size) in zip(buffers, rings, strict=True)
@@ -47,13 +51,18 @@ class Shared:
         size = sweep.tile_columns * NOTE_BYTES
         notes = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
         operands = channels[:-2], channels[-2:]
-        return Shared(sweep, widths, dtype, *operands, stream, exchange, dq_staging, notes, memory.end)
+        return Shared(sweep, widths, dtype, *operands, stream, exchange, dq_staging, ones, notes, memory.end)
 
     def initialise(self) -> None:
         for channel in self.rows + self.columns:
             channel.initialise(self.sweep.warpgroups * 4)
         self.stream.channel.initialise(_LOADERS, producer_threads=32)
         cute.arch.mbarrier_init_fence()
+        if self.ones is not None:
+            word = ptx.pack(self.dtype, Float32(1.0), Float32(1.0))
+            for offset in range(0, _ONES_BYTES, 16):
+                ptx.store("shared", self.ones.address + offset, *[word] * 4)
+            cute.arch.fence_proxy("async.shared", space="cta")
 
     def row_tile(self, operand: int, item: Int32) -> Tile:
         return Tile.at(

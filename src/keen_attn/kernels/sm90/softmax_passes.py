@@ -13,6 +13,8 @@ from cutlass import Float32, Int32, Int64
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination
+from keen_attn.kernels.common.leaks import LeakSums, Repair
+from keen_attn.kernels.common.one_sweep import OneSweep
 from keen_attn.kernels.common.softmax import Notes, Softmax
 from keen_attn.kernels.sm90.passes import Call, differentiate, fake_arguments
 from keen_attn.kernels.sm90.sweep import Job, launch
@@ -36,7 +38,7 @@ class _Passes:
     ) -> None:
         call = Call.of(self.spec, numbers, q, k, SoftmaxNumbers)
         operands = _skewed(q), _skewed(k, v)
-        call.choose(_attend, (_softmax(call, factor, scale), operands, *_skewed(out), stream))
+        call.choose(_attend, (_softmax(call, v, factor, scale, call.n.sums), operands, *_skewed(out), stream))
 
     @cute.jit
     def backward(
@@ -55,13 +57,35 @@ class _Passes:
         stream: Any,
     ) -> None:
         call = Call.of(self.spec, numbers, q, k, SoftmaxNumbers)
-        softmax, (left, right) = _softmax(call, factor, scale), map(Destination.of, _skewed(dout, out))
-        Centres(softmax, left, right, Int32(q.shape[1]), Int32(q.shape[2]), self.spec.value_dim).find(stream)
-        call.choose(differentiate, (softmax, (_skewed(q, dout), _skewed(k, v)), _skewed(dq, dk, dv), stream))
+        _differentiate(call, _skewed(q, k, v, dout, out), _skewed(dq, dk, dv), factor, scale, stream)
 
 
-def _softmax(call: Call, factor: Float32, scale: Float32) -> Softmax:
-    return Softmax(factor, scale, Notes(call.more.stats, call.rows_q), Notes(call.n.sums, call.rows_q))
+def _softmax(call: Call, v: cute.Tensor, factor: Float32, scale: Float32, centres: Int64) -> Softmax:
+    fields = factor, scale, Notes(call.more.stats, call.rows_q), Notes(centres, call.rows_q)
+    return (
+        OneSweep(*fields, Int32(call.q.shape[2]), Int32(v.shape[3]))
+        if call.spec.one_sweep
+        else Softmax(*fields)
+    )
+
+
+def _differentiate(
+    call: Call, inputs: Any, gradients: Any, factor: Float32, scale: Float32, stream: Any
+) -> None:
+    (q, k, v, dout, out), spec, sums, centres = inputs, call.spec, None, call.n.sums
+    heads, lengths = Int32(q.shape[2]), (Int32(q.shape[1]), Int32(k.shape[1]))
+    if spec.one_sweep:
+        sums = LeakSums(
+            call.n.sums, call.rows_q, heads, spec.head_dim, Int32(call.n.rows_k), Int32(k.shape[2])
+        )
+        centres = sums.patch_at(sums.key_heads, Int32(0), Int32(0))
+    softmax = _softmax(call, v, factor, scale, centres)
+    Centres(softmax, Destination.of(dout), Destination.of(out), lengths[0], heads, sums, spec.value_dim).find(
+        stream
+    )
+    differentiate(call, spec.sweeps, softmax, ((q, dout), (k, v)), gradients, sums, stream)
+    if sums is not None and isinstance(softmax, OneSweep):
+        Repair(softmax, sums, lengths, *map(Destination.of, (q, k, *gradients[:2]))).run(stream)
 
 
 def _skewed(*tensors: cute.Tensor) -> tuple[cute.Tensor, ...]:

@@ -61,7 +61,7 @@ class _Arguments:
         return Shared.at(base, self.plan.sweep, widths, dtype, len(notes))
 
     def scheduler(self, shared: Shared) -> Scheduler:
-        hides_padding = self.spec.softmax and not self.plan.sweep.by_keys
+        hides_padding = self.spec.softmax and (self.plan.sweep.adds_dq or not self.plan.sweep.by_keys)
         return Scheduler(self.plan, shared.stream, MaskTable.of(self.plan), self.spec.beside, hides_padding)
 
     def loaders(self, shared: Shared, maps: tuple[TensorMap, ...]) -> tuple[RowLoader | ColumnLoader, ...]:

@@ -156,11 +156,6 @@ def round_pair(registers: cute.Tensor, i: int, low: Float32, high: Float32) -> I
     return word
 
 
-def round_into(registers: cute.Tensor, acc: cute.Tensor) -> None:
-    for i in range(0, cute.size(acc), 2):
-        round_pair(registers, i, acc[i], acc[i + 1])
-
-
 def load_operand(registers: cute.Tensor, tile: Tile) -> None:
     words = cute.recast_tensor(registers, Int32)
     for step in range(cute.size(words) // 4):
@@ -179,7 +174,7 @@ def store_operand(tile: Tile, registers: cute.Tensor) -> None:
 def _steps(
     x: Tile | cute.Tensor, b: Tile, n: int, transposed: tuple[bool, bool]
 ) -> list[tuple[Any, Any, Any]]:
-    """For each 32 bytes of the summed dimension: the instruction and its two operands."""
+    """For each 32 bytes of the summed dimension: the instruction and its operands. A short `b` repeats."""
     majors = (OperandMajorMode.MN if flag else OperandMajorMode.K for flag in transposed)
     source = warpgroup.OperandSource.SMEM if isinstance(x, Tile) else warpgroup.OperandSource.RMEM
     if b.dtype.width == 8:
@@ -189,7 +184,8 @@ def _steps(
     mma = cute.make_tiled_mma(op).get_slice(0)
     left = mma.make_fragment_A(mma.partition_A(x.view(transposed[0]))) if isinstance(x, Tile) else x
     right = mma.make_fragment_B(mma.partition_B(b.view(transposed[1])))
-    return [(op, left[None, None, k], right[None, None, k]) for k in range(cute.size(left, mode=[2]))]
+    count, period = (cute.size(side, mode=[2]) for side in (left, right))
+    return [(op, left[None, None, k], right[None, None, k % period]) for k in range(count)]
 
 
 def _issue(acc: cute.Tensor, steps: list[tuple[Any, Any, Any]], accumulate: Boolean | bool) -> None:
@@ -216,3 +212,8 @@ def add_product(acc: cute.Tensor, a: cute.Tensor, b: Tile, accumulate: Boolean |
 def dot_columns(acc: cute.Tensor, a: Tile, b: Tile) -> None:
     """Start `acc = a.T @ b`, as one group."""
     _issue(acc, _steps(a, b, b.width, (True, True)), False)
+
+
+def sum_columns(acc: cute.Tensor, a: Tile, ones: Tile) -> None:
+    """Start summing each column of `a`, as one group. All eight columns of `acc` get the sums."""
+    _issue(acc, _steps(a, ones, ones.rows, (True, False)), False)

@@ -3,6 +3,8 @@
 The percentages compare a choice with its nearest alternative on an H200, on the shapes in `benchmarks/`.
 """
 
+import dataclasses
+
 from keen_attn.kernels.specs import MaskKind, Output, Sweep
 
 
@@ -85,3 +87,13 @@ def centered_backward(head_dim: int, value_dim: int) -> tuple[Sweep, ...]:
     if max(head_dim, value_dim) <= 64:
         return tuple(Sweep(x, 1, 64, (4, 4), (2, 2), looks_ahead=True, residents=2) for x in both)
     return tuple(Sweep(x, 2, 64, (3, 3), (2, 1), take_turns=True, overlap=32, looks_ahead=True) for x in both)
+
+
+def one_sweep(head_dim: int, value_dim: int, mask: MaskKind) -> Sweep | None:
+    """Softmax's fused backward. Its notes take the shared memory of a second stage of rows."""
+    sweep = fused_backward(head_dim, value_dim, mask)
+    if sweep is None or head_dim > 64:
+        return sweep and dataclasses.replace(sweep, row_stages=(1, 1))
+    # These are the choices with which the assembler spills nothing.
+    overlap = 32 if head_dim == value_dim else 0
+    return dataclasses.replace(sweep, row_stages=(2, 1), overlap=overlap, producer_registers=24)

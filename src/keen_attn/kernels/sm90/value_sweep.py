@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.common import ptx
@@ -39,8 +39,7 @@ class ValueSweep:
         tiles.dot_rows(scores, me.own_rows(0, step), held, shared.column_tile(0, count))
         seen = me.seen(step)
         warpgroup.wait_group(0)
-        _weigh(_take_scores(me, rows, scores, step, count, seen), scores, 0, cute.size(scores)).close()
-        tiles.round_into(weights, scores)
+        _close(_take_scores(me, rows, scores, step, count, seen), scores, 0, weights)
         following = me.receive(count + 1, count)
         me.turns.open()
 
@@ -62,10 +61,9 @@ class ValueSweep:
             warpgroup.wait_group(0)
             shared.columns[1].release(count)
             if step.has(LAST):
-                self.finish(me, acc, rows.value_scales(Place(me, step, count)), step)
+                self.finish(rows, Place(me, step, count), acc)
             tile.rescale(acc)
-            _weigh(tile, scores, early, cute.size(scores)).close()
-            tiles.round_into(weights, scores)
+            _close(tile, scores, early, weights)
             if cutlass.const_expr(not sweep.looks_ahead):
                 after = me.receive(count + 2, count + 1)
             step, following = following, after
@@ -73,9 +71,11 @@ class ValueSweep:
         me.turns.close()
 
     @cute.jit
-    def finish(self, me: Consumer, acc: cute.Tensor, scales: list[Float32], step: Cue) -> None:
+    def finish(self, rows: Rows, place: Place, acc: cute.Tensor) -> None:
+        me, step, scales = place.me, place.step, rows.value_scales(place)
         if cutlass.const_expr(self.part_sums is None):
             me.write(self.out, acc, scales, step)
+            rows.save(place, acc, scales, self.out.dtype)
         else:
             assert self.part_sums is not None
             item = me.shared.stream.item(step.item)
@@ -94,10 +94,17 @@ def _take_scores(
     return rows.open(Place(me, step, count), scores)
 
 
-def _weigh(tile: TileWeights, scores: cute.Tensor, start: int, end: int) -> TileWeights:
+def _weigh(tile: TileWeights, scores: cute.Tensor, start: int, end: int) -> None:
     for i in range(start, end):
         scores[i] = tile.weigh(scores[i], i)[0]
-    return tile
+
+
+def _close(tile: TileWeights, scores: cute.Tensor, start: int, weights: cute.Tensor) -> None:
+    """Weigh the scores from `start` on, and round them all."""
+    _weigh(tile, scores, start, cute.size(scores))
+    for i in range(0, cute.size(scores), 2):
+        tile.tally(tiles.round_pair(weights, i, scores[i], scores[i + 1]), weights.element_type, i)
+    tile.close()
 
 
 def _write_part(me: Consumer, sums: PartSums, acc: cute.Tensor, item: Item, head: Int32) -> None:
