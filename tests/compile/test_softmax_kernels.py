@@ -18,13 +18,16 @@ PASSES += [(BF16, *dims, "band") for dims in [(32, 64), (64, 128), (128, 32), (6
 PASSES += [(BF16, dim, dim, "boolean") for dim in HEAD_SIZES[1:]]
 PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
 
-ONE_SWEEP = [(BF16, *dims, "band") for dims in [(32, 32), (64, 64), (128, 128), (32, 64), (128, 64)]]
-ONE_SWEEP += [(BF16, dim, dim, kind) for dim in (64, 128) for kind in ("boolean", "targets")]
-ONE_SWEEP += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
+ANCHORED = [
+    (BF16, *dims, "band")
+    for dims in [(32, 32), (64, 64), (128, 128), (32, 64), (128, 64), (256, 256), (64, 128), (32, 256)]
+]
+ANCHORED += [(BF16, dim, dim, kind) for dim in (64, 128) for kind in ("boolean", "targets")]
+ANCHORED += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
 
 SPECS = [
-    make_spec(*description, backward, one_sweep)
-    for one_sweep, descriptions in ((False, PASSES), (True, ONE_SWEEP))
+    make_spec(*description, backward, anchored)
+    for anchored, descriptions in ((False, PASSES), (True, ANCHORED))
     for description in descriptions
     for backward in (False, True)
 ]

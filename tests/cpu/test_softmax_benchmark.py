@@ -7,7 +7,9 @@ import torch.nn.functional as F
 
 import measure
 import softmax as benchmark
+import softmax_errors
 from benchmark_tools import pretend_cuda, table_rows
+from oracles.softmax import CASES
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +36,12 @@ def test_every_section_compares_calls_that_agree(capsys):
         ("both", "56"),
     }
     assert [row["sink / random"] for row in rows if "sink ms" in row] == ["1.00"] * 2
+
+
+def test_the_errors_of_every_hard_case_are_reported(capsys, monkeypatch):
+    pretend_cuda(monkeypatch, softmax_errors)
+    monkeypatch.setattr(softmax_errors, "LENGTH", 64)
+    assert softmax_errors.main([]) == 0
+    rows = {row["case"]: row for row in table_rows(capsys.readouterr().out) if "case" in row}
+    assert set(rows) == set(CASES)
+    assert max(float(row["highest"]) for row in rows.values()) < 1e-2 < float(rows["saturated_deep"]["cuDNN"])

@@ -21,7 +21,7 @@ from keen_attn.runtime.devices import Device
 
 HEAD_SIZES = (32, 64, 128, 256)
 
-# From this many columns for each row, a spec's sweep for long sequences is the faster one.
+# From this many columns for each row, a spec's sweeps for long sequences are the faster ones.
 _LONG_COLUMNS = 512
 
 _NO_TARGETS: tuple[int, ...] = (0,) * 7

@@ -40,7 +40,7 @@ def make_spec(
     if backward:
         sweeps, long = tuning.backward(head_dim, value_dim), tuning.fused_backward(head_dim, value_dim, mask)
     elif page_size:
-        sweeps, long = (tuning.value_sweep("out", head_dim, value_dim),), None
+        sweeps, long = (tuning.value_sweep("out", head_dim, value_dim),), ()
     else:
         sweeps, long = tuning.forward(head_dim, value_dim)
     page_rows = math.gcd(page_size, sweeps[0].tile_columns) if page_size else 0
@@ -80,8 +80,10 @@ def forward(
     spec, kernel = _kernel(device.target, q.dtype, head_dim, value_dim, mask_kind(mask))
     written = writable(out)
     tensors = readable(q), readable(k), readable(v), written
-    long = spec.long if spec.long and is_long(rows_k, batch, mask) else None
-    sums_bytes = _part_bytes(long or spec.sweeps[0], device, rows_q, rows_k, heads, spec.value_dim)
+    long = spec.long and is_long(rows_k, batch, mask)
+    sums_bytes = _part_bytes(
+        (spec.long if long else spec.sweeps)[0], device, rows_q, rows_k, heads, spec.value_dim
+    )
     call(
         kernel,
         spec,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from keen_attn.kernels.attention import call, is_long, mask_kind, padded_size, unsupported
 from keen_attn.kernels.launching import dtype_name
-from keen_attn.kernels.sm90 import tuning
+from keen_attn.kernels.sm90 import softmax_tuning as tuning
 from keen_attn.kernels.specs import NOTE_BYTES, AttentionSpec, MaskKind, Sweep
 from keen_attn.kernels.staging import readable, writable, write_back
 from keen_attn.masks import FlatMask
@@ -32,21 +32,18 @@ def make_spec(
     value_dim: int,
     mask: MaskKind,
     backward: bool = False,
-    one_sweep: bool = False,
+    anchored: bool = False,
 ) -> AttentionSpec:
     sizes = padded_size(head_dim), padded_size(value_dim)
-    if one_sweep:
-        sweep = tuning.one_sweep(*sizes, mask) if backward else tuning.value_sweep("out", *sizes)
-        assert sweep is not None
-        return AttentionSpec(dtype_name(dtype), *sizes, mask, (sweep,), softmax=True, one_sweep=True)
-    sweeps, long = (tuning.centered_backward(*sizes), None) if backward else tuning.forward(*sizes)
-    return AttentionSpec(dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True)
+    sweeps, long = tuning.centered_backward(*sizes) if backward else tuning.forward(*sizes, mask)
+    if anchored:
+        sweeps, long = tuning.anchored_backward(*sizes, mask) if backward else long or sweeps, ()
+    return AttentionSpec(dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True, anchored=anchored)
 
 
 def stats_width(head_dim: int, value_dim: int, centered: bool) -> int:
-    """How many words the forward saves for each query and head. With more than 2, one sweep can follow."""
-    fits = max(head_dim, value_dim) <= 64 or (64 < head_dim <= 128 and value_dim <= 128)
-    return 4 + (value_dim + 7) // 8 * 4 if fits and head_dim % 8 == 0 and not centered else 2
+    """How many words the forward saves for each query and head. The anchored backward needs more than 2."""
+    return 4 + (value_dim + 7) // 8 * 4 if head_dim % 8 == 0 and not centered else 2
 
 
 @functools.cache
@@ -69,7 +66,7 @@ def _boolean_table_bytes(sweep: Sweep, allowed: Tensor) -> int:
 
 def _sums_bytes(spec: AttentionSpec, queries: int, keys: int) -> int:
     """Of any `LeakSums`, then the centres, each rounded up to 16. Rows count once for each head."""
-    parts = (queries + keys) * (spec.head_dim + 1) * 4 * spec.one_sweep, queries * NOTE_BYTES
+    parts = (queries + keys) * (spec.head_dim + 1) * 4 * spec.anchored, queries * NOTE_BYTES
     return sum(-(-part // 16) * 16 for part in parts)
 
 
@@ -103,18 +100,18 @@ def _run(
         sizes, offsets = (cu_q.numel() - 1, q.shape[0], k.shape[0]), (cu_q, cu_k)
         tensors = tuple(x.unsqueeze(0) for x in tensors)
 
-    # Both passes decide this alike, so a backward in one sweep finds what it needs.
-    one_sweep = (
+    # Both passes decide this alike, so an anchored backward finds what it needs.
+    anchored = (
         stats is not None and stats.shape[-1] > 2 and not centered and is_long(sizes[1], sizes[0], mask)
     )
     kind = mask_kind(mask) if allowed is None else "boolean"
-    spec, kernel = _kernel(device.target, q.dtype, q.shape[-1], v.shape[-1], kind, backward, one_sweep)
-    long = spec.long if spec.long and is_long(sizes[2], sizes[0], mask) else None
+    spec, kernel = _kernel(device.target, q.dtype, q.shape[-1], v.shape[-1], kind, backward, anchored)
+    long = spec.long and is_long(sizes[1 if backward else 2], sizes[0], mask)
     booleans, table_bytes = (0, 0, 0, 0, 0), 0
     if allowed is not None:
         booleans = allowed.data_ptr(), *allowed.stride()  # type: ignore[assignment]
         table_bytes = max(
-            _boolean_table_bytes(sweep, allowed) for sweep in ((long,) if long else spec.sweeps)
+            _boolean_table_bytes(sweep, allowed) for sweep in (spec.long if long else spec.sweeps)
         )
     more = 0 if stats is None else stats.data_ptr(), bounds_skew, *booleans
     sums_bytes = _sums_bytes(spec, sizes[1] * q.shape[-2], sizes[2] * k.shape[-2]) if backward else 0

@@ -99,13 +99,11 @@ class AttentionSpec:
     value_dim: int
     mask: MaskKind
     sweeps: tuple[Sweep, ...]
-    long: Sweep | None = None  # does the work of all `sweeps`, and is faster on long sequences
+    long: tuple[Sweep, ...] = ()  # no more than `sweeps`, and faster in their place on long sequences
     page_rows: int = 0  # keys copied from a page at once; 0 without a cache
     beside: bool = False  # whether the targets stand beside the cache
     softmax: bool = False  # or else HSTU
-    one_sweep: bool = (
-        False  # whether this is softmax's backward in one sweep, or the forward that saves for it
-    )
+    anchored: bool = False  # whether this is softmax's anchored backward, or the forward that saves for it
 
     def build(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         from keen_attn.kernels.sm90 import hstu_passes, softmax_passes
@@ -115,7 +113,7 @@ class AttentionSpec:
     def __str__(self) -> str:
         outputs = ", ".join("+".join(sweep.outputs) for sweep in self.sweeps)
         paged = ", paged" if self.page_rows else ""
-        name = "one-sweep softmax" if self.one_sweep else "softmax" if self.softmax else "HSTU"
+        name = "anchored softmax" if self.anchored else "softmax" if self.softmax else "HSTU"
         return f"{name} {outputs} ({self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{paged})"
 
 
@@ -125,7 +123,7 @@ class Numbers(NamedTuple):
     plan: Any  # the address of scratch for a `Plan`
     sweep_bytes: Any  # how much further each later sweep has its plan and its table
     sums: Any  # of `QuerySums`, `PartSums` or softmax's centres; with 0, nothing is split
-    long: Any  # whether to run the spec's sweep for long sequences
+    long: Any  # whether to run the spec's sweeps for long sequences
     sm_count: Any
     batch: Any
     rows_k: Any  # with pages, the most keys that one sequence can have

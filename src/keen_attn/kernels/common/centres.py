@@ -13,9 +13,9 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.anchored import PEAKED, Anchored
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.leaks import LeakSums
-from keen_attn.kernels.common.one_sweep import PEAKED, OneSweep
 from keen_attn.kernels.common.softmax import NO_TOP, Softmax, across_row
 
 _THREADS = 256
@@ -29,7 +29,7 @@ class Centres:
     out: Destination
     length: Int32  # how many rows each index of the leading dimension has
     heads: Int32
-    sums: LeakSums | None  # for the backward in one sweep
+    sums: LeakSums | None  # for the anchored backward
     width: Constexpr[int]
 
     def find(self, stream: Any) -> None:
@@ -60,7 +60,7 @@ def _find_in_block(c: Centres) -> None:
     for left, right in steps:
         sums = ptx.asm(product, *left, *right, *sums, returns=[Float32] * 4)
     centre, anchor = ptx.select(ptx.lane() & 4 == 0, sums[0], sums[1], Float32), Int32(-1)
-    if isinstance(c.softmax, OneSweep):
+    if isinstance(c.softmax, Anchored):
         centre += _dot_rest(c.softmax.rest, row, head, [left for left, _ in steps], c.out.dtype)
         anchor = ptx.select(log_total < PEAKED, ptx.load("global", c.softmax.anchor_at(head, row)), -1)
         _clear_patch(c.sums, head, anchor)

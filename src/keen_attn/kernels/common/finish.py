@@ -131,10 +131,13 @@ class QuerySums:
             self.panel * 4
         )
 
-    def load(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
-        """Eight features."""
+    def feature_at(self, head: Int32, row: Int32, feature: Int32) -> Int64:
+        """The address of eight features."""
         panel, inside = ptx.divide(feature, self.panel), feature & (self.panel - 1)
-        return load_eight(self.at(head, panel, row) + (inside ^ ((row & 3) * 8)) * 4)
+        return self.at(head, panel, row) + (inside ^ ((row & 3) * 8)) * 4
+
+    def load(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
+        return load_eight(self.feature_at(head, row, feature))
 
     def round(self, out: Destination, scale: Float32, stream: Any) -> None:
         launch_by_rows(_round(self, out, scale), self.rows, self.heads, self.width, stream)

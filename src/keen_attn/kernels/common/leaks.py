@@ -1,4 +1,4 @@
-"""The last kernels of the softmax backward in one sweep, which put each row's *leak* right.
+"""The last kernels of the anchored softmax backward, which put each row's *leak* right.
 
 The leak is the sum of a row's rounded score gradients, which should be 0. It is taken out of `dq` along the
 row's anchor. In a peaked row it also stands for the anchor's own gradient, so it is added to that key's `dk`,
@@ -14,8 +14,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.anchored import PEAKED, Anchored
 from keen_attn.kernels.common.finish import Destination, QuerySums, launch_by_rows, load_eight, row_share
-from keen_attn.kernels.common.one_sweep import PEAKED, OneSweep
 
 _NARROW = 3.0  # the log of a normaliser below which the anchor certainly stands for the row's keys
 
@@ -49,7 +49,7 @@ class LeakSums(QuerySums):
 
 @dataclass(frozen=True)
 class Repair:
-    softmax: OneSweep
+    softmax: Anchored
     sums: LeakSums
     lengths: tuple[Int32, Int32]  # of `q` and `k`, in their second dimension
     q: Destination

@@ -54,7 +54,7 @@ class Softmax:
         if sweep.by_keys:
             return Keys(self)
         if sweep.differentiates:
-            return _Queries(self, *(pair() for _ in range(5)))
+            return Queries(self, *(pair() for _ in range(5)))
         return Forward(self, pair(), pair())
 
     def probability(self, score: Float32, top: Float32, log_total: Float32) -> tuple[Float32, Float32]:
@@ -168,7 +168,7 @@ class ForwardTile(TileWeights):
 
 
 @dataclass(frozen=True)
-class _Queries(Rows, TileWeights):
+class Queries(Rows, TileWeights):
     softmax: Softmax
     top: cute.Tensor
     log_total: cute.Tensor
@@ -208,9 +208,12 @@ class _Queries(Rows, TileWeights):
         low, high = ptx.unpack(dtype, word)
         self.leak[half_of(i)] = self.leak[half_of(i)] + (low + high)
 
+    def leaks(self) -> list[Float32]:
+        return [across_row(operator.add, self.leak[half]) for half in range(2)]
+
     def correct(self, place: Any, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
         """The gradients of a row's scores should sum to 0. Take their true sum out along the mean key."""
-        leaks = [across_row(operator.add, self.leak[half]) for half in range(2)]
+        leaks = self.leaks()
         for i in range(cute.size(dq)):
             dq[i] = dq[i] - leaks[half_of(i)] * mean_key[i]
         for half, (head, row, exists) in enumerate(place.queries()):

@@ -53,6 +53,10 @@ class Rows:
     def save(self, place: Any, acc: cute.Tensor, scales: list[Float32], dtype: Any) -> None:
         """A `ValueSweep` has written its rows, and has no more use for `acc`."""
 
+    def leaks(self) -> list[Float32]:
+        """In a sweep by queries, each row's sum of the rounded gradients of its scores."""
+        raise NotImplementedError
+
     def correct(self, place: Any, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
         """End the rows of a sweep by queries."""
         raise NotImplementedError

@@ -53,7 +53,7 @@ class GradientSweep:
             count += 1
             step = following
         me.turns.close()
-        if cutlass.const_expr(self.dq_sums is not None):
+        if cutlass.const_expr(me.plan.sweep.adds_dq):
             cute.arch.cp_async_bulk_wait_group(0)
 
     def second_accumulator(self, me: Consumer, rows: Rows) -> cute.Tensor | None:
@@ -65,6 +65,9 @@ class GradientSweep:
         self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None
     ) -> None:
         me = place.me
+        if self.dq_sums is not None and not me.plan.sweep.by_keys:
+            _store_dq(self.dq_sums, place, first_acc, rows.leaks())
+            return
         if rows.needs_mean:
             rows.correct(place, first_acc, second_acc)
         me.write(
@@ -110,7 +113,7 @@ class GradientSweep:
             me.keep_order(count)
         warpgroup.wait_group(0)
         me.close_rows(1, step)
-        if self.dq_sums is None:
+        if not sweep.adds_dq:
             me.close_rows(0, step)
         tile.centre(weight_gradients)
         if self.dv is None:
@@ -118,7 +121,7 @@ class GradientSweep:
         for i in range(0, cute.size(scores), 2):
             weigh(range(max(i, early), i + 1))
             chain(i)
-        if self.dq_sums is not None:
+        if sweep.adds_dq:
             tiles.store_operand(shared.exchange_tile(count).take_rows(me.index * 64, 64), score_gradients)
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.barrier_arrive(barrier_id=_exchange_barrier(count, me.index), number_of_threads=256)
@@ -126,28 +129,37 @@ class GradientSweep:
 
     def accumulate(self, me: Consumer, step: Cue, count: Int32, first: Product, second: Product) -> Cue:
         """Run the remaining products, each given as (accumulator, left operand). Returns the next step."""
-        shared = me.shared
+        shared, sweep = me.shared, me.plan.sweep
         me.turns.wait()
         columns = shared.column_tile(0, count).take_features(*_features(me))
         if second[0] is not None:
             weighted = columns if self.dv is None else shared.column_tile(1, count)
             tiles.add_product(*second, weighted, ~step.has(FIRST))
         tiles.add_product(*first, columns, ~step.has(FIRST))
-        if self.dq_sums is not None:
+        if sweep.adds_dq:
             dq_acc, leak_acc = _start_dq(me, step, count)
         me.turns.hand_on()
         following = _receive(me, count + 1)
-        if self.dq_sums is not None:
+        if sweep.adds_dq:
             cute.arch.cp_async_bulk_wait_group(0, read=True)
-        warpgroup.wait_group((self.dq_sums is not None) + (shared.ones is not None))
+        warpgroup.wait_group(sweep.adds_dq + (shared.ones is not None))
         shared.columns[0].release(count)
         if self.dv is not None:
             shared.columns[1].release(count)
-        if self.dq_sums is not None:
+        if sweep.adds_dq:
             warpgroup.wait_group(0)
             me.close_rows(0, step)
             _add_dq(me, self.dq_sums, step, dq_acc, leak_acc)
         return following
+
+
+def _store_dq(sums: Any, place: Place, acc: cute.Tensor, leaks: list[Float32]) -> None:
+    """Leave `dq` unrounded and with its leaks, as a sweep by keys would."""
+    for half, (head, row, exists) in enumerate(place.queries()):
+        ptx.store("global", sums.leak_at(head, row), leaks[half], when=exists & (ptx.lane() & 3 == 0))
+        for i in range(half * 2, cute.size(acc), 4):
+            address = sums.feature_at(head, row, Int32(i // 4 * 8)) + (ptx.lane() & 3) * 8
+            ptx.store("global", address, acc[i], acc[i + 1], when=exists)
 
 
 def _features(me: Consumer) -> tuple[int, int]:

@@ -55,11 +55,11 @@ class Call:
     @cute.jit
     def choose(self, run: cutlass.Constexpr[Callable[..., None]], arguments: tuple) -> None:
         """Both choices of sweeps are in one object, so that a change of lengths compiles nothing."""
-        if cutlass.const_expr(self.spec.long is None):
+        if cutlass.const_expr(not self.spec.long):
             run(self, self.spec.sweeps, *arguments)
         else:
             if self.n.long != 0:
-                run(self, (self.spec.long,), *arguments)
+                run(self, self.spec.long, *arguments)
             else:
                 run(self, self.spec.sweeps, *arguments)
 
@@ -106,16 +106,20 @@ def differentiate(
 ) -> None:
     """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`.
 
-    `sums` are for a sweep that adds up `dq`. They are cleared here, and the caller rounds them.
+    `sums` are for a `dq` in fp32. They are cleared here, and the caller rounds them.
     """
     dq, dk, dv = map(Destination.of, gradients)
-    jobs = []
+    jobs, needs_remainders = [], call.spec.softmax and not call.spec.anchored
     for index, sweep in enumerate(sweeps):
         plan = call.plan(sweep, index)
         rows, columns = operands[::-1] if sweep.by_keys else operands
         if sweep.differentiates:
-            work = GradientSweep(dk if sweep.by_keys else dq, dv if "dv" in sweep.outputs else None, sums)
-            jobs.append(Job(plan, work, (rows, columns), waits=call.spec.softmax and sweep.by_keys))
+            work = GradientSweep(
+                dk if sweep.by_keys else dq,
+                dv if "dv" in sweep.outputs else None,
+                sums if "dq" in sweep.outputs else None,
+            )
+            jobs.append(Job(plan, work, (rows, columns), waits=needs_remainders and sweep.by_keys))
         else:
             jobs.append(Job(plan, ValueSweep(dv, None), (rows[:1], columns)))
     launch(call.spec, weighting, jobs, stream)

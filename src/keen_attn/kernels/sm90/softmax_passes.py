@@ -11,10 +11,10 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.anchored import Anchored
 from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.leaks import LeakSums, Repair
-from keen_attn.kernels.common.one_sweep import OneSweep
 from keen_attn.kernels.common.softmax import Notes, Softmax
 from keen_attn.kernels.sm90.passes import Call, differentiate, fake_arguments
 from keen_attn.kernels.sm90.sweep import Job, launch
@@ -63,8 +63,8 @@ class _Passes:
 def _softmax(call: Call, v: cute.Tensor, factor: Float32, scale: Float32, centres: Int64) -> Softmax:
     fields = factor, scale, Notes(call.more.stats, call.rows_q), Notes(centres, call.rows_q)
     return (
-        OneSweep(*fields, Int32(call.q.shape[2]), Int32(v.shape[3]))
-        if call.spec.one_sweep
+        Anchored(*fields, Int32(call.q.shape[2]), Int32(v.shape[3]))
+        if call.spec.anchored
         else Softmax(*fields)
     )
 
@@ -74,7 +74,7 @@ def _differentiate(
 ) -> None:
     (q, k, v, dout, out), spec, sums, centres = inputs, call.spec, None, call.n.sums
     heads, lengths = Int32(q.shape[2]), (Int32(q.shape[1]), Int32(k.shape[1]))
-    if spec.one_sweep:
+    if spec.anchored:
         sums = LeakSums(
             call.n.sums, call.rows_q, heads, spec.head_dim, Int32(call.n.rows_k), Int32(k.shape[2])
         )
@@ -84,7 +84,7 @@ def _differentiate(
         stream
     )
     differentiate(call, spec.sweeps, softmax, ((q, dout), (k, v)), gradients, sums, stream)
-    if sums is not None and isinstance(softmax, OneSweep):
+    if sums is not None and isinstance(softmax, Anchored):
         Repair(softmax, sums, lengths, *map(Destination.of, (q, k, *gradients[:2]))).run(stream)
 
 

@@ -1,11 +1,13 @@
-"""Which sweeps make up each pass on Hopper, and their tiles. Head sizes here are the padded ones.
+"""Which sweeps make up each HSTU pass on Hopper, and their tiles. Head sizes here are the padded ones.
 
 The percentages compare a choice with its nearest alternative on an H200, on the shapes in `benchmarks/`.
 """
 
-import dataclasses
+import functools
 
 from keen_attn.kernels.specs import MaskKind, Output, Sweep
+
+Sweeps = tuple[Sweep, ...]
 
 
 def value_sweep(output: Output, head_dim: int, value_dim: int) -> Sweep:
@@ -19,19 +21,18 @@ def value_sweep(output: Output, head_dim: int, value_dim: int) -> Sweep:
     return Sweep((output,), 2, 80, (2, 2), take_turns=True, overlap=80, looks_ahead=True)
 
 
-def forward(head_dim: int, value_dim: int) -> tuple[tuple[Sweep, ...], Sweep | None]:
-    """The sweeps, and any that replaces them on long sequences."""
+def forward(head_dim: int, value_dim: int) -> tuple[Sweeps, Sweeps]:
+    """The sweeps, and any that replace them on long sequences."""
     wide = value_sweep("out", head_dim, value_dim)
     if max(head_dim, value_dim) > 64:
-        return (wide,), None
+        return (wide,), ()
     # Small tiles waste less on ragged edges, and three blocks on an SM hide each other's starts.
     # That is 12% faster up to length 256, and 10% slower at 2,048.
-    return (
-        Sweep(("out",), 1, 64, (3, 3), (2, 1), held=(head_dim, 0), residents=3, producer_registers=32),
-    ), wide
+    small = Sweep(("out",), 1, 64, (3, 3), (2, 1), held=(head_dim, 0), residents=3, producer_registers=32)
+    return (small,), (wide,)
 
 
-def backward(head_dim: int, value_dim: int) -> tuple[Sweep, ...]:
+def backward(head_dim: int, value_dim: int) -> Sweeps:
     """Sweeps with no atomics, which give the same bits on each run."""
     if max(head_dim, value_dim) > 128:
         # The registers hold one accumulator of this width. Holding 48 features in the rest gains 9%.
@@ -54,46 +55,10 @@ def backward(head_dim: int, value_dim: int) -> tuple[Sweep, ...]:
     )
 
 
-def fused_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweep | None:
+def fused_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
     """Five products in place of seven. On long sequences that pays for clearing and rounding an fp32 `dq`."""
+    fused = functools.partial(Sweep, ("dq", "dk", "dv"), 2, take_turns=True, overlap=32)
     if max(head_dim, value_dim) <= 64:
         # Intervals need the producers' registers, whose spills then cost 3%.
-        registers = 24 if mask == "intervals" else 40
-        return Sweep(
-            ("dq", "dk", "dv"),
-            2,
-            128,
-            (2, 2),
-            (2, 2),
-            take_turns=True,
-            overlap=32,
-            producer_registers=registers,
-        )
-    if head_dim == 128 and value_dim <= 128:
-        return Sweep(("dq", "dk", "dv"), 2, 64, (2, 2), (2, 1), take_turns=True, overlap=32)
-    return None
-
-
-def centered_backward(head_dim: int, value_dim: int) -> tuple[Sweep, ...]:
-    """Softmax's sweeps. Those by queries come first, and accumulate the mean key beside `dq`."""
-    if max(head_dim, value_dim) > 128:
-        slices = ((first, min(head_dim, 128)) for first in range(0, head_dim, 128))
-        return (
-            *(Sweep(("dq",), 2, 64, (2, 1), take_turns=True, overlap=32, features=x) for x in slices),
-            Sweep(("dv",), 2, 64, (2, 2), take_turns=True, overlap=64, looks_ahead=True),
-            Sweep(("dk",), 2, 64, (2, 1), take_turns=True, overlap=64),
-        )
-    both: tuple[tuple[Output, ...], ...] = ("dq",), ("dk", "dv")
-    if max(head_dim, value_dim) <= 64:
-        return tuple(Sweep(x, 1, 64, (4, 4), (2, 2), looks_ahead=True, residents=2) for x in both)
-    return tuple(Sweep(x, 2, 64, (3, 3), (2, 1), take_turns=True, overlap=32, looks_ahead=True) for x in both)
-
-
-def one_sweep(head_dim: int, value_dim: int, mask: MaskKind) -> Sweep | None:
-    """Softmax's fused backward. Its notes take the shared memory of a second stage of rows."""
-    sweep = fused_backward(head_dim, value_dim, mask)
-    if sweep is None or head_dim > 64:
-        return sweep and dataclasses.replace(sweep, row_stages=(1, 1))
-    # These are the choices with which the assembler spills nothing.
-    overlap = 32 if head_dim == value_dim else 0
-    return dataclasses.replace(sweep, row_stages=(2, 1), overlap=overlap, producer_registers=24)
+        return (fused(128, (2, 2), (2, 2), producer_registers=24 if mask == "intervals" else 40),)
+    return (fused(64, (2, 2), (2, 1)),) if head_dim == 128 and value_dim <= 128 else ()

@@ -1,8 +1,8 @@
-"""Softmax as a weighting for the backward in one sweep, `precision="high"` in `docs/numerics.md`.
+"""Softmax as a weighting for the anchored backward, `precision="high"` in `docs/numerics.md`.
 
 The forward sums the normaliser from the rounded weights. It saves what rounding took off the output, and each
-query's *anchor*, a key whose weight is near the top. The sweep gives a peaked row's anchor no gradient, and
-sums each row's rounded gradients. That sum should be 0, and `leaks` puts it right.
+query's *anchor*, a key whose weight is near the top. The backward gives a peaked row's anchor no gradient,
+and sums each row's rounded gradients. That sum should be 0, and `leaks` puts it right.
 """
 
 import math
@@ -21,6 +21,7 @@ from keen_attn.kernels.common.softmax import (
     ForwardTile,
     Keys,
     KeysTile,
+    Queries,
     Softmax,
     across_row,
     half_of,
@@ -38,7 +39,7 @@ _NOISE = 2.0**-19  # relative to the output, a smaller rest is the error of fp32
 
 
 @dataclass(frozen=True)
-class OneSweep(Softmax):
+class Anchored(Softmax):
     """The second of a query's `centres` is its anchor if the row is peaked, and otherwise -1.
 
     After the `stats`, their buffer has int32 `[heads, rows]` anchors, as packed rows of `k` or -1. From
@@ -60,12 +61,16 @@ class OneSweep(Softmax):
         )
 
     def follow(self, sweep: Sweep) -> Rows:
-        return _Keys(self) if sweep.by_keys else _Forward(self, pair(), pair(), pair(Int32), pair())
+        if sweep.by_keys:
+            return _Keys(self)
+        if sweep.differentiates:
+            return _Queries(self, pair(), pair(), pair(), pair(), pair(), pair(Int32), pair(Int32))
+        return _Forward(self, pair(), pair(), pair(Int32), pair())
 
 
 @dataclass(frozen=True)
 class _Forward(Forward):
-    softmax: OneSweep
+    softmax: Anchored
     anchor: cute.Tensor
     anchor_score: cute.Tensor
 
@@ -161,3 +166,40 @@ def _skip_anchors(place: Any, key: Int32, weight_gradients: cute.Tensor) -> None
         for i in range(first, first + 4):
             is_anchor = anchors[i % 2].bitcast(Int32) == key + 8 * half_of(i)
             weight_gradients[i] = ptx.select(is_anchor, 0.0, weight_gradients[i], Float32)
+
+
+@dataclass(frozen=True)
+class _Queries(Queries):
+    """For heads so wide that `dq` needs a sweep of its own."""
+
+    anchor: cute.Tensor
+    column: cute.Tensor  # the anchor's, in this step
+
+    needs_mean = False
+
+    def begin(self, place: Any) -> None:
+        super().begin(place)
+        for half, (head, row, exists) in enumerate(place.queries()):
+            self.anchor[half] = ptx.load(
+                "global", self.softmax.centres.at(head, ptx.select(exists, row, 0)) + 4
+            )
+
+    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+        self.begin_if_first(place)
+        first_key = place.first_key()
+        for half in range(2):
+            self.column[half] = self.anchor[half] - first_key
+        return self
+
+    @cute.jit
+    def centre(self, weight_gradients: cute.Tensor) -> None:
+        nearer = cutlass.min(cutlass.Uint32(self.column[0]), cutlass.Uint32(self.column[1]))
+        if cute.arch.vote_any_sync(nearer < cute.size(weight_gradients) * 2):
+            self.skip_anchors(weight_gradients)
+
+    def skip_anchors(self, weight_gradients: cute.Tensor) -> None:
+        for i in range(cute.size(weight_gradients)):
+            is_anchor = self.column[half_of(i)] - (ptx.lane() & 3) * 2 == i // 4 * 8 + i % 2
+            weight_gradients[i] = ptx.select(
+                is_anchor, self.centres[half_of(i)], weight_gradients[i], Float32
+            )
