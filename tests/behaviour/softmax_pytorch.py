@@ -31,7 +31,7 @@ def test_only_a_forward_with_gradients_saves_anything(site):
             with mode():
                 results.append(problem.forward())
         assert not saved and not any(x.requires_grad for x in results)
-        out = problem.forward()
+        out = problem.forward(precision="highest")
     known = {x.data_ptr() for x in (problem.q, problem.k, problem.v, problem.options["mask"], out)}
     assert [x.shape for x in saved if x.data_ptr() not in known] == [(2, 70, 2, 2)]
     for result in results:

@@ -35,9 +35,14 @@ def make_spec(
     anchored: bool = False,
 ) -> AttentionSpec:
     sizes = padded_size(head_dim), padded_size(value_dim)
-    sweeps, long = tuning.centered_backward(*sizes) if backward else tuning.forward(*sizes, mask)
-    if anchored:
-        sweeps, long = tuning.anchored_backward(*sizes, mask) if backward else long or sweeps, ()
+    sweeps, long = tuning.forward(*sizes, mask)
+    if backward:
+        sweeps, long = (
+            tuning.anchored_backward(*sizes, mask) if anchored else tuning.centered_backward(*sizes),
+            (),
+        )
+    elif anchored:
+        sweeps, long = long or sweeps, ()
     return AttentionSpec(dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True, anchored=anchored)
 
 
@@ -106,7 +111,7 @@ def _run(
     )
     kind = mask_kind(mask) if allowed is None else "boolean"
     spec, kernel = _kernel(device.target, q.dtype, q.shape[-1], v.shape[-1], kind, backward, anchored)
-    long = spec.long and is_long(sizes[1 if backward else 2], sizes[0], mask)
+    long = spec.long and is_long(sizes[2], sizes[0], mask)
     booleans, table_bytes = (0, 0, 0, 0, 0), 0
     if allowed is not None:
         booleans = allowed.data_ptr(), *allowed.stride()  # type: ignore[assignment]

@@ -123,6 +123,7 @@ class ColumnLoader:
             step = self.shared.stream.take(count)
         for closing in cutlass.range(count, count + min(channel.stages, 2), unroll=1):
             channel.acquire(closing)
+            self.arrive_after_notes(closing)
             with cute.arch.elect_one():
                 channel.expect(closing, 0)
 
@@ -148,10 +149,12 @@ class ColumnLoader:
                 self.notes.at(head, ptx.select(column < valid, row + column, 0)),
                 ptx.select(column < valid, NOTE_BYTES, 0),
             )
-        # This adds to the arrivals that the barrier awaits, so it must come before `expect`.
-        barrier = self.shared.columns[self.index].full_barrier(count)
-        ptx.asm("cp.async.mbarrier.arrive.shared.b64 [%0];", barrier)
-        cute.arch.sync_warp()
+        self.arrive_after_notes(count)
+
+    def arrive_after_notes(self, count: Int32) -> None:
+        if self.notes is not None:
+            barrier = self.shared.columns[self.index].full_barrier(count)
+            ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", barrier)
 
     @cute.jit
     def load_pages(self, count: Int32, step: Step, sequence: Sequence) -> None:

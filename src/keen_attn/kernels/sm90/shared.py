@@ -54,8 +54,9 @@ class Shared:
         return Shared(sweep, widths, dtype, *operands, stream, exchange, dq_staging, ones, notes, memory.end)
 
     def initialise(self) -> None:
-        for channel in self.rows + self.columns:
-            channel.initialise(self.sweep.warpgroups * 4)
+        for i, channel in enumerate(self.rows + self.columns, -len(self.rows)):
+            has_notes = 0 <= i < len(self.notes)
+            channel.initialise(self.sweep.warpgroups * 4, producer_threads=1 + 32 * has_notes)
         self.stream.channel.initialise(_LOADERS, producer_threads=32)
         cute.arch.mbarrier_init_fence()
         if self.ones is not None:

@@ -26,19 +26,15 @@ def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Swee
     return (replace(sweep, overlap=sweep.tile_columns),), ()  # 3% faster
 
 
-def centered_backward(head_dim: int, value_dim: int) -> tuple[Sweeps, Sweeps]:
+def centered_backward(head_dim: int, value_dim: int) -> Sweeps:
     """The sweeps by queries come first, and accumulate the mean key beside `dq`."""
     if max(head_dim, value_dim) > 128:
         slices = ((first, min(head_dim, 128)) for first in range(0, head_dim, 128))
         by_queries = (Sweep(("dq",), 2, 64, (2, 1), take_turns=True, overlap=32, features=x) for x in slices)
-        return (*by_queries, _WIDE_DV, _WIDE_DK), ()
+        return *by_queries, _WIDE_DV, _WIDE_DK
     if max(head_dim, value_dim) > 64:  # without turns, 5% faster
-        return tuple(Sweep(x, 2, 64, (3, 3), (2, 1), overlap=32, looks_ahead=True) for x in _TWO), ()
-    return (
-        tuple(Sweep(x, 1, 64, (4, 4), (2, 2), looks_ahead=True, residents=2) for x in _TWO),
-        # 6% faster
-        tuple(Sweep(x, 2, 128, (3, 3), (2, 2), take_turns=True, overlap=32, looks_ahead=True) for x in _TWO),
-    )
+        return tuple(Sweep(x, 2, 64, (3, 3), (2, 1), overlap=32, looks_ahead=True) for x in _TWO)
+    return tuple(Sweep(x, 1, 64, (4, 4), (2, 2), looks_ahead=True, residents=2) for x in _TWO)
 
 
 def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
@@ -48,7 +44,7 @@ def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
         if max(head_dim, value_dim) > 128:
             # With an overlap, the search for anchors would make the last sweep spill.
             return replace(_WIDE_DK, outputs=("dq",)), _WIDE_DV, replace(_WIDE_DK, overlap=0)
-        return centered_backward(head_dim, value_dim)[0]
+        return centered_backward(head_dim, value_dim)
     if head_dim > 64:  # a third stage of queries is 8% faster
         return (replace(fused[0], row_stages=(1, 1), column_stages=(3, 2)),)
     # Taking the producers' registers costs 7%. It keeps the other cases from spilling in the main loop.
