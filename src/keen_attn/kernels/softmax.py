@@ -35,14 +35,13 @@ def make_spec(
     anchored: bool = False,
 ) -> AttentionSpec:
     sizes = padded_size(head_dim), padded_size(value_dim)
-    sweeps, long = tuning.forward(*sizes, mask)
+    long: tuple[Sweep, ...] = ()
     if backward:
-        sweeps, long = (
-            tuning.anchored_backward(*sizes, mask) if anchored else tuning.centered_backward(*sizes),
-            (),
-        )
-    elif anchored:
-        sweeps, long = long or sweeps, ()
+        sweeps = tuning.anchored_backward(*sizes, mask) if anchored else tuning.centered_backward(*sizes)
+    else:
+        sweeps, long = tuning.forward(*sizes, mask)
+        if anchored:  # which only long sequences are
+            sweeps, long = long or sweeps, ()
     return AttentionSpec(dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True, anchored=anchored)
 
 

@@ -73,6 +73,15 @@ def broadcasts_to(shape: Sequence[int], full: Sequence[int]) -> bool:
     return True
 
 
+def check_offset_pair(cu_q: Tensor, cu_k: Tensor | None, device: torch.device) -> tuple[int, Tensor]:
+    """Check the offsets of packed queries and keys. Return `B`, and the keys', which default to `cu_q`."""
+    batch = check_offsets("cu_seqlens_q", cu_q, device)
+    if cu_k is None:
+        return batch, cu_q
+    check_offsets("cu_seqlens_k", cu_k, device, batch)
+    return batch, cu_k
+
+
 def check_int(name: str, x: Any, least: int, cap: int | None = LONGEST) -> int:
     """Return `x` as an int, lowered to `cap` if it is larger."""
     if type(x) is not int and not isinstance(x, torch.SymInt):

@@ -9,6 +9,7 @@ from keen_attn.ops.arguments import (
     FLOATS,
     INTEGERS,
     check_flag,
+    check_offset_pair,
     check_offsets,
     check_real,
     check_shaped,
@@ -216,12 +217,7 @@ def _check_call(
     backend: Backend,
 ) -> dispatch.Call:
     """Check the arguments that all four functions share."""
-    device = q.device
-    batch = check_offsets("cu_seqlens_q", cu_q, device)
-    if cu_k is None:
-        cu_k = cu_q
-    else:
-        check_offsets("cu_seqlens_k", cu_k, device, batch)
+    batch, cu_k = check_offset_pair(cu_q, cu_k, q.device)
     check_flag("deterministic", deterministic)
     check_backend(backend)
     flat = flatten_mask(causal, window, mask, q, batch)

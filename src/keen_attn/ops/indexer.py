@@ -7,6 +7,7 @@ from keen_attn.ops import indexer_dispatch as dispatch
 from keen_attn.ops.arguments import FLOATS, INTEGERS, check_int, check_shaped, check_tensor
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.modes import any_autocast, autocast
+from keen_attn.ops.operands import check_heads
 from keen_attn.runtime.streams import run_on
 
 _OPERANDS = (*FLOATS, torch.float8_e4m3fn)
@@ -50,10 +51,7 @@ def dsa_topk(
         q, k = autocast(q), autocast(k)
     rows, heads, head_dim = check_tensor("q", q, ("Q", "Hi", "D"), _OPERANDS)
     keys, key_dim = check_tensor("k", k, ("K", "D"), (q.dtype,), q.device)
-    if heads < 1 or head_dim < 1:
-        raise ValueError(f"q must have at least one head of size 1 or more, got {heads} of size {head_dim}")
-    if key_dim != head_dim:
-        raise ValueError(f"k must have q's head size {head_dim}, got {key_dim}")
+    check_heads("k", heads, head_dim, 1, key_dim)
     check_shaped("weights", weights, ("Q", "Hi"), (rows, heads), q, FLOATS)
     check_shaped("starts", starts, ("Q",), (rows,), q, INTEGERS)
     check_shaped("ends", ends, ("Q",), (rows,), q, INTEGERS)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from keen_attn.masks import Intervals, Targets
 from keen_attn.ops import softmax_dispatch as dispatch
-from keen_attn.ops.arguments import check_flag, check_offsets, check_real
+from keen_attn.ops.arguments import check_flag, check_offset_pair, check_real
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.flat_mask import Window, flatten_mask, flatten_padded_mask
 from keen_attn.ops.modes import any_autocast, autocast
@@ -85,11 +85,7 @@ def attention_packed(
     if any_autocast():
         q, k, v = autocast(q), autocast(k), autocast(v)
     check_qkv(q, k, v)
-    batch = check_offsets("cu_seqlens_q", cu_seqlens_q, q.device)
-    if cu_seqlens_k is None:
-        cu_seqlens_k = cu_seqlens_q
-    else:
-        check_offsets("cu_seqlens_k", cu_seqlens_k, q.device, batch)
+    batch, cu_seqlens_k = check_offset_pair(cu_seqlens_q, cu_seqlens_k, q.device)
     flat = flatten_mask(causal, window, mask, q, batch)
     options = check_options(scale, precision, deterministic, backend)
     return dispatch.attention(q, k, v, (cu_seqlens_q, cu_seqlens_k, None, flat, *options))

@@ -31,7 +31,7 @@ from keen_attn.kernels.common.index_sort import sort
 from keen_attn.kernels.indexer_specs import CANDIDATE_BYTES, HEAD_DIM, KEY_TILE, IndexerNumbers, IndexerSpec
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.index_merge import merge
-from keen_attn.kernels.sm90.tiles import Source, Tile
+from keen_attn.kernels.sm90.tiles import ELEMENT_TYPES, Source, Tile
 from keen_attn.kernels.sm90.turns import FREE_BARRIER, Turns
 
 _STAGES, _WARPS = 4, 8
@@ -41,14 +41,9 @@ _WEIGHT_PITCH = 68 * 4  # 64 weights for each of four lanes, on different banks
 _NARROW, _END = -1, -2
 
 
-def _dtype(spec: IndexerSpec) -> Any:
-    types = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float8_e4m3fn": cutlass.Float8E4M3FN}
-    return types[spec.dtype]
-
-
 def _words(spec: IndexerSpec) -> int:
     """The width of a query or a key, in 16-bit words."""
-    return HEAD_DIM * _dtype(spec).width // 16
+    return HEAD_DIM * ELEMENT_TYPES[spec.dtype].width // 16
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ class _Shared:
     @staticmethod
     def at(base: Any, spec: IndexerSpec) -> "_Shared":
         memory, columns, words = Allocator(base), spec.group * spec.even_heads, _words(spec)
-        queries = Tile.at(memory.take(columns * words * 2), columns, words, _dtype(spec))
+        queries = Tile.at(memory.take(columns * words * 2), columns, words, ELEMENT_TYPES[spec.dtype])
         buffers = memory.take(_STAGES * KEY_TILE * words * 2)
         keys = Channel(memory.take(_STAGES * 16), buffers, _STAGES, KEY_TILE * words * 2)
         sizes = (

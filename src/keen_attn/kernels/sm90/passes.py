@@ -20,15 +20,14 @@ from keen_attn.kernels.common.problem import Ints, Offsets, Problem
 from keen_attn.kernels.common.weighting import Weighting
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.sm90.sweep import Job, launch
-from keen_attn.kernels.sm90.tiles import fake_tensor
+from keen_attn.kernels.sm90.tiles import ELEMENT_TYPES, fake_tensor
 from keen_attn.kernels.sm90.value_sweep import ValueSweep
 from keen_attn.kernels.specs import AttentionSpec, Numbers, SoftmaxNumbers, Sweep
 
 
 def fake_arguments(spec: AttentionSpec, ranks: tuple[int, ...], more_numbers: int = 0) -> tuple[Any, ...]:
     """A rank of 0 stands for a tensor that is left out."""
-    dtype = cutlass.BFloat16 if spec.dtype == "bfloat16" else cutlass.Float16
-    tensors = (fake_tensor(dtype, rank) if rank else None for rank in ranks)
+    tensors = (fake_tensor(ELEMENT_TYPES[spec.dtype], rank) if rank else None for rank in ranks)
     numbers = tuple(Int64(0) for _ in range(len(Numbers._fields) + more_numbers))
     return *tensors, Float32(0), Float32(0), numbers, make_fake_stream(use_tvm_ffi_env_stream=True)
 

@@ -57,7 +57,7 @@ class _Passes:
         stream: Any,
     ) -> None:
         call = Call.of(self.spec, numbers, q, k, SoftmaxNumbers)
-        _differentiate(call, _skewed(q, k, v, dout, out), _skewed(dq, dk, dv), factor, scale, stream)
+        call.choose(_differentiate, (_skewed(q, k, v, dout, out), _skewed(dq, dk, dv), factor, scale, stream))
 
 
 def _softmax(call: Call, v: cute.Tensor, factor: Float32, scale: Float32, centres: Int64) -> Softmax:
@@ -70,7 +70,13 @@ def _softmax(call: Call, v: cute.Tensor, factor: Float32, scale: Float32, centre
 
 
 def _differentiate(
-    call: Call, inputs: Any, gradients: Any, factor: Float32, scale: Float32, stream: Any
+    call: Call,
+    sweeps: tuple[Sweep, ...],
+    inputs: Any,
+    gradients: Any,
+    factor: Float32,
+    scale: Float32,
+    stream: Any,
 ) -> None:
     (q, k, v, dout, out), spec, sums, centres = inputs, call.spec, None, call.n.sums
     heads, lengths = Int32(q.shape[2]), (Int32(q.shape[1]), Int32(k.shape[1]))
@@ -83,7 +89,7 @@ def _differentiate(
     Centres(softmax, Destination.of(dout), Destination.of(out), lengths[0], heads, sums, spec.value_dim).find(
         stream
     )
-    differentiate(call, spec.sweeps, softmax, ((q, dout), (k, v)), gradients, sums, stream)
+    differentiate(call, sweeps, softmax, ((q, dout), (k, v)), gradients, sums, stream)
     if sums is not None and isinstance(softmax, Anchored):
         Repair(softmax, sums, lengths, *map(Destination.of, (q, k, *gradients[:2]))).run(stream)
 

@@ -27,7 +27,7 @@ from keen_attn.kernels.sm90.consumer import Consumer
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.sm90.loaders import ColumnLoader, Pages, RowLoader
 from keen_attn.kernels.sm90.shared import Shared
-from keen_attn.kernels.sm90.tiles import Source
+from keen_attn.kernels.sm90.tiles import ELEMENT_TYPES, Source
 from keen_attn.kernels.sm90.value_sweep import ValueSweep
 from keen_attn.kernels.specs import AttentionSpec
 
@@ -56,7 +56,7 @@ class _Arguments:
     waits: Constexpr[bool]  # whether it may start only when the kernel before it has ended
 
     def shared(self, base: Any) -> Shared:
-        dtype = cutlass.BFloat16 if self.spec.dtype == "bfloat16" else cutlass.Float16
+        dtype = ELEMENT_TYPES[self.spec.dtype]
         widths, notes = (self.spec.head_dim, self.spec.value_dim), self.weighting.notes(self.plan.sweep)
         return Shared.at(base, self.plan.sweep, widths, dtype, len(notes))
 

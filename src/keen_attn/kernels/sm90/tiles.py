@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
@@ -16,6 +17,12 @@ from cutlass.experimental.cuda import (
 )
 
 from keen_attn.kernels.common import ptx
+
+ELEMENT_TYPES = {
+    "bfloat16": cutlass.BFloat16,
+    "float16": cutlass.Float16,
+    "float8_e4m3fn": cutlass.Float8E4M3FN,
+}
 
 
 def panel_width(width: int) -> int:
