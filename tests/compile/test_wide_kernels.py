@@ -16,6 +16,8 @@ BF16, FP16 = torch.bfloat16, torch.float16
 SPECS = {
     softmax.make_spec(BF16, 512, 512, "band"): 1,
     softmax.make_spec(FP16, 512, 512, "intervals", backward=True): 4,
+    softmax.make_spec(BF16, 512, 512, "band", anchored=True): 1,
+    softmax.make_spec(BF16, 512, 512, "intervals", backward=True, anchored=True): 3,
     sparse.make_spec(BF16, 576): 1,
     sparse.make_spec(BF16, 576, backward=True): 1,
     sparse.make_spec(FP16, 512, backward=True, exact=True): 1,
@@ -37,5 +39,4 @@ def test_kernels_are_sound(spec):
 def test_all_wide_head_sizes_share_their_kernels():
     sizes = [(257, 257), (320, 64), (8, 400), (512, 512)]
     assert len({softmax.make_spec(BF16, *dims, "band") for dims in sizes}) == 1
-    assert {softmax.stats_width(*dims, centered=False) for dims in sizes} == {2}
     assert softmax.unsupported("sm_90a", BF16, 513, 64) and not softmax.unsupported("sm_90a", BF16, 512, 512)

@@ -6,7 +6,7 @@ from test_hstu_streams import capture
 from test_softmax_accuracy import EDGES, truth_of
 
 import keen_attn as ka
-from behaviour.softmax_precision import assert_within_limits, dtypes, one_head
+from behaviour.softmax_precision import assert_within_limits, dtypes, one_head, precise_on
 from hstu_problems import GPU
 from oracles.softmax import BF16, CASES, FP16
 from softmax_problems import Packed, Padded
@@ -17,9 +17,10 @@ pytestmark = pytest.mark.gpu
 @dtypes
 @pytest.mark.parametrize("case", CASES)
 def test_hard_inputs(case, dtype):
-    """Wide heads have one backward, so "high" meets the limits of "highest"."""
     inputs = CASES[case](1024, 512, dtype)
-    assert_within_limits(one_head(GPU, *inputs, precision="high"), truth_of(inputs), dtype)
+    truth = truth_of(inputs)
+    for precision in precise_on(GPU, case, dtype):
+        assert_within_limits(one_head(GPU, *inputs, precision=precision), truth, dtype)
 
 
 @dtypes
@@ -31,7 +32,7 @@ def test_zero_covariance_gives_a_dq_of_exactly_zero(length, dtype):
 @pytest.mark.parametrize(
     ("dtype", "dims", "mask"),
     [(BF16, (512, 512), mask) for mask in ("causal", "window", "groups")]
-    + [(BF16, dims, "full") for dims in [(257, 257), (320, 64), (20, 400)]]
+    + [(BF16, dims, "full") for dims in [(257, 257), (320, 64), (20, 400), (24, 264)]]
     + [(FP16, (512, 512), "intervals")],
     ids=str,
 )

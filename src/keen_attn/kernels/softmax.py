@@ -58,7 +58,7 @@ def make_spec(
         sizes, anchored = warp_tuning.widths(*sizes), False
         sweeps = (warp_tuning.backward if backward else warp_tuning.forward)(LIMITS[arch], sizes, True)
     elif is_wide:
-        sweeps, anchored = dense_sweeps(backward), False
+        sweeps = dense_sweeps(backward, anchored)
     elif backward:
         sweeps = tuning.anchored_backward(*sizes, mask) if anchored else tuning.centered_backward(*sizes)
     else:
@@ -70,8 +70,6 @@ def make_spec(
 
 def stats_width(head_dim: int, value_dim: int, centered: bool) -> int:
     """How many words the forward saves for each query and head. The anchored backward needs more than 2."""
-    if max(head_dim, value_dim) > HEAD_SIZES[-1]:
-        return 2
     return 4 + (value_dim + 31) // 32 * 16 if head_dim % 8 == 0 and not centered else 2
 
 
@@ -91,7 +89,7 @@ def _boolean_table_bytes(sweep: Tiling, allowed: Tensor) -> int:
 def _sums_bytes(spec: AttentionSpec, queries: int, keys: int) -> int:
     """Of any `LeakSums`, the centres and any mean keys, rounded up to 16. Rows count once for each head."""
     parts = (queries + keys) * (spec.head_dim + 1) * 4 * spec.anchored, queries * NOTE_BYTES
-    mean_keys = (MEANS_ALIGNMENT + queries * VALUE_DIM * 4) * spec.wide
+    mean_keys = (MEANS_ALIGNMENT + queries * VALUE_DIM * 4) * (spec.wide and not spec.anchored)
     return sum(-(-part // 16) * 16 for part in parts) + mean_keys
 
 

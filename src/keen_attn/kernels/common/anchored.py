@@ -76,6 +76,23 @@ class Anchored(Softmax):
             rests += [word << 16, word & -0x10000]
         return [_rest_of(*values) for values in zip(out, rests, strict=True)]
 
+    def save_rest(
+        self, place: Any, acc: cute.Tensor, scales: list[Float32], first_feature: int = 0
+    ) -> list[Float32]:
+        """As `Rows.save`."""
+        for i in range(cute.size(acc)):
+            acc[i] = acc[i] * scales[half_of(i)]
+        for half, (head, row, exists) in enumerate(place.queries()):
+            address = self.rest_at(head, row) + (ptx.lane() & 3) * 16 + first_feature * 2
+            room = ptx.select(exists, self.rest_width - first_feature, 0)
+            for first in range(0, cute.size(acc) * 2, 32):
+                pairs = range(first // 2 + half * 2, first // 2 + 16, 4)
+                bits = [[acc[j].bitcast(Int32) for j in (i, i + 1)] for i in pairs]
+                code = "prmt.b32 %0, %1, %2, 0x7632;"
+                words = [ptx.asm(code, low << 15, high << 15, returns=[Int32]) for low, high in bits]
+                ptx.store("global", address + first * 2, *words, when=first < room)
+        return [Float32(1.0)] * 2
+
     def follow(self, sweep: Tiling) -> Rows:
         if sweep.by_keys:
             return _Keys(self) if sweep.differentiates else Keys(self)
@@ -116,18 +133,7 @@ class _Forward(Forward):
         ptx.store("global", self.softmax.anchors.at(head, row), self.anchor[half], log_total, when=when)
 
     def save(self, place: Any, acc: cute.Tensor, scales: list[Float32]) -> list[Float32]:
-        for i in range(cute.size(acc)):
-            acc[i] = acc[i] * scales[half_of(i)]
-        for half, (head, row, exists) in enumerate(place.queries()):
-            address = self.softmax.rest_at(head, row) + (ptx.lane() & 3) * 16
-            room = ptx.select(exists, self.softmax.rest_width, 0)
-            for first in range(0, cute.size(acc) * 2, 32):
-                pairs = range(first // 2 + half * 2, first // 2 + 16, 4)
-                bits = [[acc[j].bitcast(Int32) for j in (i, i + 1)] for i in pairs]
-                code = "prmt.b32 %0, %1, %2, 0x7632;"
-                words = [ptx.asm(code, low << 15, high << 15, returns=[Int32]) for low, high in bits]
-                ptx.store("global", address + first * 2, *words, when=first < room)
-        return [Float32(1.0)] * 2
+        return self.softmax.save_rest(place, acc, scales)
 
 
 def _search(

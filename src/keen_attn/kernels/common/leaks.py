@@ -46,6 +46,17 @@ class LeakSums(QuerySums):
     def key_head(self, head: Int32) -> Int32:
         return ptx.divide(head, ptx.divide(self.heads, self.key_heads))
 
+    def store(self, place: Any, dq: cute.Tensor, first_feature: int = 0) -> None:
+        """With `store_leaks`, a sweep by queries leaves what a sweep by keys would have added up."""
+        for half, (head, row, exists) in enumerate(place.queries()):
+            for i in range(half * 2, cute.size(dq), 4):
+                address = self.feature_at(head, row, Int32(first_feature + i // 4 * 8))
+                ptx.store("global", address + (ptx.lane() & 3) * 8, dq[i], dq[i + 1], when=exists)
+
+    def store_leaks(self, place: Any, leaks: list[Float32]) -> None:
+        for leak, (head, row, exists) in zip(leaks, place.queries(), strict=True):
+            ptx.store("global", self.leak_at(head, row), leak, when=exists & (ptx.lane() & 3 == 0))
+
 
 @dataclass(frozen=True)
 class Repair:
@@ -57,9 +68,14 @@ class Repair:
     dq: Destination
     dk: Destination
 
+    @property
+    def span(self) -> int:
+        """A row of `dq` stays within one warp, whose threads take eight features of each span."""
+        return min(self.sums.width, 256)
+
     def run(self, stream: Any) -> None:
         sums = self.sums
-        launch_by_rows(_fix_dq(self), sums.rows, sums.heads, sums.width, stream)
+        launch_by_rows(_fix_dq(self), sums.rows, sums.heads, self.span, stream)
         launch_by_rows(_fix_dk(self), sums.keys, sums.key_heads, sums.width, stream)
 
 
@@ -82,21 +98,27 @@ def _fix_dq(repair: Repair) -> None:
 
 def _fix_queries(r: Repair) -> None:
     sums, scale = r.sums, r.softmax.score_scale
-    head, owns, feature = row_share(sums.heads, sums.width)
+    head, owns, first = row_share(sums.heads, r.span)
+    features = [first + further for further in range(0, sums.width, r.span)]
     key_head, rows = sums.key_head(head), [ptx.least(own, sums.rows - 1) for own in owns]
     anchors, log_totals = zip(*(r.softmax.load_anchor(head, row) for row in rows), strict=True)
     leaks = [ptx.load("global", sums.leak_at(head, row), 1, Float32) for row in rows]
-    totals = [sums.load(head, row, feature) for row in rows]
-    keys = [_read(r.k, anchor, key_head, feature, r.lengths[1], anchor >= 0) for anchor in anchors]
+    totals = [[x for feature in features for x in sums.load(head, row, feature)] for row in rows]
+    keys = [
+        [x for feature in features for x in _read(r.k, anchor, key_head, feature, r.lengths[1], anchor >= 0)]
+        for anchor in anchors
+    ]
 
     peaked = []
     for i, own in enumerate(owns):
         applies = (log_totals[i] < _NARROW) | _helps(r, totals[i], keys[i], leaks[i])
         leak = ptx.select(applies, leaks[i], 0.0, Float32)
         dq = [(total - leak * key) * scale for total, key in zip(totals[i], keys[i], strict=True)]
-        r.dq.store(own, head, feature, dq, own < sums.rows, ptx.divide(own, r.lengths[0]))
+        for j, feature in enumerate(features):
+            r.dq.store(own, head, feature, dq[j * 8 :], own < sums.rows, ptx.divide(own, r.lengths[0]))
         peaked.append(ptx.select((own < sums.rows) & (log_totals[i] < PEAKED), anchors[i], -1))
-    _patch_if_peaked(r, head, feature, rows, peaked, leaks)
+    for feature in features:
+        _patch_if_peaked(r, head, feature, rows, peaked, leaks)
 
 
 def _helps(r: Repair, total: list[Float32], key: list[Float32], leak: Float32) -> Boolean:
@@ -107,7 +129,7 @@ def _helps(r: Repair, total: list[Float32], key: list[Float32], leak: Float32) -
         sum(x * x for x in vector)
         for vector in (before, [x - y for x, y in zip(before, key, strict=True)], key)
     ]
-    for step in range(int(math.log2(r.sums.width // 8))):
+    for step in range(int(math.log2(r.span // 8))):
         norms = [x + cute.arch.shuffle_sync_bfly(x, 1 << step) for x in norms]
     noise = 2.0**-8 if r.dq.dtype is cutlass.BFloat16 else 2.0**-11
     return (norms[2] > norms[0] * noise**2) & (norms[1] < norms[0] * 4.0)

@@ -11,14 +11,13 @@ Registers: the accumulators, a tile each of fp32 scores and weight gradients, an
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, QuerySums
+from keen_attn.kernels.common.leaks import LeakSums
 from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.common.weighting import Rows
 from keen_attn.kernels.sm90 import dq_adder, tiles
@@ -62,8 +61,9 @@ class GradientSweep:
         self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None
     ) -> None:
         me = place.me
-        if self.dq_sums is not None and not me.plan.sweep.by_keys:
-            _store_dq(self.dq_sums, place, first_acc, rows.leaks())
+        if isinstance(self.dq_sums, LeakSums) and not me.plan.sweep.by_keys:
+            self.dq_sums.store_leaks(place, rows.leaks())
+            self.dq_sums.store(place, first_acc)
             return
         if rows.needs_mean:
             rows.correct(place, first_acc, second_acc)
@@ -153,15 +153,6 @@ class GradientSweep:
             me.close_rows(0, step)
             dq_adder.stage(shared, count, me.warp, me.lane, q_start, dq_acc)
         return following
-
-
-def _store_dq(sums: Any, place: Place, acc: cute.Tensor, leaks: list[Float32]) -> None:
-    """Leave `dq` unrounded and with its leaks, as a sweep by keys would."""
-    for half, (head, row, exists) in enumerate(place.queries()):
-        ptx.store("global", sums.leak_at(head, row), leaks[half], when=exists & (ptx.lane() & 3 == 0))
-        for i in range(half * 2, cute.size(acc), 4):
-            address = sums.feature_at(head, row, Int32(i // 4 * 8)) + (ptx.lane() & 3) * 8
-            ptx.store("global", address, acc[i], acc[i + 1], when=exists)
 
 
 def _features(me: Consumer) -> tuple[int, int]:

@@ -47,7 +47,7 @@ def differentiate(
     stream: Any,
 ) -> None:
     if call.spec.wide:
-        return wide_dense.differentiate(call, sweeps, weighting, operands, gradients, stream)
+        return wide_dense.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
     dq, dk, dv = map(Destination.of, gradients)
     jobs, needs_remainders = [], call.spec.softmax and not call.spec.anchored
     for index, sweep in enumerate(sweeps):

@@ -43,11 +43,10 @@ class _Gathered(wide_sweep.Feed):
     shared: WideShared
     call: SparseCall
 
+    copies_need_fence = True
+
     def load(self) -> None:
         gather.Gatherer(self.call.selection, self.shared, self.call.kv, self.call.rows).run()
-
-    def show_loads(self) -> None:
-        cute.arch.fence_proxy("async.shared", space="cta")
 
     def follow(self) -> Rows:
         given = self.call.given

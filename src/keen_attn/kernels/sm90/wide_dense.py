@@ -7,7 +7,7 @@
 | 2, 3 | the passing columns, and the kept ones |
 
 The centered backward has no registers for the mean key beside `dq`. So a forward sweep, with the keys for its
-values, leaves that in `_MeanKeys`.
+values, leaves that in `_MeanKeys`. The anchored backward needs no such sweep.
 """
 
 import dataclasses
@@ -22,9 +22,11 @@ from cutlass import Constexpr, Float32, GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.anchored import Anchored
 from keen_attn.kernels.common.call import Call, make_plans
 from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.finish import Destination
+from keen_attn.kernels.common.leaks import LeakSums
 from keen_attn.kernels.common.mask_table import MaskTable
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.scheduler import Scheduler
@@ -104,7 +106,7 @@ class _Arguments:
     plan: Plan
     softmax: Softmax
     out: Destination
-    means: _MeanKeys | None  # in the backward
+    scratch: _MeanKeys | LeakSums | None  # in the centered backward, and in the anchored one
     sources: tuple[Source, ...]  # the rows, then the columns
 
     def shared(self, base: Any) -> _Shared:
@@ -217,8 +219,12 @@ class _Dense(wide_sweep.Feed):
         if not self.finds_dq:
             differentiates = self.shared.sweep.differentiates
             return [self.call.softmax.score_scale] * 2 if differentiates else rows.value_scales(place)
-        assert self.call.means is not None
-        self.call.means.prefetch(place)
+        scratch = self.call.scratch
+        if isinstance(scratch, LeakSums):
+            scratch.store_leaks(place, rows.leaks())
+            return [Float32(1.0)] * 2
+        assert scratch is not None
+        scratch.prefetch(place)
         factors, ones = tiles.accumulator(8), tiles.accumulator(8)
         factors.fill(0.0)
         ones.fill(1.0)
@@ -226,12 +232,18 @@ class _Dense(wide_sweep.Feed):
         return [factors[0], factors[2]]
 
     def write(self, acc: cute.Tensor, first_feature: int, factors: list[Float32], step: Cue) -> None:
-        means, place = self.call.means, self.place(step, Int32(0))
-        if means is not None and self.call.plan.sweep.outputs == ("out",):
-            return means.store(place, acc, first_feature, factors)
-        if means is not None and self.finds_dq:
-            means.add_to(place, acc, first_feature, factors)
-            factors = [self.call.softmax.score_scale] * 2
+        scratch, softmax, place = self.call.scratch, self.call.softmax, self.place(step, Int32(0))
+        if self.call.plan.sweep.outputs == ("out",):
+            if isinstance(scratch, _MeanKeys):
+                return scratch.store(place, acc, first_feature, factors)
+            if isinstance(softmax, Anchored):
+                factors = softmax.save_rest(place, acc, factors, first_feature)
+        elif self.finds_dq:
+            if isinstance(scratch, LeakSums):
+                return scratch.store(place, acc, first_feature)
+            assert scratch is not None
+            scratch.add_to(place, acc, first_feature, factors)
+            factors = [softmax.score_scale] * 2
         self.me.write(self.call.out.from_feature(first_feature), acc, factors, step)
 
 
@@ -259,15 +271,13 @@ def _sweep(
     wide_sweep.run(_Dense(shared, call, operands))
 
 
-def _launch(
-    call: Call, sweeps: tuple[Sweep, ...], jobs: list[tuple], means: _MeanKeys | None, stream: Any
-) -> None:
+def _launch(call: Call, sweeps: tuple[Sweep, ...], jobs: list[tuple], scratch: Any, stream: Any) -> None:
     """Each job has its weighting, its output and its operands. They run one after another."""
     plans = [call.plan(sweep, index) for index, sweep in enumerate(sweeps)]
     make_plans(plans, None, stream)
     for plan, (softmax, out, tensors) in zip(plans, jobs, strict=True):
         maps, sources = zip(*(Source.of(tensor, ROWS, VALUE_DIM) for tensor in tensors), strict=True)
-        arguments = _Arguments(plan, softmax, Destination.of(out), means, sources)
+        arguments = _Arguments(plan, softmax, Destination.of(out), scratch, sources)
         _sweep(*maps, *maps[:1] * (_MAPS - len(maps)), arguments).launch(
             grid=[plan.problem.blocks, 1, 1],
             block=[wide_sweep.THREADS, 1, 1],
@@ -282,7 +292,7 @@ def attend(call: Call, sweeps: tuple[Sweep], softmax: Softmax, operands: Any, ou
 
 
 def differentiate(
-    call: Call, sweeps: tuple[Sweep, ...], softmax: Softmax, operands: Any, gradients: Any, stream: Any
+    call: Call, sweeps: Any, softmax: Softmax, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
     """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`."""
     ((q, dout), (k, v)), (dq, dk, dv) = operands, gradients
@@ -294,4 +304,4 @@ def differentiate(
     }
     after_centres = softmax.centres.at(Int32(q.shape[2]), Int32(0))
     means = _MeanKeys((after_centres + (MEANS_ALIGNMENT - 1)) & -MEANS_ALIGNMENT, call.rows_q)
-    _launch(call, sweeps, [jobs[sweep.outputs[0]] for sweep in sweeps], means, stream)
+    _launch(call, sweeps, [jobs[sweep.outputs[0]] for sweep in sweeps], sums or means, stream)

@@ -37,13 +37,11 @@ class Feed:
     """Where a sweep's rows and columns come from, and where its sums go."""
 
     shared: WideShared
+    copies_need_fence = False  # before the tensor cores read them. Those of TMA need none
 
     def load(self) -> None:
         """The whole work of the first warpgroup."""
         raise NotImplementedError
-
-    def show_loads(self) -> None:
-        """Let the tensor cores see the tiles that the scorer has waited for. Those of TMA need nothing."""
 
     def follow(self) -> Rows:
         raise NotImplementedError
@@ -120,12 +118,24 @@ class _Scorer:
         shared.handoff.publish(count)
 
     @cute.jit
-    def open_rows(self, step: Cue, held: cute.Tensor | None) -> None:
+    def open_rows(self, step: Cue, count: Int32, held: cute.Tensor | None) -> None:
         if step.has(FIRST):
             if cutlass.const_expr(held is not None):
                 self.feed.hold(held, step)
             for operand in cutlass.range_constexpr(len(self.feed.shared.rows)):
                 self.feed.shared.rows[operand].wait(step.item)
+            if cutlass.const_expr(self.fences_ahead):
+                self.await_kept(count)
+                _show_to_products()
+
+    @property
+    def fences_ahead(self) -> bool:
+        """Whether the fence in `hand_over` also serves the next step's columns. A `lead` awaits them anyway."""
+        return self.feed.copies_need_fence and self.feed.shared.sweep.lead > 0
+
+    def await_kept(self, count: Int32) -> None:
+        first, second = self.feed.shared.kept
+        first.wait_with(count, second, count)
 
     def close_rows(self, step: Cue) -> None:
         for channel in self.feed.shared.rows:
@@ -152,9 +162,10 @@ class _Scorer:
         if isinstance(rows, tiles.Tile):
             width = rows.width - HALF if half else HALF
             rows, columns = rows.take_features(half * HALF, width), columns.take_features(0, width)
-        self.feed.shared.kept[half].wait(count)
         if not shown:
-            self.feed.show_loads()
+            self.feed.shared.kept[half].wait(count)
+            if self.feed.copies_need_fence:
+                _show_to_products()
         tiles.multiply(acc, [(rows, columns)], _BY_FEATURES, half > 0)
 
     def catch_up(self, started: int, step: Cue, count: Int32) -> None:
@@ -170,12 +181,12 @@ class _Scorer:
         """A step of the forward. Returns the next one."""
         feed, shared, sweep = self.feed, self.feed.shared, self.feed.shared.sweep
         scores, own = tiles.accumulator(sweep.tile_columns), shared.row_tile(0, step.item)
-        self.open_rows(step, held)
+        self.open_rows(step, count, held)
         if shared.passing is not None:
             self.dot_passing(scores, own, range(own.width // PANEL), step, count)
         else:
             for half in range(2):
-                self.dot_kept(scores, own if held is None or not half else held, half, count)
+                self.dot_kept(scores, own if held is None or not half else held, half, count, self.fences_ahead)
                 self.catch_up(half + 1, step, count)
         seen, following = feed.seen(step, count), shared.receive(count + 1)
         warpgroup.wait_group(0)
@@ -198,7 +209,7 @@ class _Scorer:
         own = [shared.row_tile(operand, step.item) for operand in range(2)]
         bursts = [range(*ends) for ends in itertools.pairwise((0, *sweep.bursts))]
         tile = rows.open(feed.place(step, count), None)
-        self.open_rows(step, None)
+        self.open_rows(step, count, None)
         for panels in bursts[:-1]:
             self.dot_passing(weight_gradients, own[1], panels, step, count)
         for half in range(2):
@@ -246,7 +257,10 @@ class _Scorer:
         if cutlass.const_expr(decays is not None):
             ptx.store("shared", shared.factors_at(count), *decays, when=leads)
         self.write_cue(step, count)
-        cute.arch.fence_proxy("async.shared", space="cta")
+        if cutlass.const_expr(self.fences_ahead):
+            if not step.has(LAST):
+                self.await_kept(count + 1)
+        _show_to_products()
         if step.has(LAST):
             factors = self.feed.close(rows, self.feed.place(step, count))
             ptx.store("shared", shared.factors_at(count) + 8, *factors, when=leads)
@@ -254,6 +268,10 @@ class _Scorer:
 
     def write_cue(self, step: Cue, count: Int32) -> None:
         ptx.store("shared", self.feed.shared.letters.buffer(count), step.word, when=ptx.thread() & 127 == 0)
+
+
+def _show_to_products() -> None:
+    cute.arch.fence_proxy("async.shared", space="cta")
 
 
 def _like(scores: cute.Tensor, dtype: Any) -> cute.Tensor:

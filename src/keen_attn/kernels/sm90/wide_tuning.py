@@ -30,9 +30,11 @@ def head_sums(width: int) -> SparseTiling:
 INDEX_GRADIENTS = SparseTiling(ROWS, 64, stages=3, residents=2)
 
 
-def dense_sweeps(backward: bool) -> tuple[Sweep, ...]:
+def dense_sweeps(backward: bool, anchored: bool) -> tuple[Sweep, ...]:
     """As the plan and the masks see them. In the backward, "out" is the mean key."""
-    outputs: tuple[Output, ...] = ("dv", "out", "dq", "dk") if backward else ("out",)
+    outputs: tuple[Output, ...] = ("out",)
+    if backward:
+        outputs = ("dv", "dq", "dk") if anchored else ("dv", "out", "dq", "dk")
     return tuple(Sweep((output,), 1, 64, (2, 2)) for output in outputs)
 
 
