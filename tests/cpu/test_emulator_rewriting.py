@@ -28,9 +28,17 @@ def rewritten(ptx):
 
 @pytest.mark.parametrize(("guard", "skip"), [("@go", "@!go"), ("@!%p1", "@%p1")])
 def test_a_guard_skips_the_whole_replacement(guard, skip):
-    text = rewritten(f"\n\n{{ .reg .pred go; {guard} {COMMIT} [%r1+8]; }}")
-    assert text.index(f"{skip} bra emu_done;") < text.index("call emu_commit") < text.index("emu_done:")
+    text = rewritten(f"\n\n{{ .reg .pred go; {guard} tcgen05.wait::st.sync.aligned; }}")
+    assert text.index(f"{skip} bra emu_done;") < text.index("call emu_wait_store") < text.index("emu_done:")
     assert ", 3;" in text, "a report names the original line"
+
+
+@pytest.mark.parametrize(("guard", "choice"), [("@one", "1, 0, one"), ("@!%p1", "0, 1, %p1")])
+def test_the_whole_warp_helps_with_a_commit(guard, choice):
+    text = rewritten(f"{guard} {COMMIT} [%r1+8];")
+    assert "bra" not in text and text.index(choice) < text.index("call emu_commit")
+    with pytest.raises(UnsupportedInstruction, match="needs a guard"):
+        rewritten(f"{COMMIT} [%r1];")
 
 
 def test_what_a_hopper_has_is_left_alone():

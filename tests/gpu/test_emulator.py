@@ -75,7 +75,7 @@ def test_slow_warps_change_nothing():
     [
         (r"(tcgen05\.alloc.*\]), 512;", r"\1, 256;", "columns are not allocated"),
         (r"tcgen05\.wait::st\S*;", "", "before the tcgen05.wait::st"),
-        (r"(@go )?tcgen05\.commit[^;]*;", "", "still waiting at the deadline"),
+        (r"@one tcgen05\.commit[^;]*;", "", "still waiting at the deadline"),
     ],
     ids=["short allocation", "no wait for stores", "no commit"],
 )

@@ -137,7 +137,7 @@ class WarpSweep(Tiling):
 
     def __post_init__(self) -> None:
         assert self.column_stages in ((2, 2), (2, 1) if self.differentiates else (1, 1))
-        assert self.tile_columns in (16, 32, 64) and self.residents <= MAX_RESIDENTS
+        assert self.tile_columns in (16, 32, 64, 128) and self.residents <= MAX_RESIDENTS
         assert not (self.adds_dq and self.held[0]), "every warp reads all the keys"
 
     @property

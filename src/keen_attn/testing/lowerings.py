@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from keen_attn.testing.block import Block
 
-# In the order of `Kind` and `Shape` in runtime.cu.
-KINDS = ("f16", "f8f6f4")
+# In the order of `Shape` in runtime.cu.
 SHAPES = ("32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2")
 
 
@@ -20,6 +19,7 @@ class Instruction:
     opcode: str
     operands: list[str]
     line: int
+    guard: str | None  # a predicate, perhaps negated
 
     def __str__(self) -> str:
         return f"{self.opcode} {', '.join(self.operands)}"
@@ -35,6 +35,20 @@ def _rule(opcode: str) -> Callable[[Lowering], Lowering]:
         return lowering
 
     return register
+
+
+def is_for_whole_warp(opcode: str) -> bool:
+    """Whether the lanes whose guard is false help the one that issues it."""
+    return opcode.startswith(("tcgen05.mma", "tcgen05.commit"))
+
+
+def _guard(block: Block, op: Instruction) -> str:
+    if op.guard is None:
+        raise UnsupportedInstruction(
+            f"line {op.line}: {op.opcode} needs a guard that picks one lane of a warp"
+        )
+    choices = (0, 1) if op.guard.startswith("!") else (1, 0)
+    return block.value("b32", "selp.b32", *choices, op.guard.lstrip("!"))
 
 
 def _elements(vector: str) -> list[str]:
@@ -70,7 +84,7 @@ def _wait_store(block: Block, op: Instruction, match: re.Match[str]) -> None:
 
 @_rule(r"tcgen05\.commit\.cta_group::1\.mbarrier::arrive::one\.shared::cluster\.b64")
 def _commit(block: Block, op: Instruction, match: re.Match[str]) -> None:
-    block.call("emu_commit", block.address(op.operands[0]))
+    block.call("emu_commit", _guard(block, op), block.address(op.operands[0]))
 
 
 @_rule(rf"tcgen05\.(ld|st)\.sync\.aligned\.({'|'.join(SHAPES)})\.x\d+\.b32")
@@ -98,7 +112,7 @@ def _transfer(block: Block, op: Instruction, match: re.Match[str]) -> None:
             block.emit(f"ld.local.b32 {name}, {place}")
 
 
-@_rule(rf"tcgen05\.mma\.cta_group::1\.kind::({'|'.join(KINDS)})(\.collector::a::discard)?")
+@_rule(r"tcgen05\.mma\.cta_group::1\.kind::f16(\.collector::a::discard)?")
 def _mma(block: Block, op: Instruction, match: re.Match[str]) -> None:
     d, a, b, idesc, *rest = op.operands
     disabled_lanes = block.b32(0)
@@ -109,7 +123,7 @@ def _mma(block: Block, op: Instruction, match: re.Match[str]) -> None:
     a_in_tmem = a.startswith("[")
     block.call(
         "emu_mma",
-        block.b32(KINDS.index(match[1])),
+        _guard(block, op),
         block.address(d),
         block.b32(int(a_in_tmem)),
         block.value("b64", "cvt.u64.u32", block.address(a)) if a_in_tmem else block.b64(a),

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from keen_attn.testing.block import Block
-from keen_attn.testing.lowerings import RULES, Instruction
+from keen_attn.testing.lowerings import RULES, Instruction, is_for_whole_warp
 
 _STATEMENT = re.compile(
     r"(?:@(?P<guard>!?[%\w$]+)\s+)?(?<![\w.$%])(?P<opcode>[a-z]\w*(?:\.\w+(?:::\w+)*)+)(?P<operands>[^;]*);"
@@ -41,9 +41,9 @@ def _lower(statement: re.Match[str]) -> str:
         if match := pattern.fullmatch(statement["opcode"]):
             line = statement.string.count("\n", 0, statement.start()) + 1
             operands = [operand.strip() for operand in _OPERAND.findall(statement["operands"])]
-            block = Block(line)
-            if guard := statement["guard"]:
+            block, opcode, guard = Block(line), statement["opcode"], statement["guard"]
+            if guard and not is_for_whole_warp(opcode):
                 block.emit(f"@{guard[1:] if guard.startswith('!') else '!' + guard} bra emu_done")
-            lowering(block, Instruction(statement["opcode"], operands, line), match)
+            lowering(block, Instruction(opcode, operands, line, guard), match)
             return "{ " + " ".join(block.statements) + " emu_done: }"
     return statement[0]

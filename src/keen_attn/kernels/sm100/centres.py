@@ -47,9 +47,8 @@ def _find(c: Centres) -> None:
     memory.sync_block()
     acc = ptx.load("shared", done.barriers + 16)
     if warp == 0:
-        with cute.arch.elect_one():
-            memory.dot_rows(acc, dout, out)
-            memory.commit(done.full_barrier(Int32(0)))
+        memory.dot_rows(acc, dout, out)
+        memory.commit(done.full_barrier(Int32(0)))
     done.wait(Int32(0))
     cute.arch.sync_warp()
     memory.after_barrier()

@@ -16,6 +16,9 @@ from keen_attn.kernels.specs import TENSOR_COLUMNS
 
 BAND = 16 << 16  # an address has its lane in the upper half
 
+# A whole warp reaches each product and commit, and always the same lane issues it.
+_ELECT = ".reg .pred one; elect.sync _|one, 0xffffffff;"
+
 
 def allocate(slot: Int32, columns: int = TENSOR_COLUMNS) -> None:
     """For one warp: take a power of two of columns, and leave their address in shared memory."""
@@ -77,9 +80,13 @@ def await_stores() -> None:
     ptx.asm("tcgen05.wait::st.sync.aligned;")
 
 
-def commit(barrier: Int32, when: Boolean | None = None) -> None:
-    """Arrive there once all the products that this thread has started are done."""
-    ptx.asm("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];", barrier, when=when)
+def commit(barrier: Int32, when: Boolean | bool = True) -> None:
+    """Arrive there once all the products that this warp has started are done."""
+    ptx.asm(
+        f"{{ {_ELECT} setp.ne.and.b32 one, %1, 0, one;"
+        " @one tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0]; }",
+        *(barrier, Int32(when)),
+    )
 
 
 def _descriptor(name: str, word: str, offset: int) -> str:
@@ -96,11 +103,11 @@ def _multiply(acc: Int32, a: Int32, b: Tile, adds: Any, shape: int, steps: list[
     """Each step has the code that sets up its operands, and the name of the left one."""
     kinds = 1 << 4 | (1 << 7 | 1 << 10) * (b.dtype is cutlass.BFloat16)
     code = "".join(
-        f"{setup} tcgen05.mma.cta_group::1.kind::f16 [%0], {left}, b, shape, {'go' if i == 0 else 'yes'};"
+        f"{setup} @one tcgen05.mma.cta_group::1.kind::f16 [%0], {left}, b, shape, {'go' if i == 0 else 'yes'};"
         for i, (setup, left) in enumerate(steps)
     )
     ptx.asm(
-        "{ .reg .pred go, yes; .reg .b32 low, at, shape; .reg .b64 a, b; setp.ne.b32 go, %3, 0;"
+        f"{{ {_ELECT} .reg .pred go, yes; .reg .b32 low, at, shape; .reg .b64 a, b; setp.ne.b32 go, %3, 0;"
         f" setp.eq.b32 yes, 0, 0; mov.b32 shape, {kinds | shape}; {code} }}",
         *(acc, a, _low_word(b), Int32(adds)),
     )
@@ -112,7 +119,7 @@ def _shape(rows: int, columns: int) -> int:
 
 
 def dot_rows(acc: Int32, a: Tile, b: Tile) -> None:
-    """For one thread: start `acc = a @ b.T`. With 64 rows, that fills one band of each quarter."""
+    """Start `acc = a @ b.T`. With 64 rows, that fills one band of each quarter."""
     steps = [
         _descriptor("a", "%1", panel * a.panel_bytes + inside)
         + _descriptor("b", "%2", panel * b.panel_bytes + inside)

@@ -1,4 +1,4 @@
-"""The one thread that starts all products, which the tensor cores then run in that order.
+"""The warp that starts all products, which the tensor cores then run in that order.
 
 When a job's weights are ready it adds them to the sums, and finds the scores of the job after the next in the
 same buffer. The compute warps have read an item's sums before they give it the next item's first weights.
@@ -10,6 +10,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
+from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.sm100 import memory
 from keen_attn.kernels.sm100.shared import Shared
@@ -35,16 +36,20 @@ class Products:
 
     @cute.jit
     def begin(self, count: Int32, part: Constexpr[int]) -> None:
-        """The thread's own arrival passes on what it has seen arrive: the step, and its notes."""
+        """The warp's own arrival passes on what it has seen arrive: the step, and its notes."""
         shared, job = self.shared, count * self.shared.sweep.row_parts + part
         if cutlass.const_expr(part == 0):
             shared.columns[0].wait(count)
         step = shared.stream.cue(count)
         if step.has(DONE):
-            shared.scores.publish(job)
+            self.publish(job)
         else:
             self.score(step, count, part)
-        shared.scores.publish(job)
+        self.publish(job)
+
+    def publish(self, job: Int32) -> None:
+        cute.arch.sync_warp()
+        self.shared.scores.publish(job, when=ptx.lane() == 0)
 
     def score(self, step: Cue, count: Int32, part: int) -> None:
         shared, sweep = self.shared, self.shared.sweep

@@ -140,9 +140,7 @@ def _sweep(
     elif warp < _FIRST_COMPUTE_WARP:
         _take_registers(shared, 56)
         if warp == _PRODUCT_WARP:
-            with cute.arch.elect_one():
-                Products(shared, base).run()
-            cute.arch.sync_warp()
+            Products(shared, base).run()
             _leave_tensor_memory(shared, cute.arch.barrier)
             memory.after_barrier()
             memory.free(base)

@@ -186,7 +186,9 @@ class _Scorer:
             self.dot_passing(scores, own, range(own.width // PANEL), step, count)
         else:
             for half in range(2):
-                self.dot_kept(scores, own if held is None or not half else held, half, count, self.fences_ahead)
+                self.dot_kept(
+                    scores, own if held is None or not half else held, half, count, self.fences_ahead
+                )
                 self.catch_up(half + 1, step, count)
         seen, following = feed.seen(step, count), shared.receive(count + 1)
         warpgroup.wait_group(0)
