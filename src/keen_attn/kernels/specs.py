@@ -13,7 +13,6 @@ MAX_ROWS = 2**30  # keeps sums of two positions inside an int32
 MIN_TILE, MAX_RESIDENTS, MAX_STAGES = 64, 3, 8
 ITEM_BYTES = 48  # one `Item` of a plan; the plan's header takes as much
 NOTE_BYTES = 8  # what `Notes` hold for one query and head
-TENSOR_COLUMNS = 512  # of Blackwell's tensor memory
 TABLE_ROW_BYTES = 256  # what a mask table holds for one query tile
 
 
@@ -28,6 +27,7 @@ class Tiling:
     tile_columns: int
     residents: int  # blocks on each SM
     slices: int = 1  # of the outputs' features, each of which has blocks of its own
+    family: ClassVar[str]  # the package that has its kernel
     chains: ClassVar[bool]  # whether a kernel may start before the one that it follows has ended
 
     @property
@@ -68,7 +68,7 @@ class Tiling:
 class Sweep(Tiling):
     """On Hopper."""
 
-    chains = True
+    family, chains = "sm90", True
 
     outputs: tuple[Output, ...]
     warpgroups: int  # of consumers, with 64 rows each
@@ -119,117 +119,6 @@ class Sweep(Tiling):
 
 
 @dataclass(frozen=True)
-class WarpSweep(Tiling):
-    """In the warp-level family."""
-
-    chains = False
-
-    outputs: tuple[Output, ...]
-    crews: int  # of warps that have the same rows
-    bands: int  # of 16 rows, in each crew
-    tile_columns: int
-    column_stages: tuple[int, int]
-    held: tuple[int, int] = (0, 0)  # how many leading features of its row operands a warp keeps in registers
-    crew_size: int = 1
-    own_parts: int = 1  # its share of the `score_parts`
-    residents: int = 1
-    vector_adds: bool = False
-
-    def __post_init__(self) -> None:
-        assert self.column_stages in ((2, 2), (2, 1) if self.differentiates else (1, 1))
-        assert self.tile_columns in (16, 32, 64, 128) and self.residents <= MAX_RESIDENTS
-        assert not (self.adds_dq and self.held[0]), "every warp reads all the keys"
-
-    @property
-    def tile_rows(self) -> int:
-        return 16 * self.bands * self.crews
-
-    @property
-    def score_parts(self) -> int:
-        return self.crew_size * self.own_parts
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.crew_size * self.crews
-
-    def layout(self, widths: tuple[int, int], note_count: int) -> "WarpLayout":
-        """Features that go to registers arrive where the columns will be."""
-        ends = [0, 0]
-
-        def take(size: int, area: int = 0) -> int:
-            ends[area] += size
-            return ends[area] - size
-
-        held = [count * self.crew_size for count in self.held[: 1 + self.differentiates]]
-        kept = [
-            take(self.tile_rows * (width - count) * 2) for count, width in zip(held, widths, strict=False)
-        ]
-        ends[1] = ends[0]
-        rows = [(take(self.tile_rows * count * 2, 1), rest) for count, rest in zip(held, kept, strict=True)]
-        columns = [
-            take(n * self.tile_columns * w * 2) for n, w in zip(self.column_stages, widths, strict=True)
-        ]
-        scores = self.tile_rows * self.tile_columns
-        partials = take(len(rows) * scores * 4 * self.crew_size if self.crew_size > 1 else 0)
-        exchange = take(self.adds_dq * scores * 2)
-        notes = take(2 * note_count * self.tile_columns * NOTE_BYTES)
-        return WarpLayout(rows, columns, partials, exchange, notes, max(ends), max(ends) + ITEM_BYTES + 16)
-
-
-class WarpLayout(NamedTuple):
-    """Offsets in a `WarpSweep`'s shared memory."""
-
-    rows: list[tuple[int, int]]  # of the held features, and of the rest. Each has a tile for each crew member
-    columns: list[int]
-    partials: int  # of the crews
-    exchange: int  # a tile of the scores' gradients, keys by queries
-    notes: int  # two stages
-    item: int  # and four more words: see `Steps`
-    end: int
-
-
-@dataclass(frozen=True)
-class BlackwellSweep(Tiling):
-    """On datacenter Blackwell."""
-
-    chains, residents = True, 1
-
-    outputs: tuple[Output, ...]
-    rows: Literal[64, 128, 256]
-    tile_columns: int
-    column_stages: tuple[int, int]
-    row_stages: tuple[int, int] = (1, 1)
-    slices: int = 1
-    sums_mean: bool = False  # whether a mean key is summed beside `dq`
-
-    def __post_init__(self) -> None:
-        assert 2 <= self.column_stages[0] and max(self.column_stages) <= MAX_STAGES
-        assert self.column_stages[1] > 1 or 1 not in self.summed, "it would wait for a buffer that it holds"
-        assert self.row_parts == 1 or not self.differentiates
-        assert self.slices <= 4 and not self.adds_dq
-
-    @property
-    def tile_rows(self) -> int:
-        return self.rows
-
-    @property
-    def row_parts(self) -> int:
-        return max(self.rows // 128, 1)
-
-    @property
-    def compute_warps(self) -> int:
-        return min(self.rows // 16, 8)
-
-    @property
-    def summed(self) -> tuple[int, ...]:
-        """The column operand of each accumulator."""
-        return tuple(int(name in ("out", "dv")) for name in self.outputs) + (0,) * self.sums_mean
-
-    def reads_rows_once(self, operand: int, widths: tuple[int, int]) -> bool:
-        return False
-
-
-@dataclass(frozen=True)
 class AttentionSpec:
     """One pass of attention. Head sizes are the padded ones; the true ones are read at run time."""
 
@@ -246,12 +135,12 @@ class AttentionSpec:
 
     @property
     def blackwell(self) -> bool:
-        return isinstance(self.sweeps[0], BlackwellSweep)
+        return self.sweeps[0].family == "sm100"
 
     @property
     def wide(self) -> bool:
         """Whether its sweeps are those of `sm90/wide_dense.py`."""
-        return self.head_dim > 256 and isinstance(self.sweeps[0], Sweep)
+        return self.head_dim > 256 and self.sweeps[0].family == "sm90"
 
     @cached_property
     def least_tile(self) -> int:

@@ -7,10 +7,10 @@ from keen_attn.kernels.passes import hstu, softmax
 from keen_attn.kernels.sm80 import launch as warp_level
 from keen_attn.kernels.sm90 import launch as hopper
 from keen_attn.kernels.sm100 import launch as blackwell
-from keen_attn.kernels.specs import AttentionSpec, BlackwellSweep, Sweep, WarpSweep
+from keen_attn.kernels.specs import AttentionSpec
 
-_FAMILIES: dict[type, Any] = {WarpSweep: warp_level, Sweep: hopper, BlackwellSweep: blackwell}
+_FAMILIES: dict[str, Any] = {"sm80": warp_level, "sm90": hopper, "sm100": blackwell}
 
 
 def build(spec: AttentionSpec) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    return (softmax if spec.softmax else hstu).build(spec, _FAMILIES[type(spec.sweeps[0])])
+    return (softmax if spec.softmax else hstu).build(spec, _FAMILIES[spec.sweeps[0].family])

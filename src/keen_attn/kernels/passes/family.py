@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from keen_attn.kernels.common.call import Call
+from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import PartSums, QuerySums
 from keen_attn.kernels.common.pages import Pages
 from keen_attn.kernels.common.plan import Plan
@@ -11,6 +12,9 @@ from keen_attn.kernels.common.plan import Plan
 class Family(Protocol):
     def query_sums(self, sweep: Any, *fields: Any) -> QuerySums:
         """With the layout in which that sweep adds to them. Only a family with such sweeps has this."""
+
+    def find_centres(self, centres: Centres, stream: Any) -> None:
+        """By products that round as its sweeps' do."""
 
     def attend(
         self,

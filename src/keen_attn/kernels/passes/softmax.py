@@ -19,8 +19,7 @@ from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.leaks import LeakSums, Repair
 from keen_attn.kernels.common.softmax import Notes, Softmax
 from keen_attn.kernels.passes.family import Family
-from keen_attn.kernels.sm100 import centres as blackwell_centres
-from keen_attn.kernels.specs import AttentionSpec, SoftmaxNumbers, Tiling, WarpSweep
+from keen_attn.kernels.specs import AttentionSpec, SoftmaxNumbers, Tiling
 
 
 def build(spec: AttentionSpec, family: Family) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -96,9 +95,8 @@ def _differentiate(
         centres = sums.patch_at(sums.key_heads, Int32(0), Int32(0))
     softmax = _softmax(call, v, factor, scale, centres)
     operands = Destination.of(dout), Destination.of(out)
-    shape = sweeps[0].adds_dq, spec.value_dim, sweeps[0].score_parts, isinstance(sweeps[0], WarpSweep)
-    find = blackwell_centres.find if spec.blackwell else Centres.find
-    find(Centres(softmax, *operands, lengths[0], heads, sums, *shape), stream)
+    shape = sweeps[0].adds_dq, spec.value_dim, sweeps[0].score_parts, sweeps[0].family == "sm80"
+    family.find_centres(Centres(softmax, *operands, lengths[0], heads, sums, *shape), stream)
     family.differentiate(call, sweeps, softmax, ((q, dout), (k, v)), gradients, sums, stream)
     if sums is not None and isinstance(softmax, Anchored):
         Repair(softmax, sums, lengths, *map(Destination.of, (q, k, *gradients[:2]))).run(stream)

@@ -6,8 +6,11 @@ from keen_attn.kernels.common.call import Call, make_plans
 from keen_attn.kernels.common.finish import Destination, PartSums
 from keen_attn.kernels.common.pages import Pages
 from keen_attn.kernels.common.plan import Plan
+from keen_attn.kernels.sm100 import centres
 from keen_attn.kernels.sm100 import sweep as kernel
 from keen_attn.kernels.sm100.compute import Results
+
+find_centres = centres.find
 
 
 def attend(

@@ -10,9 +10,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
+from keen_attn.kernels.blackwell_specs import TENSOR_COLUMNS
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.sm90.tiles import Tile
-from keen_attn.kernels.specs import TENSOR_COLUMNS
 
 BAND = 16 << 16  # an address has its lane in the upper half
 
@@ -103,7 +103,7 @@ def _multiply(acc: Int32, a: Int32, b: Tile, adds: Any, shape: int, steps: list[
     """Each step has the code that sets up its operands, and the name of the left one."""
     kinds = 1 << 4 | (1 << 7 | 1 << 10) * (b.dtype is cutlass.BFloat16)
     code = "".join(
-        f"{setup} @one tcgen05.mma.cta_group::1.kind::f16 [%0], {left}, b, shape, {'go' if i == 0 else 'yes'};"
+        f"{setup} @one tcgen05.mma.cta_group::1.kind::f16 [%0], {left}, b, shape, {'yes' if i else 'go'};"
         for i, (setup, left) in enumerate(steps)
     )
     ptx.asm(

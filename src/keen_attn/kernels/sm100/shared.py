@@ -10,12 +10,13 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Int32
 
+from keen_attn.kernels.blackwell_specs import TENSOR_COLUMNS, BlackwellSweep
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.stream import LEAD, STREAM_BYTES, Stream
 from keen_attn.kernels.sm90.tiles import Tile
 from keen_attn.kernels.sm100.memory import BAND
-from keen_attn.kernels.specs import NOTE_BYTES, TENSOR_COLUMNS, BlackwellSweep
+from keen_attn.kernels.specs import NOTE_BYTES
 
 _LOADERS = 3
 

@@ -26,7 +26,7 @@ from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.scheduler import Scheduler
 from keen_attn.kernels.common.tensors import ELEMENT_TYPES
 from keen_attn.kernels.common.weighting import Weighting
-from keen_attn.kernels.sm90.loaders import ColumnLoader, RowLoader, describe_operands
+from keen_attn.kernels.sm90.loaders import describe_operands, make_loaders
 from keen_attn.kernels.sm90.tiles import Source
 from keen_attn.kernels.sm100 import memory
 from keen_attn.kernels.sm100.compute import Compute, Results
@@ -58,20 +58,10 @@ class _Arguments:
         cute.arch.griddepcontrol_launch_dependents()
         cute.arch.griddepcontrol_wait()
 
-    def loaders(self, shared: Any, maps: tuple[TensorMap, ...]) -> tuple[RowLoader | ColumnLoader, ...]:
-        operands, rows = tuple(zip(maps, self.sources, strict=False)), len(shared.rows)
-        beside, notes = (
-            operands[rows + 2 :] or (None, None),
-            (*self.weighting.notes(self.plan.sweep), None, None),
-        )
+    def loaders(self, shared: Any, maps: tuple[TensorMap, ...]) -> tuple[Any, ...]:
+        operands, notes = tuple(zip(maps, self.sources, strict=False)), self.weighting.notes(self.plan.sweep)
         features = 0, 0 if self.plan.sweep.differentiates else shared.first_feature(1)
-        columns = (
-            ColumnLoader(
-                self.plan, shared, i, operands[rows + i], self.pages, beside[i], notes[i], None, features[i]
-            )
-            for i in range(2)
-        )
-        return RowLoader(self.plan, shared, operands[:rows]), *columns
+        return make_loaders(self.plan, shared, operands, self.pages, notes, features=features)
 
 
 def launch(

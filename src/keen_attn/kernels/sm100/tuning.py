@@ -6,7 +6,8 @@ or more stages of every column operand that is still needed when the scores afte
 
 from dataclasses import replace
 
-from keen_attn.kernels.specs import BlackwellSweep, Output
+from keen_attn.kernels.blackwell_specs import BlackwellSweep
+from keen_attn.kernels.specs import Output
 
 Sweeps = tuple[BlackwellSweep, ...]
 Widths = tuple[int, int]

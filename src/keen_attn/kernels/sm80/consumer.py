@@ -1,5 +1,6 @@
 """A warp's share of an item: its rows, the products that make scores, and the place of each band."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +36,13 @@ class Consumer:
     def crew(self) -> Crew:
         return Crew(self.sweep.crew_size, self.loads.base + self.loads.layout.partials)
 
+    @property
+    def crew_index(self) -> Int32:
+        return self.crew.index & (self.sweep.crews - 1) if self.sweep.paired else self.crew.index
+
     def crew_rows(self, tile: Tile) -> Tile:
         count = BAND * self.sweep.bands
-        return tile.take_rows(self.crew.index * count, count)
+        return tile.take_rows(self.crew_index * count, count)
 
     def own_rows(self, operand: int) -> list[Tile]:
         return [self.crew_rows(tile) for tile in self.loads.row_tiles(operand, self.crew.member)]
@@ -45,24 +50,30 @@ class Consumer:
     def own_columns(self, operand: int, stage: Int32) -> Tile:
         return self.crew.share(self.loads.column_tile(operand, stage))
 
-    def open_rows(self, step: Step) -> Held:
+    def open_rows(self, step: Step, hold: Callable[["Consumer"], Held]) -> Held:
         """Start copying the rows. Those that are held also arrive, and make way for the columns."""
         self.loads.start_rows(step)
         if waits := any(self.sweep.held):
             tiles.await_copies()
-        held = [tiles.load_operand(self.own_rows(i)[0]) for i in range(len(self.loads.operands.rows))]
+        held = hold(self)
         if waits:
             cute.arch.sync_threads()
         return held
 
+    def hold_all(self) -> Held:
+        return [tiles.load_operand(self.own_rows(i)[0]) for i in range(len(self.loads.operands.rows))]
+
     def dot(self, operand: int, held: Held, stage: Int32) -> list[cute.Tensor]:
         """`rows @ columns.T`, over this warp's features."""
-        sweep, columns, rest = self.sweep, self.own_columns(operand, stage), self.own_rows(operand)[1]
+        return self.dot_tiles(held[operand], self.own_rows(operand)[1], self.own_columns(operand, stage))
+
+    def dot_tiles(self, held: list[Words], rest: Tile, columns: Tile) -> list[cute.Tensor]:
+        sweep = self.sweep
         slices = [tiles.accumulators(sweep.bands, sweep.tile_columns) for _ in range(sweep.own_parts)]
         for feature in range(0, columns.width, 16):
-            beyond = feature - sweep.held[operand]
+            beyond = feature - (columns.width - rest.width)
             if beyond < 0:
-                rows = [words[feature // 4 :][:4] for words in held[operand]]
+                rows = [words[feature // 4 :][:4] for words in held]
             else:
                 rows = [rest.square(row, beyond, True) for row in range(0, rest.rows, BAND)]
             tiles.dot_step(slices[feature * sweep.own_parts // columns.width], rows, columns, feature)
@@ -72,7 +83,7 @@ class Consumer:
         return slices[0]
 
     def places(self, step: Step, stage: Int32) -> list["Place"]:
-        first_row = self.crew.index * (BAND * self.sweep.bands)
+        first_row = self.crew_index * (BAND * self.sweep.bands)
         return [
             Place(self.loads.plan, self.weighting, self.loads, step, stage, first_row + BAND * band)
             for band in range(self.sweep.bands)

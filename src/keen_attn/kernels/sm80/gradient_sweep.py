@@ -22,7 +22,7 @@ from keen_attn.kernels.sm80 import tiles
 from keen_attn.kernels.sm80.consumer import Consumer, Held, Place
 from keen_attn.kernels.sm80.dq_sums import PlaneSums
 from keen_attn.kernels.sm80.steps import Cursor, Step
-from keen_attn.kernels.sm80.tiles import Words
+from keen_attn.kernels.sm80.tiles import Tile, Words
 from keen_attn.kernels.sm80.value_sweep import Sums
 
 
@@ -31,6 +31,9 @@ class GradientSweep:
     first: Destination
     dv: Destination | None
     dq_sums: PlaneSums | None
+
+    def hold(self, me: Consumer) -> Held:
+        return me.hold_all()
 
     def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
         me.loads.start_columns([0, 1], step, Int32(0))
@@ -46,8 +49,7 @@ class GradientSweep:
         loads.start_columns(range(stages), following, stage ^ 1)
         weights, gradients = _differentiate(me, rows, held, scores, step, stage)
         if self.dq_sums is not None:
-            exchange = loads.tile(loads.layout.exchange, me.sweep.tile_rows, me.sweep.tile_columns)
-            tiles.store_operand(me.crew_rows(exchange), gradients, when=me.crew.member == 0)
+            self.offer_gradients(me, gradients)
         if self.dv is not None:
             tiles.add_product(sums[1], weights, me.own_columns(1, stage))
         if self.dq_sums is not None or stages == 1:
@@ -58,11 +60,19 @@ class GradientSweep:
             tiles.add_product(sums[0] + sums[1], gradients + weights, me.own_columns(0, stage))
         else:
             tiles.add_product(sums[0], gradients, me.own_columns(0, stage))
-        if self.dq_sums is not None:
-            keys = loads.tile(loads.layout.rows[0][1], me.sweep.tile_rows, loads.operands.widths[0])
-            box = loads.steps.item().sequence.q_start + step.column, step.valid, loads.steps.heads(step)[0]
-            self.dq_sums.add(exchange, keys, me.sweep.threads // 32, *box)
+        self.add_dq(me, step)
         return following
+
+    def offer_gradients(self, me: Consumer, gradients: list[Words]) -> None:
+        """To `add_dq`, after a barrier."""
+        tiles.store_operand(me.crew_rows(_exchange(me)), gradients, when=me.crew.member == 0)
+
+    def add_dq(self, me: Consumer, step: Step) -> None:
+        if self.dq_sums is not None:
+            loads = me.loads
+            keys = loads.tile(loads.layout.rows[0][0], me.sweep.tile_rows, loads.operands.widths[0])
+            box = loads.steps.item().sequence.q_start + step.column, step.valid, loads.steps.heads(step)[0]
+            self.dq_sums.add(_exchange(me), keys, me.sweep.threads // 32, *box)
 
     def finish(self, me: Consumer, rows: Rows, place: Place, accs: list[cute.Tensor]) -> None:
         if rows.needs_mean:
@@ -70,6 +80,10 @@ class GradientSweep:
         me.write(self.first, place, accs[0], [me.weighting.score_scale] * 2)
         if self.dv is not None:
             me.write(self.dv, place, accs[1], rows.value_scales(place))
+
+
+def _exchange(me: Consumer) -> Tile:
+    return me.loads.tile(me.loads.layout.exchange, me.sweep.tile_rows, me.sweep.tile_columns)
 
 
 def _differentiate(
@@ -86,7 +100,7 @@ def _differentiate(
         tile.shift(own)
     if alone:  # after the branches, so that the weighting can hide behind it
         weight_gradients = me.dot(1, held, stage)
-    dtype = me.loads.operands.rows[0].dtype
+    dtype = me.loads.dtype
     bands = [_chain(*band, dtype) for band in zip(opened, scores, weight_gradients, strict=True)]
     return [band[0] for band in bands], [band[1] for band in bands]
 

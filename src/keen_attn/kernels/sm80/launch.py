@@ -3,13 +3,17 @@
 from typing import Any
 
 from keen_attn.kernels.common.call import Call, make_plans
+from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination, PartSums, QuerySums
 from keen_attn.kernels.common.pages import Pages
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.sm80 import sweep as kernel
 from keen_attn.kernels.sm80.dq_sums import PlaneSums
 from keen_attn.kernels.sm80.gradient_sweep import GradientSweep
+from keen_attn.kernels.sm80.paired_sweep import PairedSweep
 from keen_attn.kernels.sm80.value_sweep import ValueSweep
+
+find_centres = Centres.find
 
 
 def query_sums(sweep: Any, *fields: Any) -> QuerySums:
@@ -36,6 +40,6 @@ def differentiate(
     (dq, dk, dv), plans = map(Destination.of, gradients), [call.plan(x, i) for i, x in enumerate(sweeps)]
     make_plans(plans, sums, stream)
     for plan in plans:
-        by_keys = plan.sweep.by_keys
-        work = GradientSweep(dk, dv, sums) if by_keys else GradientSweep(dq, None, None)
+        by_keys, kind = plan.sweep.by_keys, PairedSweep if plan.sweep.paired else GradientSweep
+        work = kind(dk, dv, sums) if by_keys else kind(dq, None, None)
         kernel.launch(call.spec, plan, weighting, work, operands[::-1] if by_keys else operands, None, stream)

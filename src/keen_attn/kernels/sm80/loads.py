@@ -16,7 +16,8 @@ from keen_attn.kernels.common.softmax import Notes, note_place
 from keen_attn.kernels.sm80 import tiles
 from keen_attn.kernels.sm80.steps import Step, Steps
 from keen_attn.kernels.sm80.tiles import Locate, Tile
-from keen_attn.kernels.specs import NOTE_BYTES, WarpLayout
+from keen_attn.kernels.specs import NOTE_BYTES
+from keen_attn.kernels.warp_specs import WarpLayout
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,12 @@ class Loads:
         plan, address = self.plan, self.base + self.layout.item
         return Steps(plan, MaskTable.of(plan), bool(self.operands.beside), self.hides_padding, address)
 
+    @property
+    def dtype(self) -> Any:
+        return self.operands.rows[0].dtype
+
     def tile(self, offset: Any, rows: int, width: int) -> Tile:
-        return Tile.at(self.base + offset, rows, width, self.operands.rows[0].dtype)
+        return Tile.at(self.base + offset, rows, width, self.dtype)
 
     def own_width(self, operand: int) -> int:
         return self.operands.widths[operand] // self.plan.sweep.crew_size
@@ -94,7 +99,7 @@ class Loads:
                 locate = _in_order(x, start + step.column, head, sequence, step.valid)
             else:
                 locate = self._in_pages(i, self.operands.pages, head, sequence, step)
-            tiles.start_copy(self.column_tile(i, stage), sweep.threads, locate, x.width)
+            tiles.start_copy(self.column_tile(i, stage), sweep.copiers, locate, x.width)
             for index, notes in enumerate(self.notes * (i == 0)):
                 self._start_notes(index, notes.at(head, start + step.column), step.valid, stage)
 
@@ -114,7 +119,7 @@ class Loads:
     def _start_notes(self, index: int, first: Int64, valid: Int32, stage: Int32) -> None:
         """As in the tile, what is past the sequence's end is zero."""
         column, which, columns = ptx.thread() >> 1, ptx.thread() & 1, self.plan.sweep.tile_columns
-        assert 2 * columns <= self.plan.sweep.threads
+        assert 2 * columns <= self.plan.sweep.copiers
         ptx.asm(
             "cp.async.ca.shared.global [%0], [%1], 4, %2;",
             self.notes_at(index, 0, stage) + (which * columns + note_place(column)) * 4,

@@ -7,8 +7,9 @@ shared memory can give an A100, so a warp has two bands where they do not spill.
 
 from dataclasses import replace
 
-from keen_attn.kernels.specs import Output, WarpSweep
+from keen_attn.kernels.specs import Output
 from keen_attn.kernels.targets import Limits
+from keen_attn.kernels.warp_specs import WarpSweep
 
 Widths = tuple[int, int]
 

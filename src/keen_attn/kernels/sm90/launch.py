@@ -3,6 +3,7 @@
 from typing import Any
 
 from keen_attn.kernels.common.call import Call
+from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination, PartSums, QuerySums
 from keen_attn.kernels.common.pages import Pages
 from keen_attn.kernels.common.plan import Plan
@@ -10,6 +11,8 @@ from keen_attn.kernels.sm90 import wide_dense
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.sm90.sweep import Job, launch
 from keen_attn.kernels.sm90.value_sweep import ValueSweep
+
+find_centres = Centres.find
 
 
 def query_sums(sweep: Any, *fields: Any) -> QuerySums:

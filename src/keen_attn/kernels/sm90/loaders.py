@@ -34,6 +34,25 @@ def describe_operands(spec: AttentionSpec, sweep: Any, operands: Any) -> tuple[A
     return maps + maps[:1] * (5 - len(maps)), sources
 
 
+def make_loaders(
+    plan: Plan,
+    shared: Shared,
+    operands: tuple[Operand, ...],
+    pages: Pages | None,
+    notes: tuple[Notes, ...],
+    adders: tuple[DqAdder | None, ...] = (None, None),
+    features: tuple[Any, Any] = (0, 0),
+) -> tuple[Any, ...]:
+    """For the rows, and for each column operand. `operands` are in the order of `describe_operands`."""
+    rows = len(shared.rows)
+    beside, own = operands[rows + 2 :] or (None, None), (*notes, None, None)
+    columns = (
+        ColumnLoader(plan, shared, i, operands[rows + i], pages, beside[i], own[i], adders[i], features[i])
+        for i in range(2)
+    )
+    return RowLoader(plan, shared, operands[:rows]), *columns
+
+
 def _page(plan: Plan, sequence: Sequence) -> tuple[Int32, ...]:
     """A `Source` takes the sequences of a padded tensor for its pages."""
     return (sequence.index,) if plan.problem.padded else ()

@@ -30,7 +30,7 @@ from keen_attn.kernels.common.weighting import Weighting
 from keen_attn.kernels.sm90.consumer import Consumer
 from keen_attn.kernels.sm90.dq_adder import DqAdder
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
-from keen_attn.kernels.sm90.loaders import ColumnLoader, RowLoader, describe_operands
+from keen_attn.kernels.sm90.loaders import describe_operands, make_loaders
 from keen_attn.kernels.sm90.shared import Shared
 from keen_attn.kernels.sm90.tiles import Source
 from keen_attn.kernels.sm90.value_sweep import ValueSweep
@@ -67,17 +67,11 @@ class _Arguments:
         hides_padding = self.spec.softmax and (self.plan.sweep.adds_dq or not self.plan.sweep.by_keys)
         return Scheduler(self.plan, MaskTable.of(self.plan), self.spec.beside, hides_padding, shared.stream)
 
-    def loaders(self, shared: Shared, maps: tuple[TensorMap, ...]) -> tuple[RowLoader | ColumnLoader, ...]:
-        operands, rows = tuple(zip(maps, self.sources, strict=False)), len(shared.rows)
-        beside = operands[rows + 2 :] or (None, None)
-        notes = (*self.weighting.notes(self.plan.sweep), None, None)
+    def loaders(self, shared: Shared, maps: tuple[TensorMap, ...]) -> tuple[Any, ...]:
+        operands, notes = tuple(zip(maps, self.sources, strict=False)), self.weighting.notes(self.plan.sweep)
         sums = self.work.dq_sums if isinstance(self.work, GradientSweep) else None
-        adders = [DqAdder(shared, sums, i) if self.plan.sweep.adds_dq else None for i in range(2)]
-        columns = (
-            ColumnLoader(self.plan, shared, i, operands[rows + i], self.pages, beside[i], notes[i], adders[i])
-            for i in range(2)
-        )
-        return RowLoader(self.plan, shared, operands[:rows]), *columns
+        adders = tuple(DqAdder(shared, sums, i) if self.plan.sweep.adds_dq else None for i in range(2))
+        return make_loaders(self.plan, shared, operands, self.pages, notes, adders)
 
 
 def launch(

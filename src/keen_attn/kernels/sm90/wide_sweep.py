@@ -130,7 +130,7 @@ class _Scorer:
 
     @property
     def fences_ahead(self) -> bool:
-        """Whether the fence in `hand_over` also serves the next step's columns. A `lead` awaits them anyway."""
+        """Whether the fence in `hand_over` also serves the next columns, which a `lead` awaits anyway."""
         return self.feed.copies_need_fence and self.feed.shared.sweep.lead > 0
 
     def await_kept(self, count: Int32) -> None:

@@ -1,0 +1,47 @@
+"""The sweeps of attention on datacenter Blackwell."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from keen_attn.kernels.specs import MAX_STAGES, Output, Tiling
+
+TENSOR_COLUMNS = 512
+
+
+@dataclass(frozen=True)
+class BlackwellSweep(Tiling):
+    family, chains, residents = "sm100", True, 1
+
+    outputs: tuple[Output, ...]
+    rows: Literal[64, 128, 256]
+    tile_columns: int
+    column_stages: tuple[int, int]
+    row_stages: tuple[int, int] = (1, 1)
+    slices: int = 1
+    sums_mean: bool = False  # whether a mean key is summed beside `dq`
+
+    def __post_init__(self) -> None:
+        assert 2 <= self.column_stages[0] and max(self.column_stages) <= MAX_STAGES
+        assert self.column_stages[1] > 1 or 1 not in self.summed, "it would wait for a buffer that it holds"
+        assert self.row_parts == 1 or not self.differentiates
+        assert self.slices <= 4 and not self.adds_dq
+
+    @property
+    def tile_rows(self) -> int:
+        return self.rows
+
+    @property
+    def row_parts(self) -> int:
+        return max(self.rows // 128, 1)
+
+    @property
+    def compute_warps(self) -> int:
+        return min(self.rows // 16, 8)
+
+    @property
+    def summed(self) -> tuple[int, ...]:
+        """The column operand of each accumulator."""
+        return tuple(int(name in ("out", "dv")) for name in self.outputs) + (0,) * self.sums_mean
+
+    def reads_rows_once(self, operand: int, widths: tuple[int, int]) -> bool:
+        return False

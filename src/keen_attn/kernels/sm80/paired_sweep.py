@@ -1,0 +1,169 @@
+"""The steps of a backward sweep with two accumulators, of which each warp of a *pair* has one.
+
+    the weigher:  scores = rows[0] @ columns[0].T              dv, or the mean key, += weights @ columns
+    its partner:  weight gradients = rows[1] @ columns[1].T    dk, or dq, += score gradients @ columns[0]
+
+Both run the same products at their own addresses. The weigher hands over the slopes through shared memory,
+and its partner starts the next copies while it waits for them. Beside a `GradientSweep`, a warp has twice
+the rows or twice the features, so it loads less for each product.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32
+
+from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.weighting import Rows
+from keen_attn.kernels.sm80 import tiles
+from keen_attn.kernels.sm80.consumer import Consumer, Held, Place
+from keen_attn.kernels.sm80.gradient_sweep import GradientSweep
+from keen_attn.kernels.sm80.steps import Cursor, Step
+from keen_attn.kernels.sm80.tiles import Tile
+from keen_attn.kernels.sm80.value_sweep import Sums
+
+
+@dataclass(frozen=True)
+class PairedSweep(GradientSweep):
+    def hold(self, me: Consumer) -> Held:
+        return [tiles.load_operand(_either(me, *(me.own_rows(i)[0] for i in range(2))))]
+
+    def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
+        _unless(_weighs(me), lambda: me.loads.start_columns([0, 1], step, Int32(0)))
+        return [tiles.accumulators(me.sweep.bands, me.loads.own_width(0))]
+
+    def step(
+        self, me: Consumer, rows: list[Rows], held: Held, sums: Sums, step: Step, ahead: Cursor, stage: Int32
+    ) -> Step:
+        loads, stages = me.loads, me.sweep.column_stages[1]
+        columns = [me.own_columns(i, stage) for i in range(2)]
+        tiles.await_copies()
+        rest = _either(me, *(me.own_rows(i)[1] for i in range(2)))
+        products, following = me.dot_tiles(held[0], rest, _either(me, *columns)), loads.steps.step(ahead)
+        lefts = [cute.make_rmem_tensor(cute.size(own) // 2, Int32) for own in products]
+
+        def differentiate() -> None:
+            loads.start_columns(range(stages), following, stage ^ 1)
+            _differentiate(me, rows, products, lefts, step, stage)
+            if self.dq_sums is not None:
+                cute.arch.sync_warp()  # this takes the place of the slopes
+                self.offer_gradients(me, _words(lefts))
+
+        _choose(_weighs(me), lambda: _weigh(me, rows, products, lefts, step, stage), differentiate)
+        tiles.add_product(sums[0], _words(lefts), _either(me, columns[me.sweep.by_keys], columns[0]))
+        if self.dq_sums is not None or stages == 1:
+            cute.arch.sync_threads()
+        if stages == 1:
+            _unless(_weighs(me), lambda: loads.start_columns([1], following, stage))
+        self.add_dq(me, step)
+        return following
+
+    def finish(self, me: Consumer, rows: Rows, place: Place, accs: list[cute.Tensor]) -> None:
+        (acc,), dv = accs, self.dv
+
+        def write_first() -> None:
+            me.write(self.first, place, acc, [me.weighting.score_scale] * 2)
+
+        if dv is not None:
+            return _choose(
+                _weighs(me), lambda: me.write(dv, place, acc, rows.value_scales(place)), write_first
+            )
+
+        # The mean key crosses over where the operands were.
+        size, mean = cute.size(acc) * 128, tiles.accumulators(1, cute.size(acc) * 2)[0]
+        assert me.sweep.crews * size <= me.loads.layout.item
+        addresses = _fours(me.loads.base + me.crew_index * size, cute.size(acc))
+
+        def correct() -> None:
+            cute.arch.barrier(**_barrier(me))
+            for i, value in enumerate(_take(addresses)):
+                mean[i] = value
+            rows.correct(place, acc, mean)
+            write_first()
+
+        tiles.await_copies()
+        _choose(_weighs(me), lambda: _give(me, addresses, [acc[i] for i in range(cute.size(acc))]), correct)
+
+
+def _weigh(
+    me: Consumer, rows: list[Rows], scores: list[cute.Tensor], lefts: Any, step: Step, stage: Int32
+) -> None:
+    me.hide(scores, step)
+    opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
+    for tile, own in zip(opened, scores, strict=True):
+        tile.shift(own)
+    slopes: list[Float32] = []
+    for tile, own, left in zip(opened, scores, lefts, strict=True):
+        for i in range(0, cute.size(own), 2):
+            weights, pair = zip(*(tile.weigh(own[j], j) for j in (i, i + 1)), strict=True)
+            left[i // 2] = ptx.pack(me.loads.dtype, *weights)
+            slopes += pair
+    _give(me, _slope_addresses(me), slopes)
+
+
+def _differentiate(
+    me: Consumer, rows: list[Rows], weight_gradients: list[cute.Tensor], lefts: Any, step: Step, stage: Int32
+) -> None:
+    opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
+    for tile, own in zip(opened, weight_gradients, strict=True):
+        tile.centre(own)
+    cute.arch.barrier(**_barrier(me))
+    slopes = _take(_slope_addresses(me))
+    for tile, own, left in zip(opened, weight_gradients, lefts, strict=True):
+        for i in range(0, cute.size(own), 2):
+            left[i // 2] = ptx.pack(
+                me.loads.dtype, *(tile.gradient(next(slopes), own[j], j) for j in (i, i + 1))
+            )
+            tile.tally(left[i // 2], me.loads.dtype, i)
+
+
+def _weighs(me: Consumer) -> Boolean:
+    return ptx.thread() >= me.sweep.copiers
+
+
+def _either(me: Consumer, weighers: Tile, partners: Tile) -> Tile:
+    return replace(weighers, address=ptx.select(_weighs(me), weighers.address, partners.address))
+
+
+def _words(lefts: list[cute.Tensor]) -> list[tiles.Words]:
+    return [[left[i] for i in range(cute.size(left))] for left in lefts]
+
+
+def _barrier(me: Consumer) -> dict[str, Any]:
+    return {"barrier_id": 1 + me.crew_index, "number_of_threads": 64}
+
+
+def _fours(start: Int32, count: int) -> list[Int32]:
+    return [start + ptx.lane() * 16 + first * 128 for first in range(0, count, 4)]
+
+
+def _slope_addresses(me: Consumer) -> list[Int32]:
+    """Half of a pair's slopes lie in its own rows of the exchange tile."""
+    count, layout = me.sweep.bands * me.sweep.tile_columns // 4, me.loads.layout
+    starts = (
+        me.loads.base + part + me.crew_index * (count * 128) for part in (layout.partials, layout.exchange)
+    )
+    return [address for start in starts for address in _fours(start, count)]
+
+
+def _give(me: Consumer, addresses: list[Int32], values: list[Float32]) -> None:
+    for i, address in enumerate(addresses):
+        ptx.store("shared", address, *values[4 * i : 4 * i + 4])
+    cute.arch.barrier_arrive(**_barrier(me))
+
+
+def _take(addresses: list[Int32]) -> Any:
+    return (value for address in addresses for value in ptx.load("shared", address, 4, Float32))
+
+
+@cute.jit
+def _choose(condition: Boolean, yes: Constexpr[Any], no: Constexpr[Any]) -> None:
+    if condition:
+        yes()
+    else:
+        no()
+
+
+def _unless(condition: Boolean, action: Any) -> None:
+    _choose(condition, lambda: None, action)
