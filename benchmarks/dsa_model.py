@@ -23,7 +23,7 @@ from keen_attn.integrations.transformers import use_sparse_kernels
 from measure import Table
 
 GLM = {"num_hidden_layers": 2}  # every other default is GLM-5's, whose first layers have no experts
-TOKENS = [4096, 8192, 12288, 16384, 32768]
+TOKENS = [16384, 20480, 24576, 32768]
 MODELS = ("keen", "stock")
 CHUNK = 2048
 
@@ -42,7 +42,7 @@ def train(name: str, tokens: int, options: argparse.Namespace) -> dict[str, floa
     model = steps.build(transformers.GlmMoeDsaConfig(**GLM), "sdpa")
     if name == "keen":
         use_sparse_kernels(model, steps.BACKEND, options.attention_backend or steps.BACKEND)
-    optimizer = steps.adam(model, 1e-4)
+    optimizer = steps.adam(model, 1e-5)
     history = [
         steps.step(partial(loss_of, model, steps.text(step, 1, tokens)), optimizer)
         for step in range(options.steps)
@@ -72,7 +72,7 @@ def main(arguments: list[str] | None = None) -> int:
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: both")
     add("--tokens", nargs="+", type=int, default=TOKENS, help="default: %(default)s")
-    add("--steps", type=int, default=4, help="default: %(default)s")
+    add("--steps", type=int, default=5, help="default: %(default)s")
     add("--attention-backend", choices=("cute", "torch"), help="of sparse MLA; default: cute")
     options = parser.parse_args(arguments)
     steps.begin(parser, {"tokens": (min(options.tokens), 2), "steps": (options.steps, 2)})
