@@ -2,7 +2,8 @@
 
 A step is one that no mask cuts, and in which no row's top score moves. An SM of a B200 is taken to do 8,192
 operations on the tensor cores, 16 exponentials, 128 bytes of shared memory and 4 instructions in a cycle. A
-product of 64 rows takes as long as one of 128. These are lower bounds, with no latency and no wait for L2.
+product of 64 rows takes as long as one of 128, and a left operand in tensor memory costs nothing to read.
+These are lower bounds, with no latency, no wait for L2, and nothing that is done once for a tile of rows.
 """
 
 import argparse
@@ -46,8 +47,9 @@ def products(listing: str) -> list[tuple[int, int, bool]]:
     graph, constants, found = sass.control_flow(listing), {}, []
     looping = set().union(*(loop for loop in nx.strongly_connected_components(graph) if len(loop) > 1))
     for at, text in graph.nodes(data="text"):
-        if move := re.fullmatch(r"UMOV (UR\d+), (0x\w+)", text):
-            constants[move[1]] = int(move[2], 16)
+        # Short of uniform registers, the assembler parks a shape in an ordinary one.
+        if move := re.fullmatch(r"(?:U?MOV|R2UR)\S* (U?R\d+), (\w+)\S*", text):
+            constants[move[1]] = int(move[2], 16) if move[2].startswith("0x") else constants.get(move[2])
         if at in looping and (product := re.search(r"UTCHMMA (\w+)\[.*idesc\[(UR\d+)\]", text)):
             shape = constants[product[2]]
             found.append(((shape >> 24 & 31) * 16, (shape >> 17 & 63) * 8, product[1] == "gdesc"))
