@@ -2,6 +2,9 @@
 
 A row belongs to one warp for good. With two parts of 128 rows each warpgroup has a part, and a warp both
 bands of its quarter. With one part, each has a band of every quarter. A tile of 64 rows has one warpgroup.
+
+Once an item has its last scores, no product reads its held rows. The warps replace them with the next item's
+before they weigh those scores, since the products of the next item start before the last sums.
 """
 
 import dataclasses
@@ -65,8 +68,10 @@ class Compute:
     @cute.jit
     def run(self) -> None:
         rows, count = self.follow(), Int32(0)
+        self.hold_rows(count, Boolean(True))
         step = self.receive(count)
         while not step.has(DONE):
+            self.hold_rows(count + 1, step.has(LAST))
             self.weigh(rows, step, count)
             if step.has(LAST):
                 self.finish(rows, step, count)
@@ -85,14 +90,34 @@ class Compute:
         self.shared.sums.wait(self.job(count))
         memory.after_barrier()
 
+    @cute.jit
+    def hold_rows(self, count: Int32, begins: Boolean) -> None:
+        """For a step that `begins` an item, or ends the stream."""
+        if cutlass.const_expr(any(self.shared.held)):
+            if begins:
+                self.shared.columns[0].wait(count)
+                step = self.shared.stream.cue(count)
+                if not step.has(DONE):
+                    self.copy_rows(step.item)
+
+    def copy_rows(self, item: Int32) -> None:
+        shared, ((me, lanes),) = self.shared, self.bands()
+        for i, held in enumerate(shared.held):
+            if held:
+                shared.rows[i].wait(item)
+                band = shared.row_tile(i, item).take_rows(me.first_row(), 16)
+                memory.copy_operand(lanes + shared.held_at(i), band.take_features(0, held))
+                memory.await_stores()
+                memory.before_barrier()
+                shared.copies[i].publish(item)
+
     def weigh(self, rows: list[Rows], step: Cue, count: Int32) -> None:
         shared, sweep, bands, job = self.shared, self.shared.sweep, self.bands(), self.job(count)
-        starts = [
-            lanes + shared.scores_at(job) + i * sweep.tile_columns
-            for i in range(len(shared.rows))
-            for _, lanes in bands
-        ]
+        starts = [lanes + shared.scores_at(job, i) for i in range(len(shared.rows)) for _, lanes in bands]
         loaded = memory.load(starts, sweep.tile_columns)
+        if sweep.shares_gradients:
+            memory.before_barrier()
+            shared.gradients.release(job)
         self.hide(loaded[: len(bands)], step)
         tiles = [
             own.open(Place(me, step, count), None if sweep.differentiates else scores)
@@ -100,12 +125,11 @@ class Compute:
         ]
         for tile, (_, lanes), scores in zip(tiles, bands, loaded, strict=False):
             if sweep.differentiates:
-                weights, gradients = _differentiate(tile, scores, loaded[1], shared.dtype)
-                memory.store_operand(starts[1], gradients)
+                lefts = _differentiate(tile, scores, loaded[1], shared.dtype)
             else:
-                weights = _weigh(tile, scores, shared.dtype)
-            if len(sweep.summed) > sweep.differentiates:
-                memory.store_operand(lanes + shared.weights_at(job), weights)
+                lefts = [_weigh(tile, scores, shared.dtype)]
+            for index in range(len(sweep.summed)):
+                memory.store_operand(lanes + shared.weights_at(job, index), lefts[index])
 
         # Every phase of a barrier is waited for, so that its parity cannot come round again unseen.
         self.await_sums(count - 1)
@@ -180,7 +204,7 @@ def _weigh(tile: TileWeights, scores: cute.Tensor, dtype: Any) -> list[Int32]:
 
 def _differentiate(
     tile: TileWeights, scores: cute.Tensor, weight_gradients: cute.Tensor, dtype: Any
-) -> tuple[list[Int32], list[Int32]]:
+) -> list[list[Int32]]:
     weights, gradients = [], []
     tile.shift(scores)
     tile.centre(weight_gradients)
@@ -190,7 +214,7 @@ def _differentiate(
         weights.append(ptx.pack(dtype, weight.low, weight.high))
         gradients.append(ptx.pack(dtype, gradient.low, gradient.high))
         tile.tally(gradients[-1], dtype, i)
-    return weights, gradients
+    return [gradients, weights]
 
 
 def _scale(address: Int32, factors: list[Float32]) -> None:

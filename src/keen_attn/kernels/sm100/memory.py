@@ -76,6 +76,15 @@ def store_operand(address: Int32, words: list[Int32]) -> None:
     ptx.asm(f"{_transfer('st', 128, len(words))} [%0], {ptx.registers(1, len(words))};", address, *words)
 
 
+def copy_operand(address: Int32, band: Tile) -> None:
+    """The same, from 16 rows of shared memory."""
+    code = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
+    for first in range(0, band.width // 16, 4):
+        sources = (band.matrix_address(step, ptx.lane()) for step in range(first, first + 4))
+        words = [word for source in sources for word in ptx.asm(code, source, returns=[Int32] * 4)]
+        store_operand(address + first * 8, words)
+
+
 def await_stores() -> None:
     ptx.asm("tcgen05.wait::st.sync.aligned;")
 
@@ -118,15 +127,22 @@ def _shape(rows: int, columns: int) -> int:
     return rows >> 4 << 24 | columns >> 3 << 17
 
 
-def dot_rows(acc: Int32, a: Tile, b: Tile) -> None:
-    """Start `acc = a @ b.T`. With 64 rows, that fills one band of each quarter."""
-    steps = [
-        _descriptor("a", "%1", panel * a.panel_bytes + inside)
-        + _descriptor("b", "%2", panel * b.panel_bytes + inside)
-        for panel in range(a.width // 64)
-        for inside in range(0, 128, 32)
-    ]
-    _multiply(acc, _low_word(a), b, 0, _shape(a.rows, b.rows), [(step, "a") for step in steps])
+def dot_rows(acc: Int32, a: Tile, b: Tile, held: int = 0, copy: Int32 | None = None) -> None:
+    """Start `acc = a @ b.T`. With 64 rows, that fills one band of each quarter.
+
+    The first `held` features of `a` come from their `copy` in tensor memory, in the lanes of `acc`.
+    """
+
+    def describe(name: str, word: str, tile: Tile, feature: int) -> str:
+        return _descriptor(name, word, feature // 64 * tile.panel_bytes + feature % 64 * 2)
+
+    shape = _shape(a.rows, b.rows)
+    if held:
+        steps = [f"add.s32 at, %1, {i // 2};" + describe("b", "%2", b, i) for i in range(0, held, 16)]
+        _multiply(acc, copy, b, 0, shape, [(step, "[at]") for step in steps])
+    if held < a.width:
+        steps = [describe("a", "%1", a, i) + describe("b", "%2", b, i) for i in range(held, a.width, 16)]
+        _multiply(acc, _low_word(a), b, held > 0, shape, [(step, "a") for step in steps])
 
 
 def add_product(acc: Int32, a: Int32, rows: int, b: Tile, adds: Boolean) -> None:

@@ -58,31 +58,34 @@ class Products:
             self.open_rows(step, i, use)
             if i == 1:
                 shared.columns[1].wait(count)
+                if sweep.shares_gradients:
+                    shared.gradients.acquire(job)
             memory.after_barrier()
-            scores = self.base + shared.scores_at(job) + i * sweep.tile_columns
-            memory.dot_rows(scores, shared.row_tile(i, use), shared.column_tile(i, count))
-            memory.commit(rows.empty_barrier(use), when=step.has(LAST))
+            scores, copy = self.base + shared.scores_at(job, i), self.base + shared.held_at(i)
+            tiles = shared.row_tile(i, use), shared.column_tile(i, count)
+            memory.dot_rows(scores, *tiles, shared.held[i], copy)
+            once = sweep.reads_rows_once(i, shared.widths)
+            memory.commit(rows.empty_barrier(use), when=step.has(FIRST if once else LAST))
             if i not in sweep.summed and part == sweep.row_parts - 1:
                 memory.commit(shared.columns[i].empty_barrier(count))
         memory.commit(shared.scores.full_barrier(job))
 
     @cute.jit
     def open_rows(self, step: Cue, operand: Constexpr[int], use: Int32) -> None:
+        """The warps that copy an operand's held features pass on that all of it has arrived."""
+        channels = self.shared.copies if cutlass.const_expr(self.shared.held[operand]) else self.shared.rows
         if step.has(FIRST):
-            self.shared.rows[operand].wait(use)
+            channels[operand].wait(use)
 
     def add(self, step: Cue, count: Int32, part: int) -> None:
         shared, sweep = self.shared, self.shared.sweep
         job = count * sweep.row_parts + part
-        lefts = [shared.weights_at(job)]
-        if sweep.differentiates:
-            lefts.insert(0, shared.scores_at(job) + sweep.tile_columns)
-        elif part == 0:
+        if not sweep.differentiates and part == 0:
             shared.columns[1].wait(count)
         shared.scores.acquire(job + 2)
         memory.after_barrier()
-        for index, (left, operand) in enumerate(zip(lefts, sweep.summed, strict=False)):
-            right = shared.column_tile(operand, count)
+        for index, operand in enumerate(sweep.summed):
+            left, right = shared.weights_at(job, index), shared.column_tile(operand, count)
             if sweep.differentiates:
                 right = right.take_features(shared.first_feature(operand), shared.sum_width(operand))
             sums, rows = self.base + shared.sums_at(part, index), sweep.tile_rows // sweep.row_parts

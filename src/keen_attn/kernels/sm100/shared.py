@@ -1,7 +1,10 @@
 """Where a sweep keeps things: its channels in shared memory, and its columns of tensor memory.
 
 A *job* is one step for one part of the rows. Jobs take turns at two buffers of scores, so the tensor cores
-work on one while the other is weighted. The weights then replace the scores.
+work on one while the other is weighted. The weights, and the scores' gradients, then replace the scores.
+
+Tensor memory has the scores, then the sums, and at its end the *held* features of the row operands. Products
+of 64 rows fill only the first bands, so there the second product of each kind takes the other bands.
 """
 
 from dataclasses import dataclass
@@ -32,6 +35,8 @@ class Shared:
     stream: Stream
     scores: Channel  # "full" when a job has its scores, and "empty" when it has its weights
     sums: Channel  # "full" when a job's weights have been added
+    gradients: Channel  # "empty" when the weights' gradients have been read, if jobs share their buffer
+    copies: tuple[Channel, ...]  # "full" when an item's held features are in tensor memory
     slot: Int32  # holds the address of tensor memory
     end: Any
 
@@ -59,7 +64,9 @@ class Shared:
         places = (sweep.column_stages[i] + 2 * (i not in sweep.summed) for i in range(note_count))
         notes = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
         stream = Stream(channel(LEAD), memory.take(STREAM_BYTES))
-        signals = channel(2), channel(sweep.row_parts), memory.take(4)
+        copies = tuple(channel(int(held > 0)) for held in sweep.held(widths))
+        gradients = channel(int(sweep.shares_gradients))
+        signals = channel(2), channel(sweep.row_parts), gradients, copies, memory.take(4)
         return Shared(sweep, widths, dtype, tuple(rows), (first, second), notes, stream, *signals, memory.end)
 
     def initialise(self) -> None:
@@ -69,6 +76,9 @@ class Shared:
         self.stream.channel.initialise(_LOADERS, producer_threads=32)
         self.scores.initialise(self.sweep.compute_warps // self.sweep.row_parts, producer_threads=2)
         self.sums.initialise_threads(1, 1)
+        self.gradients.initialise(self.sweep.compute_warps)
+        for channel in self.copies:
+            channel.initialise_threads(32 * self.sweep.compute_warps, 1)
         cute.arch.mbarrier_init_fence()
 
     def row_tile(self, operand: int, use: Int32) -> Tile:
@@ -86,23 +96,29 @@ class Shared:
     def sum_width(self, operand: int) -> int:
         return self.widths[operand] // self.sweep.slices
 
-    def scores_at(self, job: Int32) -> Int32:
-        """This and the next two are offsets in tensor memory. The weights' gradients follow the scores."""
-        return (job & 1) * self._buffer_columns
+    @property
+    def held(self) -> tuple[int, int]:
+        return self.sweep.held(self.widths)
 
-    def weights_at(self, job: Int32) -> Int32:
-        """They lie in the same band as their sums, which in a backward sweep are the second ones."""
-        return self.scores_at(job) + BAND * (self.sweep.differentiates and self.sweep.tile_rows == 64)
+    def scores_at(self, job: Int32, operand: int = 0) -> Any:
+        """This and the rest are offsets in tensor memory. Operand 1 gives the weights' gradients."""
+        if operand and self.sweep.shares_gradients:
+            return 2 * self.sweep.tile_columns
+        return (job & 1) * self.sweep.tile_columns + operand * BAND
+
+    def weights_at(self, job: Int32, index: int) -> Int32:
+        """The left operand of an accumulator: in a backward sweep, first the scores' gradients."""
+        return self.scores_at(job) + index * (BAND if self.sweep.rows == 64 else self.sweep.tile_columns // 2)
 
     def sums_at(self, part: Any, index: int) -> Any:
-        """Products of 64 rows fill only the first bands, so a second accumulator takes the others."""
-        widths, start = [self.sum_width(i) for i in self.sweep.summed], 2 * self._buffer_columns
-        if self.sweep.tile_rows == 64:
+        widths, start = [self.sum_width(i) for i in self.sweep.summed], self.sweep.score_columns
+        if self.sweep.rows == 64:
             assert start + max(widths) <= TENSOR_COLUMNS, "too many columns"
             return start + index * BAND
         assert start + self.sweep.row_parts * sum(widths) <= TENSOR_COLUMNS, "too many columns"
         return start + part * sum(widths) + sum(widths[:index])
 
-    @property
-    def _buffer_columns(self) -> int:
-        return self.sweep.tile_columns * (1 + self.sweep.differentiates)
+    def held_at(self, operand: int) -> int:
+        if self.sweep.rows == 64:
+            return TENSOR_COLUMNS - self.held[operand] // 2 + operand * BAND
+        return TENSOR_COLUMNS - sum(self.held[operand:]) // 2

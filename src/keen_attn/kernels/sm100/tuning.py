@@ -1,7 +1,8 @@
 """Which sweeps make up each pass on datacenter Blackwell. They follow from counting, and none has been timed.
 
-Tensor memory holds two buffers of scores and the sums in 512 columns. Shared memory holds the rows, and two
-or more stages of every column operand that is still needed when the scores after the next are started.
+Tensor memory holds two buffers of scores and the sums in 512 columns, and as much of the rows as then fits.
+Shared memory holds the rows, and two or more stages of every column operand that is still needed when the
+scores after the next are started.
 """
 
 from dataclasses import replace
