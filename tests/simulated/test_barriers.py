@@ -40,7 +40,7 @@ LANDMARKS = {
     "wait::ld": "loaded",
     "wait::st": "stored",
     "relinquish": "alloc",
-    r"tcgen05\.mma.*, \[": "add",
+    r"tcgen05\.mma.*, \[": "add",  # or the scores of held rows
     r"tcgen05\.mma": "score",
     **{rf"tcgen05\.{name}": name for name in ("ld", "st", "commit", "dealloc")},
 }
@@ -54,6 +54,9 @@ SPARE = {
     "two parts: st wait [after] ld": "for the same reason, the fence after those scores covers the sums",
     "[after] stored": "no access to tensor memory follows, unless the sums can be rescaled",
     "[after] score": "the fence before the last addition has covered the buffer of scores",
+    "first use: commit wait [wait]": "the buffer of the weights' gradients has had no reader yet",
+    "commit [wait] wait after add": "held rows are copied before that buffer, awaited next, is released",
+    "stored [before] arrive ld": "so the fence before that release covers them too",
     "alloc [before] sync": "it orders only the allocation, whose result passes through shared memory",
     "sync [after] copies": "the same",
     "[before] sync after dealloc": "the products' own commits have done that",
@@ -71,7 +74,9 @@ def surroundings(launch, place):
             if word and [word] != words[-1:]:
                 words.append(word)
     has_two_parts = any(opcode.startswith("setmaxnreg") for opcode in launch.opcodes)
-    return "two parts: " * has_two_parts + " ".join(words[max(middle - 2, 0) : middle + 4])
+    is_first_use = "], 1," in launch.instructions[place].text  # a constant parity, which passes at once
+    labels = "two parts: " * has_two_parts + "first use: " * is_first_use
+    return labels + " ".join(words[max(middle - 2, 0) : middle + 4])
 
 
 def problems(kind, dim, mask="causal", **options):
