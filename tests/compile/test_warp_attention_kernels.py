@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_to
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
-# Every shape of a warp's work, with each mask and each target. The first five are also simulated.
+# Every shape of a warp's work, with each mask and each target. The first six are also simulated.
 PASSES = [
     ("sm_120a", hstu, BF16, (128, 128), "targets"),
     ("sm_80", hstu, FP16, (64, 64), "intervals"),
@@ -24,6 +24,7 @@ PASSES = [
     ("sm_120a", softmax, BF16, (512, 512), "band"),
     ("sm_89", hstu, BF16, (256, 256), "band"),
     ("sm_121a", softmax, FP16, (64, 64), "intervals"),
+    ("sm_120a", softmax, BF16, (256, 128), "band"),
 ]
 SPECS = [
     (launcher.make_spec(dtype, *dims, mask, backward, arch=target), target)

@@ -36,6 +36,14 @@ def test_hstu(arch, mask):
             problem.compare(problem.autograd(deterministic=deterministic), expected)
 
 
+def test_hstu_with_the_widest_heads():
+    problem = Problem(SITE, [1, 150, 0, 17], [140, 133, 20, 0], heads=(2, 1), dims=(256, 200), spare=(3, 70))
+    expected = problem.expected()
+    with simulate("sm_89"):
+        for deterministic in (False, True):
+            problem.compare(problem.autograd(deterministic=deterministic), expected)
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_103a"])
 def test_hstu_with_intervals(arch):
     with simulate(arch):

@@ -49,15 +49,14 @@ def make_spec(
         sweeps = blackwell_tuning.backward(sizes, False)[0] if backward else blackwell_tuning.forward(sizes)
     elif arch != HOPPER:
         head_dim, value_dim = sizes = warp_tuning.widths(head_dim, value_dim)
-        sweeps = (warp_tuning.backward if backward else warp_tuning.forward)(LIMITS[arch], sizes, False)
-        if backward:
-            long = warp_tuning.fused_backward(LIMITS[arch], sizes)
+        sweeps, long = (warp_tuning.backward if backward else warp_tuning.forward)(LIMITS[arch], sizes, False)
     elif backward:
         sweeps, long = tuning.backward(head_dim, value_dim), tuning.fused_backward(head_dim, value_dim, mask)
     elif page_size:
         sweeps = (tuning.value_sweep("out", head_dim, value_dim),)
     else:
         sweeps, long = tuning.forward(head_dim, value_dim, mask)
+    long = () if page_size else long
     page_rows = math.gcd(page_size, sweeps[0].tile_columns) if page_size else 0
     if is_warp_level(arch):  # each key looks up its own page
         page_rows = min(page_rows, 1)
@@ -143,7 +142,9 @@ def _prepare_forward(
     if not rows_q * heads * head_dim * rows_k * value_dim or not batch:
         return None
     spec, kernel = _kernel(device, q.dtype, head_dim, value_dim, mask_kind(mask))
-    long, sizes = bool(spec.long) and is_long(rows_k, batch, mask), (batch, rows_q, rows_k)
+    # The warp-level family's tiles for long sequences are twice as tall, which few queries would not fill.
+    extent, sizes = rows_k if device.arch == HOPPER else min(rows_q, rows_k), (batch, rows_q, rows_k)
+    long = bool(spec.long) and is_long(extent, batch, mask)
     sweep = (spec.long if long else spec.sweeps)[0]
     sums_bytes = _part_bytes(sweep, device, rows_q, rows_k, heads, spec.value_dim)
     return prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, long)

@@ -56,7 +56,7 @@ def make_spec(
         )
     elif arch != HOPPER:
         sizes, anchored = warp_tuning.widths(*sizes), False
-        sweeps = (warp_tuning.backward if backward else warp_tuning.forward)(LIMITS[arch], sizes, True)
+        sweeps, long = (warp_tuning.backward if backward else warp_tuning.forward)(LIMITS[arch], sizes, True)
     elif is_wide:
         sweeps = dense_sweeps(backward, anchored)
     elif backward:
@@ -206,7 +206,8 @@ def backward(
         for gradient in (dq, dk, dv):
             gradient.detach().zero_()
         return
-    if padding := -out.shape[-1] % 4:  # the centres are found from four features at once
+    # The centres are found from four features at once. The other families' readers pad further.
+    if device.arch == HOPPER and (padding := -out.shape[-1] % 4):
         dout, out = (F.pad(x.detach(), (0, padding)) for x in (dout, out))
     written = writable(dq), writable(dk), writable(dv)
     _run(

@@ -24,8 +24,9 @@ class WarpSweep(Tiling):
 
     def __post_init__(self) -> None:
         assert self.column_stages in ((2, 2), (2, 1) if self.differentiates else (1, 1))
-        assert self.tile_columns in (16, 32, 64, 128) and self.residents <= MAX_RESIDENTS
-        assert not (self.adds_dq and self.held[0] and self.crew_size > 1), "the keys must be one tile"
+        assert self.tile_columns in (16, 32, 64) and self.residents <= MAX_RESIDENTS
+        if self.adds_dq and self.held[0]:
+            assert self.crew_size == 1 and self.held[0] % 64 == 0, "the keys must be one tile"
         assert not self.paired or (self.crew_size == 1 and self.held[0] == self.held[1])
 
     @property
@@ -67,9 +68,8 @@ class WarpSweep(Tiling):
             take(n * self.tile_columns * w * 2) for n, w in zip(self.column_stages, widths, strict=True)
         ]
         scores = self.tile_rows * self.tile_columns
-        partials = take(
-            len(rows) * scores * 4 * self.crew_size if self.crew_size > 1 else self.paired * scores * 2
-        )
+        shared_parts = len(rows) * self.crew_size * (self.crew_size > 1)
+        partials = take(scores * (2 if self.paired else 4 * shared_parts))
         exchange = take((self.adds_dq or self.paired) * scores * 2)
         notes = take(2 * note_count * self.tile_columns * NOTE_BYTES)
         return WarpLayout(rows, columns, partials, exchange, notes, max(ends), max(ends) + ITEM_BYTES + 16)

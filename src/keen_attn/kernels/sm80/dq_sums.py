@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
@@ -35,25 +36,31 @@ class PlaneSums(QuerySums):
         query, feature = ptx.divide(warp, across) * queries, (warp & (across - 1)) * width
         accs = tiles.accumulators(queries // BAND, width)
         tiles.dot_columns(accs, gradients.take_features(query, queries), keys.take_features(feature, width))
-        for band, acc in enumerate(accs):
-            for half in range(2):
-                row = query + band * BAND + half * 8 + (ptx.lane() >> 2)
-                first = self.at(head, ptx.divide(feature, self.panel), start + row)
-                values = [acc[i + j] for i in range(half * 2, cute.size(acc), 4) for j in range(2)]
-                self._add_if(row < valid, first + (ptx.lane() & 3) * self.panel, values)
+        row = query + (ptx.lane() >> 2)
+        first = self.at(head, ptx.divide(feature, self.panel), start + row) + (ptx.lane() & 3) * self.panel
+        rows = [
+            [acc[i + j] for i in range(half * 2, cute.size(acc), 4) for j in range(2)]
+            for acc in accs
+            for half in range(2)
+        ]
+        self._add_rows(valid == gradients.width, valid - row, first, rows)
 
     @cute.jit
-    def _add_if(self, condition: Boolean, address: Int64, values: list[Float32]) -> None:
-        """One branch for all. A predicate on each addition would become a branch around each."""
-        if condition:
-            self._add(address, values)
+    def _add_rows(self, whole: Boolean, valid: Int32, first: Int64, rows: list[list[Float32]]) -> None:
+        """They lie eight apart. A predicate on each addition would become a branch around each."""
+        if whole:
+            for i in cutlass.range_constexpr(len(rows)):
+                self._add(first, 8 * i, rows[i])
+        else:
+            for i in cutlass.range_constexpr(len(rows)):
+                if 8 * i < valid:
+                    self._add(first, 8 * i, rows[i])
 
-    def _add(self, address: Int64, values: list[Float32]) -> None:
-        code = "red.global.add.f32 [%0], %1;"
-        if self.at_once > 1:
-            code = f"red.global.add.v4.f32 [%0], {ptx.registers(1, 4)};"
+    def _add(self, first: Int64, row: int, values: list[Float32]) -> None:
+        kind, terms = ("v4.f32", ptx.registers(1, 4)) if self.at_once > 1 else ("f32", "%1")
+        code = f"red.global.add.{kind} [%0+{row * self.panel * 4}], {terms};"
         for i in range(0, len(values), self.at_once):
-            ptx.asm(code, address + ptx.wide(self.rows, i * 16), *values[i : i + self.at_once])
+            ptx.asm(code, first + ptx.wide(self.rows, i * 16), *values[i : i + self.at_once])
 
     def load(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
         plane = ptx.divide(feature, self.panel)

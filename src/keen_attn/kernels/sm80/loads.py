@@ -1,4 +1,4 @@
-"""A sweep's tiles in shared memory, and the copies that fill them. Every thread takes part in each."""
+"""A sweep's tiles in shared memory, and the copies that fill them. Whole warps share out each."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

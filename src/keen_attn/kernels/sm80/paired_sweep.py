@@ -40,11 +40,11 @@ class PairedSweep(GradientSweep):
         columns = [me.own_columns(i, stage) for i in range(2)]
         tiles.await_copies()
         rest = _either(me, *(me.own_rows(i)[1] for i in range(2)))
-        products, following = me.dot_tiles(held[0], rest, _either(me, *columns)), loads.steps.step(ahead)
+        products = me.dot_tiles(held[0], rest, _either(me, *columns))
         lefts = [cute.make_rmem_tensor(cute.size(own) // 2, Int32) for own in products]
 
         def differentiate() -> None:
-            loads.start_columns(range(stages), following, stage ^ 1)
+            loads.start_columns(range(stages), loads.steps.step(ahead), stage ^ 1)
             _differentiate(me, rows, products, lefts, step, stage)
             if self.dq_sums is not None:
                 cute.arch.sync_warp()  # this takes the place of the slopes
@@ -52,6 +52,7 @@ class PairedSweep(GradientSweep):
 
         _choose(_weighs(me), lambda: _weigh(me, rows, products, lefts, step, stage), differentiate)
         tiles.add_product(sums[0], _words(lefts), _either(me, columns[me.sweep.by_keys], columns[0]))
+        following = loads.steps.step(ahead)  # keeping the partner's would take registers that sm_120 lacks
         if self.dq_sums is not None or stages == 1:
             cute.arch.sync_threads()
         if stages == 1:

@@ -1,7 +1,7 @@
-"""The attention kernel: persistent blocks of four or eight warps, which all do the same work.
+"""The attention kernel: persistent blocks of four or eight warps, which all run the same loop.
 
-Each copies its part of every tile, and multiplies its own bands of rows. A thread has up to 255 registers, of
-which accumulators take 128. `WarpSweep.layout` lays out shared memory, and `tuning` sizes it for the target.
+They share out the copy of every tile, and multiply their own bands of rows. A thread has up to 255 registers,
+of which accumulators take 128. `WarpSweep.layout` lays out shared memory, and `tuning` sizes it for a target.
 """
 
 from dataclasses import dataclass
