@@ -23,7 +23,7 @@ class Lengths(NamedTuple):
 
 # The first has more tiles than a GPU has SMs, so blocks go on from one to another. The second has few queries
 # for many keys, so it takes the kernels that split keys, and those for long sequences.
-_RAGGED = (600, 0, 1, 257, *range(2, 90, 2))
+_RAGGED = (600, 0, 1, 257, *range(2, 90, 2), *(1, 2, 3) * 12)
 _PACKED = Lengths(_RAGGED, _RAGGED), Lengths((5, 200), (1100, 700))
 _PADDED = Lengths((70,) * 44, (150,) * 44), Lengths((270,), (700,))
 
