@@ -122,7 +122,7 @@ def _empty_stats(q: Tensor, v: Tensor, centered: bool, training: bool = True) ->
 
 # Compiled graphs are cached on disk by operator name. Raise the version with any change to a schema, to an
 # output's layout or to what the forward saves.
-_NAME = "keen_attn::softmax_{}_v1"
+_NAME = "keen_attn::softmax_{}_v2"
 _CALL_SCHEMA = (
     f"Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? allowed, {MASK_SCHEMA}, "
     "float? scale, bool centered, str backend"
