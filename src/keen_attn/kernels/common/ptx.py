@@ -23,6 +23,8 @@ def asm(code: str, *inputs: Any, returns: Sequence[Any] = (), when: Boolean | No
         index = int(match[1])
         return f"{{$w{index}}}" if index < len(returns) else f"{{$r{index - len(returns)}}}"
 
+    used = set(map(int, re.findall(r"%(\d+)", code)))
+    assert used == set(range(len(used))), "after an unused operand, the DSL gives the rest wrong registers"
     code = re.sub(r"%(\d+)", operand, code)
     return cute.arch.inline_ptx(code, write_only_types=list(returns), read_only_args=list(inputs))
 
