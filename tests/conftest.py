@@ -16,6 +16,7 @@ torch.set_num_threads(1)
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs the kernels, so needs a GPU that has some")
     config.addinivalue_line("markers", "sanitizer: a GPU test small enough to run under compute-sanitizer")
+    config.addinivalue_line("markers", "large: too much work for the emulator of Blackwell")
 
 
 def pytest_runtest_setup(item):

@@ -160,6 +160,7 @@ def test_a_nan_stays_in_its_sequence(site, padded, poison):
 
 
 @pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.large
 def test_a_batch_of_65536(site, padded):
     """Copies of a small batch, so that the oracle runs once."""
     small = Padded(site, 8, 2, 3, heads=(1, 1), dims=(8, 8))

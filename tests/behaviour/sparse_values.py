@@ -216,3 +216,16 @@ def test_the_deterministic_backward_repeats_its_bits(site, kind):
     problem.verify(first)
     for _ in range(3):
         assert_same(problem.autograd(deterministic=True), first)
+
+
+@both
+def test_the_deterministic_backward_keeps_nan_to_its_keys(site, kind):
+    problem = kind(site, 12, 150)
+    problem.ids %= 75
+    problem.ids[5:] += 75
+    name, expected = "dkv" if kind is Attention else "dindex_k", problem.expected()
+    problem.dout[5:] = problem.dloss[5:] = NAN
+    gradient = problem.autograd(deterministic=True)[name]
+    assert gradient[problem.ids[5:]].isnan().all()
+    gradient[75:] = expected[name][75:]
+    problem.verify({name: gradient}, expected)

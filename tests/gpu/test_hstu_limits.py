@@ -21,6 +21,7 @@ def extra_memory(call):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.large
 def test_memory_is_at_most_an_fp32_copy_of_each_gradient(deterministic):
     # Each slice takes 128 MiB, so a copy of one would show.
     projection = torch.randn(32 * 4096, 4, 4, 128, dtype=torch.bfloat16, device=GPU.device)
@@ -43,6 +44,7 @@ def test_a_paged_call_does_not_copy_the_cache():
     assert extra_memory(lambda: ka.hstu_attention_paged(*arguments, **options)) <= SCRATCH
 
 
+@pytest.mark.large
 def test_more_than_65535_heads():
     problem = Problem(GPU, [3], heads=(65540, 65540), dims=(32, 32))
     results, expected = problem.autograd(), problem.expected()
@@ -59,6 +61,7 @@ def test_strided_rows_past_2_to_the_31_elements():
     problem.verify(problem.forward(out=out), *problem.backward(dq=dq, dk=dk, dv=dv))
 
 
+@pytest.mark.large
 def test_dense_rows_past_2_to_the_31_elements():
     """Here the kernels' own accumulators pass the limit too."""
     if torch.cuda.mem_get_info()[1] < 64 << 30:

@@ -46,19 +46,6 @@ def test_a_replay_sees_new_inputs_and_ids(kind, queries, deterministic):
 
 
 @both
-def test_the_deterministic_backward_keeps_nan_to_its_keys(kind):
-    problem = kind(GPU, 20, 150)
-    problem.ids %= 75
-    problem.ids[9:] += 75
-    name, expected = "dkv" if kind is Attention else "dindex_k", problem.expected()
-    problem.dout[9:] = problem.dloss[9:] = NAN
-    gradient = problem.autograd(deterministic=True)[name]
-    assert gradient[problem.ids[9:]].isnan().all()
-    gradient[75:] = expected[name][75:]
-    problem.verify({name: gradient}, expected)
-
-
-@both
 def test_rows_past_2_to_the_31_elements(kind):
     problem = kind(GPU, 140, 140).skip_some()
     buffer, spread = problem.q.new_empty(140, 1 << 24), {}  # row 128 starts at element 2 ** 31

@@ -9,8 +9,9 @@ from behaviour.sparse_values import (  # noqa: F401
     test_keys_that_no_id_names_may_hold_nan,
     test_one_id_then_padding_among_poisoned_rows,
     test_rows_with_no_key_may_hold_nan,
+    test_the_deterministic_backward_keeps_nan_to_its_keys,
 )
-from hstu_problems import NAN, Site
+from hstu_problems import Site
 from keen_attn.runtime.compile import missing_toolchain
 from simulator import simulate
 from sparse_problems import Attention, both
@@ -49,16 +50,3 @@ def test_scores_that_keep_rising(heads, sm_count, kernels):
     with simulate("sm_120a", sm_count) as simulation:
         problem.verify(problem.forward())
     assert len(simulation.launches) == kernels
-
-
-@both
-def test_exact_sums_keep_nan_to_its_keys(site, kind):
-    problem = kind(site, 4, 150)
-    problem.ids %= 75
-    problem.ids[2:] += 75
-    name, expected = "dkv" if kind is Attention else "dindex_k", problem.expected()
-    problem.dout[2:] = problem.dloss[2:] = NAN
-    gradient = problem.autograd(deterministic=True)[name]
-    assert gradient[problem.ids[2:]].isnan().all()
-    gradient[75:] = expected[name][75:]
-    problem.verify({name: gradient}, expected)

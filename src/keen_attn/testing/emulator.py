@@ -115,6 +115,6 @@ def _runtime_ptx() -> str:
 def _announce(arch: str) -> None:
     logger.warning(
         "keen-attn: emulating the kernels of %s on this Hopper, as KEEN_ATTN_ARCH asks. "
-        "That is for tests: it is very slow.",
+        "That is for tests: it is slow.",
         arch,
     )
