@@ -42,7 +42,7 @@ def _pairs_up(sizes: Widths) -> bool:
 
 
 def _paired(outputs: tuple[Output, ...], width: int) -> WarpSweep:
-    """For two accumulators. That is 13% faster at 128 features, and about 30% at 256. More held would spill."""
+    """For two accumulators: 13% faster at 128 features, and about 30% at 256. More held would spill."""
     bands, held = (2, 64) if width == 128 else (1, 192)
     return WarpSweep(outputs, _WARPS // 2, bands, 32, (2, 2), (held, held), paired=True)
 
