@@ -77,8 +77,7 @@ class PairedSweep(GradientSweep):
         addresses = _fours(me.loads.base + me.crew_index * size, cute.size(acc))
 
         def correct() -> None:
-            cute.arch.barrier(**_barrier(me))
-            for i, value in enumerate(_take(addresses)):
+            for i, value in enumerate(_take(me, addresses)):
                 mean[i] = value
             rows.correct(place, acc, mean)
             write_first()
@@ -109,8 +108,7 @@ def _differentiate(
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
     for tile, own in zip(opened, weight_gradients, strict=True):
         tile.centre(own)
-    cute.arch.barrier(**_barrier(me))
-    slopes = _take(_slope_addresses(me))
+    slopes = _take(me, _slope_addresses(me))
     for tile, own, left in zip(opened, weight_gradients, lefts, strict=True):
         for i in range(0, cute.size(own), 2):
             left[i // 2] = ptx.pack(
@@ -131,8 +129,9 @@ def _words(lefts: list[cute.Tensor]) -> list[tiles.Words]:
     return [[left[i] for i in range(cute.size(left))] for left in lefts]
 
 
-def _barrier(me: Consumer) -> dict[str, Any]:
-    return {"barrier_id": 1 + me.crew_index, "number_of_threads": 64}
+def _meet(me: Consumer) -> None:
+    """Both warps wait. After a mere arrival, racecheck overlooks the block's next barrier."""
+    cute.arch.barrier(barrier_id=1 + me.crew_index, number_of_threads=64)
 
 
 def _fours(start: Int32, count: int) -> list[Int32]:
@@ -151,10 +150,11 @@ def _slope_addresses(me: Consumer) -> list[Int32]:
 def _give(me: Consumer, addresses: list[Int32], values: list[Float32]) -> None:
     for i, address in enumerate(addresses):
         ptx.store("shared", address, *values[4 * i : 4 * i + 4])
-    cute.arch.barrier_arrive(**_barrier(me))
+    _meet(me)
 
 
-def _take(addresses: list[Int32]) -> Any:
+def _take(me: Consumer, addresses: list[Int32]) -> Any:
+    _meet(me)
     return (value for address in addresses for value in ptx.load("shared", address, 4, Float32))
 
 
