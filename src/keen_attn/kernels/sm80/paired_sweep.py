@@ -41,17 +41,21 @@ class PairedSweep(GradientSweep):
         tiles.await_copies()
         rest = _either(me, *(me.own_rows(i)[1] for i in range(2)))
         products = me.dot_tiles(held[0], rest, _either(me, *columns))
-        lefts = [cute.make_rmem_tensor(cute.size(own) // 2, Int32) for own in products]
 
         def differentiate() -> None:
-            loads.start_columns(range(stages), loads.steps.step(ahead), stage ^ 1)
-            _differentiate(me, rows, products, lefts, step, stage)
+            _differentiate(me, rows, products, step, stage)
             if self.dq_sums is not None:
                 cute.arch.sync_warp()  # this takes the place of the slopes
-                self.offer_gradients(me, _words(lefts))
+                self.offer_gradients(me, _words(products))
 
-        _choose(_weighs(me), lambda: _weigh(me, rows, products, lefts, step, stage), differentiate)
-        tiles.add_product(sums[0], _words(lefts), _either(me, columns[me.sweep.by_keys], columns[0]))
+        _choose(
+            _weighs(me),
+            lambda: _weigh(me, rows, products, step, stage),
+            lambda: loads.start_columns(range(stages), loads.steps.step(ahead), stage ^ 1),
+        )
+        _meet(me)
+        _unless(_weighs(me), differentiate)
+        tiles.add_product(sums[0], _words(products), _either(me, columns[me.sweep.by_keys], columns[0]))
         following = loads.steps.step(ahead)  # keeping the partner's would take registers that sm_120 lacks
         if self.dq_sums is not None or stages == 1:
             cute.arch.sync_threads()
@@ -77,44 +81,44 @@ class PairedSweep(GradientSweep):
         addresses = _fours(me.loads.base + me.crew_index * size, cute.size(acc))
 
         def correct() -> None:
-            for i, value in enumerate(_take(me, addresses)):
+            for i, value in enumerate(_take(addresses)):
                 mean[i] = value
             rows.correct(place, acc, mean)
             write_first()
 
         tiles.await_copies()
-        _choose(_weighs(me), lambda: _give(me, addresses, [acc[i] for i in range(cute.size(acc))]), correct)
+        _choose(_weighs(me), lambda: _give(addresses, [acc]), lambda: None)
+        _meet(me)
+        _unless(_weighs(me), correct)
 
 
-def _weigh(
-    me: Consumer, rows: list[Rows], scores: list[cute.Tensor], lefts: Any, step: Step, stage: Int32
-) -> None:
+def _weigh(me: Consumer, rows: list[Rows], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
     me.hide(scores, step)
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
     for tile, own in zip(opened, scores, strict=True):
         tile.shift(own)
-    slopes: list[Float32] = []
-    for tile, own, left in zip(opened, scores, lefts, strict=True):
-        for i in range(0, cute.size(own), 2):
-            weights, pair = zip(*(tile.weigh(own[j], j) for j in (i, i + 1)), strict=True)
-            left[i // 2] = ptx.pack(me.loads.dtype, *weights)
-            slopes += pair
-    _give(me, _slope_addresses(me), slopes)
+    weights = [[Float32(0.0)] * cute.size(own) for own in scores]
+    for tile, own, values in zip(opened, scores, weights, strict=True):
+        for i in range(cute.size(own)):
+            values[i], own[i] = tile.weigh(own[i], i)
+    _give(_slope_addresses(me), scores)
+    for own, values in zip(scores, weights, strict=True):
+        for i in range(0, len(values), 2):
+            own[i // 2] = ptx.pack(me.loads.dtype, *values[i : i + 2]).bitcast(Float32)
 
 
 def _differentiate(
-    me: Consumer, rows: list[Rows], weight_gradients: list[cute.Tensor], lefts: Any, step: Step, stage: Int32
+    me: Consumer, rows: list[Rows], products: list[cute.Tensor], step: Step, stage: Int32
 ) -> None:
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
-    for tile, own in zip(opened, weight_gradients, strict=True):
+    for tile, own in zip(opened, products, strict=True):
         tile.centre(own)
-    slopes = _take(me, _slope_addresses(me))
-    for tile, own, left in zip(opened, weight_gradients, lefts, strict=True):
+    slopes, dtype = _take(_slope_addresses(me)), me.loads.dtype
+    for tile, own in zip(opened, products, strict=True):
         for i in range(0, cute.size(own), 2):
-            left[i // 2] = ptx.pack(
-                me.loads.dtype, *(tile.gradient(next(slopes), own[j], j) for j in (i, i + 1))
-            )
-            tile.tally(left[i // 2], me.loads.dtype, i)
+            word = ptx.pack(dtype, *(tile.gradient(next(slopes), own[j], j) for j in (i, i + 1)))
+            tile.tally(word, dtype, i)
+            own[i // 2] = word.bitcast(Float32)
 
 
 def _weighs(me: Consumer) -> Boolean:
@@ -125,12 +129,13 @@ def _either(me: Consumer, weighers: Tile, partners: Tile) -> Tile:
     return replace(weighers, address=ptx.select(_weighs(me), weighers.address, partners.address))
 
 
-def _words(lefts: list[cute.Tensor]) -> list[tiles.Words]:
-    return [[left[i] for i in range(cute.size(left))] for left in lefts]
+def _words(products: list[cute.Tensor]) -> list[tiles.Words]:
+    """Each warp leaves its rounded left operand in the first half of its products."""
+    return [[own[i].bitcast(Int32) for i in range(cute.size(own) // 2)] for own in products]
 
 
 def _meet(me: Consumer) -> None:
-    """Both warps wait. After a mere arrival, racecheck overlooks the block's next barrier."""
+    """Both warps wait at one instruction: compute-sanitizer follows no other form of this barrier."""
     cute.arch.barrier(barrier_id=1 + me.crew_index, number_of_threads=64)
 
 
@@ -147,14 +152,13 @@ def _slope_addresses(me: Consumer) -> list[Int32]:
     return [address for start in starts for address in _fours(start, count)]
 
 
-def _give(me: Consumer, addresses: list[Int32], values: list[Float32]) -> None:
+def _give(addresses: list[Int32], accs: list[cute.Tensor]) -> None:
+    values = [acc[i] for acc in accs for i in range(cute.size(acc))]
     for i, address in enumerate(addresses):
         ptx.store("shared", address, *values[4 * i : 4 * i + 4])
-    _meet(me)
 
 
-def _take(me: Consumer, addresses: list[Int32]) -> Any:
-    _meet(me)
+def _take(addresses: list[Int32]) -> Any:
     return (value for address in addresses for value in ptx.load("shared", address, 4, Float32))
 
 
