@@ -81,7 +81,8 @@ def masks(options: argparse.Namespace) -> None:
     columns |= {"causal / window": ".2f", "Intervals / causal": ".2f", "diff": ".0e"}
     table = Table(f"Masks on d128_4k. The window is ({cases.WINDOW}, 0).", {"pass": 13}, columns)
     for name in options.passes:
-        times = [measure.gpu_ms(calls[name]) for calls in (causal, window, intervals)]
+        chosen = {"causal": causal[name], "window": window[name], "Intervals": intervals[name]}
+        times = list(measure.in_turn_ms(chosen, 5).values())
         compared = [
             times[0] / times[1],
             times[2] / times[0],
