@@ -4,6 +4,7 @@ sections:
   shapes   three head sizes at four lengths, with geometric means
   sink     every row peaked on one key, against random inputs
   padding  a boolean padding mask, beside PyTorch's own choice of kernel
+  groups   the backward with fewer key heads, beside the same
 
 Inputs are bf16, with 16,384 tokens a batch and 2,048 features a token. "both" is forward and backward.
 "diff" is the largest relative L2 difference from the result being compared with.
@@ -29,6 +30,7 @@ from measure import Call, Table
 DEVICE, BACKEND, TOKENS, WIDTH = "cuda", "cute", 16384, 2048
 DIMS = [64, 128, 256]
 LENGTHS = [(1024, False), (4096, False), (4096, True), (16384, True)]  # and whether they are causal
+KEY_HEADS = (16, 8, 4, 1)
 PRECISIONS = ("high", "highest")
 PRODUCTS = {"forward": 2, "both": 7}
 
@@ -141,7 +143,23 @@ def padding(options: argparse.Namespace) -> None:
         table.row(name, figures=times | compared)
 
 
-SECTIONS = {section.__name__: section for section in (shapes, sink, padding)}
+def groups(options: argparse.Namespace) -> None:
+    length, dim = LENGTHS[1][0], DIMS[1]
+    q, k, v, dout = draw(length, dim)
+    functions = {"ms": ours(options.precisions[0]), "PyTorch ms": F.scaled_dot_product_attention}
+    title = f"The causal backward at length {length:,}, with {q.shape[1]} query heads of {dim}."
+    table = Table(title, {"key heads": 9}, dict.fromkeys(functions, ".3f") | {"diff": ".0e"})
+    for heads in (count for count in KEY_HEADS if count <= q.shape[1]):
+        leaves = [x.clone().requires_grad_() for x in (q, k[:, :heads], v[:, :heads])]
+        outs = {who: x(*leaves, is_causal=True, enable_gqa=True) for who, x in functions.items()}
+        calls = {
+            who: partial(torch.autograd.grad, x, leaves, dout, retain_graph=True) for who, x in outs.items()
+        }
+        times = measure.in_turn_ms(calls, options.rounds)
+        table.row(str(heads), figures=times | {"diff": measure.difference(*calls.values())})
+
+
+SECTIONS = {section.__name__: section for section in (shapes, sink, padding, groups)}
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -31,7 +31,7 @@ def test_every_section_compares_calls_that_agree(capsys):
     rows = table_rows(output)
     assert "FA4 is left out" in output
     differences = [float(row["diff"]) for row in rows if row.get("diff")]
-    assert len(differences) == 2 * 2 * 2 + 2 and max(differences) < 2e-2
+    assert len(differences) == 2 * 2 * 2 + 2 + 1 and max(differences) < 2e-2
     # 4 * 128 * 32 * 32 operations forward, which a causal mask over twice the length equals.
     assert {(row["pass"], row["highest"]) for row in rows if "highest" in row} == {
         ("forward", "16"),
