@@ -1,7 +1,6 @@
 """A warp's share of an item: its rows, the products that make scores, and the place of each band."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
@@ -20,7 +19,7 @@ from keen_attn.kernels.sm80.loads import Loads
 from keen_attn.kernels.sm80.steps import Step
 from keen_attn.kernels.sm80.tiles import BAND, Tile, Words
 
-Held = list[list[Words]]  # for each row operand
+Held = list[list[Words]]  # for each row operand, or in a pair for the warp's own
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,14 @@ class Consumer:
     def crew_index(self) -> Int32:
         return self.crew.index & (self.sweep.crews - 1) if self.sweep.paired else self.crew.index
 
+    @property
+    def weighs(self) -> Boolean:
+        """Which warp of a pair this is: see `paired_sweep`."""
+        return ptx.thread() >= self.sweep.copiers
+
+    def either(self, weighers: Tile, partners: Tile) -> Tile:
+        return replace(weighers, address=ptx.select(self.weighs, weighers.address, partners.address))
+
     def crew_rows(self, tile: Tile) -> Tile:
         count = BAND * self.sweep.bands
         return tile.take_rows(self.crew_index * count, count)
@@ -50,18 +57,16 @@ class Consumer:
     def own_columns(self, operand: int, stage: Int32) -> Tile:
         return self.crew.share(self.loads.column_tile(operand, stage))
 
-    def open_rows(self, step: Step, hold: Callable[["Consumer"], Held]) -> Held:
+    def open_rows(self, step: Step) -> Held:
         """Start copying the rows. Those that are held also arrive, and make way for the columns."""
         self.loads.start_rows(step)
         if waits := any(self.sweep.held):
             tiles.await_copies()
-        held = hold(self)
+        own = (self.own_rows(i)[0] for i in range(len(self.loads.operands.rows)))
+        held = [tiles.load_operand(tile) for tile in ([self.either(*own)] if self.sweep.paired else own)]
         if waits:
             cute.arch.sync_threads()
         return held
-
-    def hold_all(self) -> Held:
-        return [tiles.load_operand(self.own_rows(i)[0]) for i in range(len(self.loads.operands.rows))]
 
     def dot(self, operand: int, held: Held, stage: Int32) -> list[cute.Tensor]:
         """`rows @ columns.T`, over this warp's features."""

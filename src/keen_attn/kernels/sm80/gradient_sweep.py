@@ -32,9 +32,6 @@ class GradientSweep:
     dv: Destination | None
     dq_sums: PlaneSums | None
 
-    def hold(self, me: Consumer) -> Held:
-        return me.hold_all()
-
     def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
         me.loads.start_columns([0, 1], step, Int32(0))
         operands = (0, 1) if self.dv is not None else (0, 0) if rows[0].needs_mean else (0,)

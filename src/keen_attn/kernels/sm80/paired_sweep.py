@@ -8,7 +8,7 @@ and its partner starts the next copies while it waits for them. Beside a `Gradie
 the rows or twice the features, so it loads less for each product.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
@@ -20,17 +20,13 @@ from keen_attn.kernels.sm80 import tiles
 from keen_attn.kernels.sm80.consumer import Consumer, Held, Place
 from keen_attn.kernels.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.sm80.steps import Cursor, Step
-from keen_attn.kernels.sm80.tiles import Tile
 from keen_attn.kernels.sm80.value_sweep import Sums
 
 
 @dataclass(frozen=True)
 class PairedSweep(GradientSweep):
-    def hold(self, me: Consumer) -> Held:
-        return [tiles.load_operand(_either(me, *(me.own_rows(i)[0] for i in range(2))))]
-
     def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
-        _unless(_weighs(me), lambda: me.loads.start_columns([0, 1], step, Int32(0)))
+        _unless(me.weighs, lambda: me.loads.start_columns([0, 1], step, Int32(0)))
         return [tiles.accumulators(me.sweep.bands, me.loads.own_width(0))]
 
     def step(
@@ -39,8 +35,8 @@ class PairedSweep(GradientSweep):
         loads, stages = me.loads, me.sweep.column_stages[1]
         columns = [me.own_columns(i, stage) for i in range(2)]
         tiles.await_copies()
-        rest = _either(me, *(me.own_rows(i)[1] for i in range(2)))
-        products = me.dot_tiles(held[0], rest, _either(me, *columns))
+        rest = me.either(*(me.own_rows(i)[1] for i in range(2)))
+        products = me.dot_tiles(held[0], rest, me.either(*columns))
 
         def differentiate() -> None:
             _differentiate(me, rows, products, step, stage)
@@ -49,18 +45,18 @@ class PairedSweep(GradientSweep):
                 self.offer_gradients(me, _words(products))
 
         _choose(
-            _weighs(me),
+            me.weighs,
             lambda: _weigh(me, rows, products, step, stage),
             lambda: loads.start_columns(range(stages), loads.steps.step(ahead), stage ^ 1),
         )
         _meet(me)
-        _unless(_weighs(me), differentiate)
-        tiles.add_product(sums[0], _words(products), _either(me, columns[me.sweep.by_keys], columns[0]))
+        _unless(me.weighs, differentiate)
+        tiles.add_product(sums[0], _words(products), me.either(columns[me.sweep.by_keys], columns[0]))
         following = loads.steps.step(ahead)  # keeping the partner's would take registers that sm_120 lacks
         if self.dq_sums is not None or stages == 1:
             cute.arch.sync_threads()
         if stages == 1:
-            _unless(_weighs(me), lambda: loads.start_columns([1], following, stage))
+            _unless(me.weighs, lambda: loads.start_columns([1], following, stage))
         self.add_dq(me, step)
         return following
 
@@ -71,9 +67,7 @@ class PairedSweep(GradientSweep):
             me.write(self.first, place, acc, [me.weighting.score_scale] * 2)
 
         if dv is not None:
-            return _choose(
-                _weighs(me), lambda: me.write(dv, place, acc, rows.value_scales(place)), write_first
-            )
+            return _choose(me.weighs, lambda: me.write(dv, place, acc, rows.value_scales(place)), write_first)
 
         # The mean key crosses over where the operands were.
         size, mean = cute.size(acc) * 128, tiles.accumulators(1, cute.size(acc) * 2)[0]
@@ -87,9 +81,9 @@ class PairedSweep(GradientSweep):
             write_first()
 
         tiles.await_copies()
-        _choose(_weighs(me), lambda: _give(addresses, [acc]), lambda: None)
+        _choose(me.weighs, lambda: _give(addresses, [acc]), lambda: None)
         _meet(me)
-        _unless(_weighs(me), correct)
+        _unless(me.weighs, correct)
 
 
 def _weigh(me: Consumer, rows: list[Rows], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
@@ -119,14 +113,6 @@ def _differentiate(
             word = ptx.pack(dtype, *(tile.gradient(next(slopes), own[j], j) for j in (i, i + 1)))
             tile.tally(word, dtype, i)
             own[i // 2] = word.bitcast(Float32)
-
-
-def _weighs(me: Consumer) -> Boolean:
-    return ptx.thread() >= me.sweep.copiers
-
-
-def _either(me: Consumer, weighers: Tile, partners: Tile) -> Tile:
-    return replace(weighers, address=ptx.select(_weighs(me), weighers.address, partners.address))
 
 
 def _words(products: list[cute.Tensor]) -> list[tiles.Words]:

@@ -41,7 +41,7 @@ class _Block:
         """Do one piece of work, and return the next."""
         steps = me.loads.steps
         cursor, step = steps.open(work)
-        held, rows = me.open_rows(step, self.work.hold), self.follow()
+        held, rows = me.open_rows(step), self.follow()
         sums, stage = self.work.begin(me, rows, step), Int32(0)
         while not step.has(DONE):
             cursor = steps.advance(cursor)

@@ -25,9 +25,6 @@ class ValueSweep:
     out: Destination
     part_sums: PartSums | None
 
-    def hold(self, me: Consumer) -> Held:
-        return me.hold_all()
-
     def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
         me.loads.start_columns(range(me.sweep.column_stages[1]), step, Int32(0))
         return [tiles.accumulators(me.sweep.bands, me.loads.own_width(1))]
