@@ -78,10 +78,8 @@ def store_operand(address: Int32, words: list[Int32]) -> None:
 
 def copy_operand(address: Int32, band: Tile) -> None:
     """The same, from 16 rows of shared memory."""
-    code = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
     for first in range(0, band.width // 16, 4):
-        sources = (band.matrix_address(step, ptx.lane()) for step in range(first, first + 4))
-        words = [word for source in sources for word in ptx.asm(code, source, returns=[Int32] * 4)]
+        words = [word for step in range(first, first + 4) for word in band.load_step(step, ptx.lane())]
         store_operand(address + first * 8, words)
 
 

@@ -62,6 +62,11 @@ class Tile:
         panel, inside = divmod(step * 32, self.pitch)
         return self.address + (offset ^ inside) + panel * self.panel_bytes
 
+    def load_step(self, step: int, thread: Int32 | None = None) -> tuple[Int32, ...]:
+        """Those features, as four words of a left operand."""
+        code = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
+        return ptx.asm(code, self.matrix_address(step, thread), returns=[Int32] * 4)
+
     def view(self, transposed: bool) -> cute.Tensor:
         size = self.dtype.width // 8
         panel = self.pitch // size
@@ -152,8 +157,7 @@ def round_pair(registers: cute.Tensor, i: int, low: Float32, high: Float32) -> I
 def load_operand(registers: cute.Tensor, tile: Tile) -> None:
     words = cute.recast_tensor(registers, Int32)
     for step in range(cute.size(words) // 4):
-        code = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
-        for i, word in enumerate(ptx.asm(code, tile.matrix_address(step), returns=[Int32] * 4)):
+        for i, word in enumerate(tile.load_step(step)):
             words[4 * step + i] = word
 
 
