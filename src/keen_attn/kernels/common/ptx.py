@@ -120,6 +120,15 @@ def select(condition: Boolean, yes: Any, no: Any, dtype: Any = Int32) -> Any:
     return dtype(cutlass.select_(condition, dtype(yes), dtype(no)))
 
 
+@cute.jit
+def choose(condition: Boolean, yes: cutlass.Constexpr[Any], no: cutlass.Constexpr[Any]) -> None:
+    """A branch to one of two functions, for code that the DSL does not rewrite."""
+    if condition:
+        yes()
+    else:
+        no()
+
+
 def least(a: Any, b: Any) -> Int32:
     return Int32(cutlass.min(Int32(a), Int32(b)))
 

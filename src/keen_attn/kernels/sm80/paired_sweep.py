@@ -4,15 +4,15 @@
     its partner:  weight gradients = rows[1] @ columns[1].T    dk, or dq, += score gradients @ columns[0]
 
 Both run the same products at their own addresses. The weigher hands over the slopes through shared memory,
-and its partner starts the next copies while it waits for them. Beside a `GradientSweep`, a warp has twice
-the rows or twice the features, so it loads less for each product.
+and its partner, which has less to do, starts the next copies. Beside a `GradientSweep`, a warp has twice the
+rows or twice the features, so it loads less for each product.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.weighting import Rows
@@ -34,7 +34,13 @@ class PairedSweep(GradientSweep):
     ) -> Step:
         loads, stages = me.loads, me.sweep.column_stages[1]
         columns = [me.own_columns(i, stage) for i in range(2)]
+
+        def copy() -> None:
+            loads.start_columns(range(stages), loads.steps.step(ahead), stage ^ 1)
+
         tiles.await_copies()
+        if early := me.sweep.bands == 1:  # 3% faster, but with two bands no faster
+            _unless(me.weighs, copy)
         rest = me.either(*(me.own_rows(i)[1] for i in range(2)))
         products = me.dot_tiles(held[0], rest, me.either(*columns))
 
@@ -44,11 +50,7 @@ class PairedSweep(GradientSweep):
                 cute.arch.sync_warp()  # this takes the place of the slopes
                 self.offer_gradients(me, _words(products))
 
-        _choose(
-            me.weighs,
-            lambda: _weigh(me, rows, products, step, stage),
-            lambda: loads.start_columns(range(stages), loads.steps.step(ahead), stage ^ 1),
-        )
+        ptx.choose(me.weighs, lambda: _weigh(me, rows, products, step, stage), _idle if early else copy)
         _meet(me)
         _unless(me.weighs, differentiate)
         tiles.add_product(sums[0], _words(products), me.either(columns[me.sweep.by_keys], columns[0]))
@@ -67,7 +69,9 @@ class PairedSweep(GradientSweep):
             me.write(self.first, place, acc, [me.weighting.score_scale] * 2)
 
         if dv is not None:
-            return _choose(me.weighs, lambda: me.write(dv, place, acc, rows.value_scales(place)), write_first)
+            return ptx.choose(
+                me.weighs, lambda: me.write(dv, place, acc, rows.value_scales(place)), write_first
+            )
 
         # The mean key crosses over where the operands were.
         size, mean = cute.size(acc) * 128, tiles.accumulators(1, cute.size(acc) * 2)[0]
@@ -81,7 +85,7 @@ class PairedSweep(GradientSweep):
             write_first()
 
         tiles.await_copies()
-        _choose(me.weighs, lambda: _give(addresses, [acc]), lambda: None)
+        ptx.choose(me.weighs, lambda: _give(addresses, [acc]), _idle)
         _meet(me)
         _unless(me.weighs, correct)
 
@@ -148,13 +152,9 @@ def _take(addresses: list[Int32]) -> Any:
     return (value for address in addresses for value in ptx.load("shared", address, 4, Float32))
 
 
-@cute.jit
-def _choose(condition: Boolean, yes: Constexpr[Any], no: Constexpr[Any]) -> None:
-    if condition:
-        yes()
-    else:
-        no()
+def _idle() -> None:
+    pass
 
 
 def _unless(condition: Boolean, action: Any) -> None:
-    _choose(condition, lambda: None, action)
+    ptx.choose(condition, _idle, action)

@@ -81,6 +81,8 @@ def backward(limits: Limits, sizes: Widths, softmax: bool) -> tuple[Sweeps, Swee
         by_queries, by_keys = (WarpSweep(x, 4, 1, 64, (2, 2), sizes) for x in _TWO)
     elif _pairs_up(sizes):
         by_queries, by_keys = (_paired(x, sizes[0]) for x in _TWO)
+    elif max(sizes) == 512:  # held rows and fewer columns make room for a second stage, which is 8% faster
+        by_queries, by_keys = (replace(_gradients(x, sizes, (64, _SLICE)), tile_columns=16) for x in _TWO)
     else:
         # Beside two accumulators and 32 columns, more than 64 features spill. Crews get fewer columns.
         held = 0, 64 if max(sizes) == _SLICE else _SLICE
