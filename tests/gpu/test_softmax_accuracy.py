@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import keen_attn as ka
+from behaviour import softmax_precision
 from behaviour.softmax_precision import assert_within_limits, dtypes, one_head, precise_on
 from hstu_problems import GPU
 from keen_attn.runtime import compile as compiler
@@ -44,8 +45,24 @@ def test_packed_head_sizes(dtype, dims, mask, each_sweep):
         Packed(GPU, EDGES, None, mask, heads=(4, 2), dims=dims, dtype=dtype, spare=(5, 5)).check()
 
 
+@pytest.mark.parametrize(
+    ("dims", "mask"), [((64, 64), "causal"), ((128, 128), "window"), ((128, 20), "full")], ids=str
+)
+@pytest.mark.parametrize("heads", [(6, 2), (5, 1)], ids=str)
+def test_groups_of_heads(heads, dims, mask, each_grouping):
+    lengths_q, lengths_k = [129, 0, 300, 70, 1], [129, 200, 333, 0, 1]
+    Packed(GPU, lengths_q, lengths_k, mask, heads=heads, dims=dims, spare=(5, 7)).check()
+    Padded(GPU, 3, 137, 193, mask, heads=heads, dims=dims).check()
+
+
+@dtypes
+@pytest.mark.parametrize("case", CASES)
+def test_hard_inputs_in_a_group(case, dtype, each_grouping):
+    softmax_precision.test_hard_inputs_packed_and_causal_with_grouped_heads(GPU, case, dtype)
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_boolean_masks_that_hide_whole_tiles(dim, each_sweep):
+def test_boolean_masks_that_hide_whole_tiles(dim, each_sweep, each_grouping):
     """Each head of a group hides other tiles, shows others whole, and cuts the rest."""
     problem = Padded(GPU, 2, 700, 900, "boolean", heads=(4, 2), dims=(dim, dim))
     kinds = torch.randint(3, (2, 4, 3, 4), generator=torch.Generator().manual_seed(0)).cuda()
@@ -56,7 +73,7 @@ def test_boolean_masks_that_hide_whole_tiles(dim, each_sweep):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_many_more_tiles_than_multiprocessors(dim, each_sweep):
+def test_many_more_tiles_than_multiprocessors(dim, each_sweep, each_grouping):
     for _ in each_sweep():
         Padded(GPU, 12, 333, heads=(16, 4), dims=(dim, dim)).check()
 

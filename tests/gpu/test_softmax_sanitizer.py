@@ -20,6 +20,10 @@ def test_packed(dim, mask):
     check(Packed, [130, 0, 3, 400], [200, 9, 3, 400], mask, heads=(2, 1), dims=(dim, dim))
 
 
+def test_a_group_of_heads(each_grouping):
+    check(Packed, [130, 0, 3], [200, 9, 3], "causal", heads=(3, 1), dims=(128, 128))
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_padded_with_a_boolean_mask(dim):
     check(Padded, 2, 137, 193, "boolean", heads=(2, 1), dims=(dim, dim))

@@ -67,6 +67,13 @@ def is_long(columns: int, batch: int, mask: FlatMask) -> bool:
     )
 
 
+def takes_long(spec: AttentionSpec, sizes: tuple[int, int, int], mask: FlatMask) -> bool:
+    """The warp-level forward's long tiles are twice as tall, which few queries would not fill."""
+    batch, rows_q, rows_k = sizes
+    extent = min(rows_q, rows_k) if spec.sweeps[0].family == "sm80" else rows_k
+    return bool(spec.long) and is_long(extent, batch, mask)
+
+
 def prepare(
     kernel: Callable[..., None],
     spec: AttentionSpec,

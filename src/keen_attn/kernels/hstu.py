@@ -11,7 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keen_attn.kernels.attention import Launch, is_long, mask_kind, padded_size, prepare, reader, unsupported
+from keen_attn.kernels.attention import (
+    Launch,
+    is_long,
+    mask_kind,
+    padded_size,
+    prepare,
+    reader,
+    takes_long,
+    unsupported,
+)
 from keen_attn.kernels.launching import dtype_name, ints
 from keen_attn.kernels.sm80 import tuning as warp_tuning
 from keen_attn.kernels.sm90 import tuning
@@ -142,9 +151,8 @@ def _prepare_forward(
     if not rows_q * heads * head_dim * rows_k * value_dim or not batch:
         return None
     spec, kernel = _kernel(device, q.dtype, head_dim, value_dim, mask_kind(mask))
-    # The warp-level family's tiles for long sequences are twice as tall, which few queries would not fill.
-    extent, sizes = rows_k if device.arch == HOPPER else min(rows_q, rows_k), (batch, rows_q, rows_k)
-    long = bool(spec.long) and is_long(extent, batch, mask)
+    sizes = batch, rows_q, rows_k
+    long = takes_long(spec, sizes, mask)
     sweep = (spec.long if long else spec.sweeps)[0]
     sums_bytes = _part_bytes(sweep, device, rows_q, rows_k, heads, spec.value_dim)
     return prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, long)

@@ -13,7 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keen_attn.kernels import attention
-from keen_attn.kernels.attention import HEAD_SIZES, is_long, mask_kind, padded_size, prepare, reader
+from keen_attn.kernels.attention import (
+    HEAD_SIZES,
+    is_long,
+    mask_kind,
+    padded_size,
+    prepare,
+    reader,
+    takes_long,
+)
 from keen_attn.kernels.launching import dtype_name, sign_of
 from keen_attn.kernels.sm80 import tuning as warp_tuning
 from keen_attn.kernels.sm90 import softmax_tuning as tuning
@@ -86,6 +94,18 @@ def _boolean_table_bytes(sweep: Tiling, allowed: Tensor) -> int:
     )
 
 
+def _splits_groups(waves: float, features: int, sizes: tuple[int, int, int], mask: FlatMask) -> bool:
+    """Whether the five-product sweep gives each query head its own work, at the price of `GroupSums`.
+
+    It does if whole groups would fill the GPU too few times, or would make pieces of work that are long, of
+    very uneven lengths, and have many `features` of queries. Elsewhere it costs up to 20%.
+    """
+    batch, rows_q, rows_k = sizes
+    reach = rows_q // batch if mask.left < 0 else min(rows_q // batch, mask.left)
+    is_uneven = mask.right >= 0 and rows_k <= 2 * rows_q
+    return waves < 3 or (is_uneven and reach >= 1024 and features >= 512)
+
+
 def _sums_bytes(spec: AttentionSpec, queries: int, keys: int) -> int:
     """Of any `LeakSums`, the centres and any mean keys, rounded up to 16. Rows count once for each head."""
     parts = (queries + keys) * (spec.head_dim + 1) * 4 * spec.anchored, queries * NOTE_BYTES
@@ -129,15 +149,20 @@ def _run(
     )
     kind = mask_kind(mask) if allowed is None else "boolean"
     spec, kernel = _kernel(device, q.dtype, q.shape[-1], v.shape[-1], kind, backward, anchored)
-    long = bool(spec.long) and is_long(sizes[2], sizes[0], mask)
+    long = takes_long(spec, sizes, mask)
     booleans, table_bytes = (0, 0, 0, 0, 0), 0
     if allowed is not None:
         booleans = allowed.data_ptr(), *allowed.stride()  # type: ignore[assignment]
         table_bytes = max(
             _boolean_table_bytes(sweep, allowed) for sweep in (spec.long if long else spec.sweeps)
         )
-    more = 0 if stats is None else stats.data_ptr(), bounds_skew, *booleans
-    sums_bytes = _sums_bytes(spec, sizes[1] * q.shape[-2], sizes[2] * k.shape[-2]) if backward else 0
+    keys, members = sizes[2] * k.shape[-2], q.shape[-2] // k.shape[-2]
+    sums_bytes = _sums_bytes(spec, sizes[1] * q.shape[-2], keys) if backward else 0
+    if spec.sweeps[0].adds_dq and members > 1:
+        waves = keys / (spec.sweeps[0].tile_rows * device.sm_count)
+        if _splits_groups(waves, members * spec.head_dim, sizes, mask):
+            members, sums_bytes = 1, sums_bytes + keys * (spec.head_dim + spec.value_dim) * 4
+    more = 0 if stats is None else stats.data_ptr(), members, bounds_skew, *booleans
     factor, (start_q, start_k) = scale * math.log2(math.e), offsets
     launch = prepare(
         kernel,

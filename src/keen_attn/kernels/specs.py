@@ -205,6 +205,7 @@ class SoftmaxNumbers(NamedTuple):
     """What a softmax pass takes after its `Numbers`."""
 
     stats: Any  # 0 if the forward saves nothing
+    members: Any  # see `Problem`
     bounds_skew: Any  # see `Problem.padded`
     allowed: Any  # the address of a boolean mask, then its strides
     batch_step: Any

@@ -63,9 +63,11 @@ class Call:
         n, spec, heads = self.n, self.spec, Int32(self.q.shape[-2])
         counts = Ints(n.num_targets, n.num_targets_step), Ints(n.num_contexts, n.num_contexts_step)
         offsets = Offsets if spec.softmax else Ints
+        group = ptx.divide(heads, Int32(self.k.shape[-2]))
+        members = Int32(self.more.members) if spec.softmax and sweep.adds_dq else group
         problem = Problem(
             *(Int32(n.batch), self.rows_q, Int32(n.rows_k)),
-            *(heads, ptx.divide(heads, Int32(self.k.shape[-2])), Int32(n.sm_count) * sweep.residents),
+            *(heads, group, members, Int32(n.sm_count) * sweep.residents),
             *(offsets(n.cu_q, n.cu_q_step), offsets(n.cu_k, n.cu_k_step)),
             counts if spec.mask == "targets" else None,
             paged=spec.page_rows > 0,

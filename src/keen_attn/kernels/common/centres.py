@@ -30,7 +30,6 @@ class Centres:
     length: Int32  # how many rows each index of the leading dimension has
     heads: Int32
     sums: LeakSums | None  # for the anchored backward
-    adds_dq: Constexpr[bool]  # or else `dq` and its leaks overwrite their sums
     width: Constexpr[int]
     parts: Constexpr[int]  # the sweeps' `score_parts`
     in_order: Constexpr[bool]  # whether features must also have their places within a step
@@ -44,13 +43,13 @@ class Centres:
 def _find(centres: Centres) -> None:
     _find_in_block(centres)
     if cutlass.const_expr(centres.sums is not None):
-        _clear_sums(centres.sums, centres.adds_dq)
+        _clear_sums(centres.sums)
 
 
 @cute.jit
-def _clear_sums(sums: LeakSums, whole: Constexpr[bool]) -> None:
+def _clear_sums(sums: LeakSums) -> None:
     """Each block takes an equal stretch."""
-    start = sums.address if cutlass.const_expr(whole) else sums.flag_at(Int32(0), 0) & -16
+    start = sums.first_zero
     end, stride = sums.address + sums.size, _THREADS * 16
     rounds = Int32(Float32(end - start) / (Float32(cute.arch.grid_dim()[0]) * (0.999 * stride))) + 1
     address = start + ptx.wide(ptx.block(), rounds) * stride + ptx.thread() * 16

@@ -141,8 +141,10 @@ class QuerySums:
     def load(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
         return load_eight(self.feature_at(head, row, feature))
 
-    def round(self, out: Destination, scale: Float32, stream: Any) -> None:
-        launch_by_rows(_round(self, out, scale), self.rows, self.heads, self.width, stream, self.chains)
+    def round(self, out: Destination, scale: Float32, stream: Any, length: Int32 | None = None) -> None:
+        """A padded `out` has sequences of that `length`."""
+        kernel = _round(self, out, scale, length)
+        launch_by_rows(kernel, self.rows, self.heads, self.width, stream, self.chains)
 
 
 def launch_by_rows(
@@ -162,13 +164,14 @@ def row_share(heads: Int32, width: int) -> tuple[Int32, list[Int32], Int32]:
 
 
 @cute.kernel
-def _round(sums: QuerySums, out: Destination, scale: Float32) -> None:
+def _round(sums: QuerySums, out: Destination, scale: Float32, length: Int32 | None) -> None:
     ptx.await_predecessor(sums.chains)
-    _round_block(sums, out, scale)
+    _round_block(sums, out, scale, length)
 
 
-def _round_block(sums: QuerySums, out: Destination, scale: Float32) -> None:
+def _round_block(sums: QuerySums, out: Destination, scale: Float32, length: Int32 | None) -> None:
     head, rows, feature = row_share(sums.heads, sums.width)
     loaded = [sums.load(head, ptx.least(row, sums.rows - 1), feature) for row in rows]
     for row, values in zip(rows, loaded, strict=True):
-        out.store(row, head, feature, _scaled(values, scale), row < sums.rows)
+        sequence = None if length is None else ptx.divide(row, length)
+        out.store(row, head, feature, _scaled(values, scale), row < sums.rows, sequence)

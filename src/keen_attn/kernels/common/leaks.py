@@ -16,6 +16,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.anchored import PEAKED, Anchored
 from keen_attn.kernels.common.finish import Destination, QuerySums, launch_by_rows, load_eight, row_share
+from keen_attn.kernels.common.group_sums import GroupSums
 
 _NARROW = 3.0  # the log of a normaliser below which the anchor certainly stands for the row's keys
 
@@ -29,6 +30,7 @@ class LeakSums(QuerySums):
 
     keys: Int32
     key_heads: Int32
+    groups: GroupSums | None  # if a sweep adds to `dq`. They lie just before it, and start as zeros too
 
     def leak_at(self, head: Int32, row: Int32 | int) -> Int64:
         return self.address + super().size + (ptx.wide(head, self.rows) + row) * 4
@@ -39,6 +41,11 @@ class LeakSums(QuerySums):
     @property
     def size(self) -> Int64:
         return (self.flag_at(self.key_heads, 0) - self.address + 15) & -16
+
+    @property
+    def first_zero(self) -> Int64:
+        """From here to the patches, all must be cleared. A sweep by queries overwrites `dq` and the leaks."""
+        return self.flag_at(Int32(0), 0) & -16 if self.groups is None else self.groups.dk.address
 
     def patch_at(self, head: Int32, key: Int32, feature: Int32) -> Int64:
         return self.address + self.size + ((ptx.wide(head, self.keys) + key) * self.width + feature) * 4

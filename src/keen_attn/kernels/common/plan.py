@@ -73,10 +73,9 @@ class Plan:
 
     @property
     def heads(self) -> Int32:
-        """How many heads the rows have."""
-        return (
-            ptx.divide(self.problem.heads, self.problem.group) if self.sweep.by_keys else self.problem.heads
-        )
+        """How many pieces of work each item is."""
+        problem = self.problem
+        return ptx.divide(problem.heads, problem.members) if self.sweep.by_keys else problem.heads
 
     def totals(self) -> tuple[Int32, Int32]:
         """How many items there are, and how many of them are parts."""

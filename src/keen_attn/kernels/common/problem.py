@@ -79,6 +79,7 @@ class Problem:
     rows_k: Int32
     heads: Int32
     group: Int32  # query heads for each key head
+    members: Int32  # how many of those share a piece of work by keys: all, but for `GroupSums`
     blocks: Int32  # the width of a persistent grid
     cu_q: Ints
     cu_k: Ints

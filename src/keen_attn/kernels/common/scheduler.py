@@ -96,10 +96,10 @@ class Scheduler(Walk):
     @cute.jit
     def walk(self, items: Int32, head: Int32, steps: Int32) -> Int32:
         """Publish one item's steps, and return the new count."""
-        by_keys, group = self.plan.sweep.by_keys, self.plan.problem.group
+        problem = self.plan.problem
         # By keys, the query heads of a group take turns, since they all add to the same rows.
-        members = group if cutlass.const_expr(by_keys) else Int32(1)
-        kv_head = head if cutlass.const_expr(by_keys) else ptx.divide(head, group)
+        members = problem.members if cutlass.const_expr(self.plan.sweep.by_keys) else Int32(1)
+        kv_head = ptx.divide(head * members, problem.group)
         first, end = self.tile_range(self.stream.item(items))
         heads = head * members, (head + 1) * members
         base, needed, whole = self.search(items, heads, first - 32, end, Int32(0), Int32(0))

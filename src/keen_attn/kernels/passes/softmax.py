@@ -16,6 +16,7 @@ from keen_attn.kernels.common.anchored import Anchored
 from keen_attn.kernels.common.call import Call, fake_arguments
 from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination
+from keen_attn.kernels.common.group_sums import GroupSums
 from keen_attn.kernels.common.leaks import LeakSums, Repair
 from keen_attn.kernels.common.softmax import Notes, Softmax
 from keen_attn.kernels.passes.family import Family
@@ -89,17 +90,28 @@ def _differentiate(
     (q, k, v, dout, out), spec, sums, centres = inputs, call.spec, None, call.n.sums
     heads, lengths = Int32(q.shape[2]), (Int32(q.shape[1]), Int32(k.shape[1]))
     if spec.anchored:
-        sums = LeakSums(
-            call.n.sums, call.rows_q, heads, spec.head_dim, Int32(call.n.rows_k), Int32(k.shape[2])
-        )
+        sums = _leak_sums(call, sweeps[0])
         centres = sums.patch_at(sums.key_heads, Int32(0), Int32(0))
     softmax = _softmax(call, v, factor, scale, centres)
     operands = Destination.of(dout), Destination.of(out)
-    shape = sweeps[0].adds_dq, spec.value_dim, sweeps[0].score_parts, sweeps[0].family == "sm80"
+    shape = spec.value_dim, sweeps[0].score_parts, sweeps[0].family == "sm80"
     family.find_centres(Centres(softmax, *operands, lengths[0], heads, sums, *shape), stream)
     family.differentiate(call, sweeps, softmax, ((q, dout), (k, v)), gradients, sums, stream)
     if sums is not None and isinstance(softmax, Anchored):
-        Repair(softmax, sums, lengths, *map(Destination.of, (q, k, *gradients[:2]))).run(stream)
+        dq, dk, dv = map(Destination.of, gradients)
+        if sums.groups is not None:
+            sums.groups.round(dk, dv, scale, lengths[1], stream)
+        Repair(softmax, sums, lengths, Destination.of(q), Destination.of(k), dq, dk).run(stream)
+
+
+def _leak_sums(call: Call, sweep: Tiling) -> LeakSums:
+    problem, spec, address, groups = call.plan(sweep).problem, call.spec, call.n.sums, None
+    key_heads = Int32(call.k.shape[2])
+    if sweep.adds_dq:
+        keys = ptx.select(problem.members < problem.group, problem.rows_k, 0)
+        groups = GroupSums.at(address, keys, key_heads, (spec.head_dim, spec.value_dim))
+        address = groups.end
+    return LeakSums(address, call.rows_q, problem.heads, spec.head_dim, problem.rows_k, key_heads, groups)
 
 
 def _skewed(*tensors: cute.Tensor) -> tuple[cute.Tensor, ...]:

@@ -17,12 +17,12 @@ from cutlass import Int32
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination
+from keen_attn.kernels.common.plane_sums import PlaneSums
 from keen_attn.kernels.common.weighting import Rows, TileWeights
 from keen_attn.kernels.sm80 import tiles
 from keen_attn.kernels.sm80.consumer import Consumer, Held, Place
-from keen_attn.kernels.sm80.dq_sums import PlaneSums
 from keen_attn.kernels.sm80.steps import Cursor, Step
-from keen_attn.kernels.sm80.tiles import Tile, Words
+from keen_attn.kernels.sm80.tiles import BAND, Tile, Words
 from keen_attn.kernels.sm80.value_sweep import Sums
 
 
@@ -65,11 +65,19 @@ class GradientSweep:
         tiles.store_operand(me.crew_rows(_exchange(me)), gradients, when=me.crew.member == 0)
 
     def add_dq(self, me: Consumer, step: Step) -> None:
-        if self.dq_sums is not None:
-            loads = me.loads
-            keys = loads.tile(loads.layout.rows[0][0], me.sweep.tile_rows, loads.operands.widths[0])
-            box = loads.steps.item().sequence.q_start + step.column, step.valid, loads.steps.heads(step)[0]
-            self.dq_sums.add(_exchange(me), keys, me.sweep.threads // 32, *box)
+        """For the whole block: add `gradients.T @ keys` to the sums. Warps split the features first."""
+        if self.dq_sums is None:
+            return
+        loads, gradients, warps, warp = me.loads, _exchange(me), me.sweep.threads // 32, ptx.thread() >> 5
+        keys = loads.tile(loads.layout.rows[0][0], me.sweep.tile_rows, loads.operands.widths[0])
+        row, head = loads.steps.item().sequence.q_start + step.column, loads.steps.heads(step)[0]
+        width = max(keys.width // warps, 16)
+        across = keys.width // width
+        queries = gradients.width * across // warps
+        query, feature = ptx.divide(warp, across) * queries, (warp & (across - 1)) * width
+        accs = tiles.accumulators(queries // BAND, width)
+        tiles.dot_columns(accs, gradients.take_features(query, queries), keys.take_features(feature, width))
+        self.dq_sums.add(accs, head, row + query, feature, step.valid - query)
 
     def finish(self, me: Consumer, rows: Rows, place: Place, accs: list[cute.Tensor]) -> None:
         if rows.needs_mean:

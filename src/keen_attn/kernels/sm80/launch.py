@@ -7,8 +7,8 @@ from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination, PartSums, QuerySums
 from keen_attn.kernels.common.pages import Pages
 from keen_attn.kernels.common.plan import Plan
+from keen_attn.kernels.common.plane_sums import PlaneSums
 from keen_attn.kernels.sm80 import sweep as kernel
-from keen_attn.kernels.sm80.dq_sums import PlaneSums
 from keen_attn.kernels.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.sm80.paired_sweep import PairedSweep
 from keen_attn.kernels.sm80.value_sweep import ValueSweep

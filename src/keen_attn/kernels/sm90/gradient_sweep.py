@@ -16,7 +16,9 @@ import cutlass.cute as cute
 from cutlass import Int32
 from cutlass.cute.nvgpu import warpgroup
 
+from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, QuerySums
+from keen_attn.kernels.common.group_sums import GroupSums
 from keen_attn.kernels.common.leaks import LeakSums
 from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.common.weighting import Rows
@@ -60,11 +62,21 @@ class GradientSweep:
     def finish(
         self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None
     ) -> None:
-        me = place.me
-        if isinstance(self.dq_sums, LeakSums) and not me.plan.sweep.by_keys:
+        if not isinstance(self.dq_sums, LeakSums):
+            self.write(rows, place, first_acc, second_acc)
+        elif self.dq_sums.groups is None:
             self.dq_sums.store_leaks(place, rows.leaks())
             self.dq_sums.store(place, first_acc)
-            return
+        else:
+            groups = self.dq_sums.groups
+            ptx.choose(
+                groups.in_use,
+                lambda: _add_to_group(groups, place, first_acc, second_acc),
+                lambda: self.write(rows, place, first_acc, second_acc),
+            )
+
+    def write(self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None) -> None:
+        me = place.me
         if rows.needs_mean:
             rows.correct(place, first_acc, second_acc)
         me.write(
@@ -153,6 +165,11 @@ class GradientSweep:
             me.close_rows(0, step)
             dq_adder.stage(shared, count, me.warp, me.lane, q_start, dq_acc)
         return following
+
+
+def _add_to_group(groups: GroupSums, place: Place, dk: cute.Tensor, dv: cute.Tensor) -> None:
+    stream = place.me.shared.stream
+    groups.add(dk, dv, stream.item(place.step.item), place.me.first_row(), stream.look_up(place.step).kv_head)
 
 
 def _features(me: Consumer) -> tuple[int, int]:

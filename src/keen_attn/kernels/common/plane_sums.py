@@ -1,4 +1,4 @@
-"""Adding a step's share of `dq` to fp32 sums in global memory, straight from the accumulators."""
+"""fp32 sums in global memory, to which warps add straight from their accumulators."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,6 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import QuerySums
-from keen_attn.kernels.sm80 import tiles
-from keen_attn.kernels.sm80.tiles import BAND, Tile
 
 
 @dataclass(frozen=True)
@@ -28,22 +26,16 @@ class PlaneSums(QuerySums):
     def panel(self) -> int:
         return 4 * self.at_once
 
-    def add(self, gradients: Tile, keys: Tile, warps: int, start: Int32, valid: Int32, head: Int32) -> None:
-        """For the whole block: add `gradients.T @ keys` to `valid` rows. Warps split the features first."""
-        width = max(keys.width // warps, 16)
-        across, warp = keys.width // width, ptx.thread() >> 5
-        queries = gradients.width * across // warps
-        query, feature = ptx.divide(warp, across) * queries, (warp & (across - 1)) * width
-        accs = tiles.accumulators(queries // BAND, width)
-        tiles.dot_columns(accs, gradients.take_features(query, queries), keys.take_features(feature, width))
-        row = query + (ptx.lane() >> 2)
-        first = self.at(head, ptx.divide(feature, self.panel), start + row) + (ptx.lane() & 3) * self.panel
+    def add(self, accs: list[cute.Tensor], head: Int32, row: Int32, feature: Int32, valid: Int32) -> None:
+        """For a warp: add the first `valid` rows of its bands, which start at that row and feature."""
+        own = ptx.lane() >> 2
+        first = self.at(head, ptx.divide(feature, self.panel), row + own) + (ptx.lane() & 3) * self.panel
         rows = [
             [acc[i + j] for i in range(half * 2, cute.size(acc), 4) for j in range(2)]
             for acc in accs
             for half in range(2)
         ]
-        self._add_rows(valid == gradients.width, valid - row, first, rows)
+        self._add_rows(valid >= 8 * len(rows), valid - own, first, rows)
 
     @cute.jit
     def _add_rows(self, whole: Boolean, valid: Int32, first: Int64, rows: list[list[Float32]]) -> None:
