@@ -1,5 +1,7 @@
 """Memory use, sizes past 16 and 32 bits, and metadata that holds garbage."""
 
+import gc
+
 import pytest
 import torch
 
@@ -13,11 +15,12 @@ SCRATCH = 48 << 20  # the allowance for memory that does not grow with the input
 
 def extra_memory(call):
     """The most bytes that `call` holds at once, beyond what it returns."""
+    gc.collect()  # another test's tensors would count if they were freed during the call
     torch.cuda.reset_peak_memory_stats()
     results = call()
-    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]  # not rounded to blocks
     del results
-    return extra
+    return requested["peak"] - requested["current"]
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

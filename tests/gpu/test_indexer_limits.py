@@ -21,8 +21,7 @@ def test_peak_memory_of_a_full_shape_is_within_half_a_gibibyte(dtype):
 def test_scratch_does_not_grow_with_the_keys(queries):
     long = Problem(GPU, queries, 1048576, 2048)
     short = long.replace(k=long.k[:262144])
-    # PyTorch's allocator may hand out a block that is up to 1 MiB larger than asked for.
-    assert extra_memory(long.select) <= extra_memory(short.select) + (2 << 20)
+    assert 0 < extra_memory(long.select) == extra_memory(short.select)
 
 
 def test_strided_rows_past_2_to_the_31_elements():
