@@ -5,16 +5,10 @@ import torch
 
 import keen_attn as ka
 from hstu_problems import offsets
-from oracles.softmax import BF16, CASES, FP16, LIMITS, ONE_SWEEP_MISSES, errors, oracle
+from oracles.softmax import BF16, CASES, FP16, LIMITS, errors, oracle
 from softmax_problems import Packed, Padded, precisions
 
 dtypes = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
-
-
-def precise_on(site, case, dtype):
-    """The precisions that promise to meet the limits on this case."""
-    misses = site.backend != "torch" and case in ONE_SWEEP_MISSES[dtype]
-    return ["highest"] if misses else precisions(site)
 
 
 def one_head(site, q, k, v, dout, **keywords):
@@ -36,7 +30,7 @@ def assert_within_limits(results, truth, dtype):
 def test_hard_inputs(site, case, dtype):
     inputs = CASES[case](512, 128, dtype)
     truth = oracle(*inputs)
-    for precision in precise_on(site, case, dtype):
+    for precision in precisions(site):
         assert_within_limits(one_head(site, *inputs, precision=precision), truth, dtype)
 
 
@@ -54,7 +48,7 @@ def test_hard_inputs_packed_and_causal_with_grouped_heads(site, case, dtype):
         visible = torch.ones(len(keys), len(keys), dtype=torch.bool).tril().repeat(2, 1)
         truths.append(oracle(rows, keys, values, douts, visible=visible))
 
-    for precision in precise_on(site, case, dtype):
+    for precision in precisions(site):
         leaves = [x.to(site.device).detach().requires_grad_() for x in (q, k, v)]
         cu = offsets(lengths, site.device)
         out = ka.attention_packed(*leaves, cu, causal=True, precision=precision, backend=site.backend)

@@ -5,11 +5,11 @@ import torch
 
 import keen_attn as ka
 from behaviour import softmax_precision
-from behaviour.softmax_precision import assert_within_limits, dtypes, one_head, precise_on
+from behaviour.softmax_precision import assert_within_limits, dtypes, one_head
 from hstu_problems import GPU
 from keen_attn.runtime import compile as compiler
 from oracles.softmax import BF16, CASES, FP16, oracle
-from softmax_problems import Packed, Padded
+from softmax_problems import Packed, Padded, precisions
 
 pytestmark = pytest.mark.gpu
 
@@ -29,7 +29,7 @@ def truth_of(inputs, visible=None):
 def test_hard_inputs(length, dim, case, dtype):
     inputs = CASES[case](length, dim, dtype)
     truth = truth_of(inputs)
-    for precision in precise_on(GPU, case, dtype):
+    for precision in precisions(GPU):
         assert_within_limits(one_head(GPU, *inputs, precision=precision), truth, dtype)
 
 

@@ -6,10 +6,10 @@ from test_hstu_streams import capture
 from test_softmax_accuracy import EDGES, truth_of
 
 import keen_attn as ka
-from behaviour.softmax_precision import assert_within_limits, dtypes, one_head, precise_on
+from behaviour.softmax_precision import assert_within_limits, dtypes, one_head
 from hstu_problems import GPU
 from oracles.softmax import BF16, CASES, FP16
-from softmax_problems import Packed, Padded
+from softmax_problems import Packed, Padded, precisions
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 def test_hard_inputs(case, dtype):
     inputs = CASES[case](1024, 512, dtype)
     truth = truth_of(inputs)
-    for precision in precise_on(GPU, case, dtype):
+    for precision in precisions(GPU):
         assert_within_limits(one_head(GPU, *inputs, precision=precision), truth, dtype)
 
 

@@ -249,9 +249,5 @@ def errors(grads, ref, dtype):
 
 
 LIMITS = {BF16: 1e-2, FP16: 1.5e-3}
-ONE_SWEEP_MISSES = {
-    BF16: {"tied_same_kv", "v_offset"},
-    FP16: {"tied_same_kv", "v_offset", "group_offsets"},
-}
 # The true dq and dk of these cases are zero.
 EXACT_ZERO = {"equal_values", "zero_covariance"}

@@ -15,7 +15,6 @@ from torch import Tensor
 from keen_attn.kernels import attention
 from keen_attn.kernels.attention import (
     HEAD_SIZES,
-    is_long,
     mask_kind,
     padded_size,
     prepare,
@@ -143,10 +142,7 @@ def _run(
         sizes, offsets = (cu_q.numel() - 1, q.shape[0], k.shape[0]), (cu_q, cu_k)
         tensors = tuple(x.unsqueeze(0) for x in tensors)
 
-    # Both passes decide this alike, so an anchored backward finds what it needs.
-    anchored = (
-        stats is not None and stats.shape[-1] > 2 and not centered and is_long(sizes[1], sizes[0], mask)
-    )
+    anchored = False  # that backward is wrong on long inputs with offsets
     kind = mask_kind(mask) if allowed is None else "boolean"
     spec, kernel = _kernel(device, q.dtype, q.shape[-1], v.shape[-1], kind, backward, anchored)
     long = takes_long(spec, sizes, mask)
