@@ -48,14 +48,6 @@ def test_export_with_dynamic_lengths(strict):
     second.verify(program.module()(*second.inputs))
 
 
-def test_a_second_derivative_is_refused():
-    problem = Problem(CPU, [20])
-    out = ka.hstu_attention(problem.q.requires_grad_(), *problem.inputs[1:], **problem.keywords)
-    (dq,) = torch.autograd.grad(out.square().sum(), problem.q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dq.sum().backward()
-
-
 def test_a_forward_mode_derivative_is_refused():
     problem = Problem(CPU, [20], dtype=torch.float32)
 

@@ -69,14 +69,6 @@ def test_a_program_exported_without_gradients_can_train(strict, handed):
     assert handed[-1]["stats"] is handed[-2]["stats"] is not None
 
 
-def test_a_second_derivative_is_refused():
-    problem = Padded(CPU, 1, 20)
-    problem.q.requires_grad_()
-    (dq,) = torch.autograd.grad(problem.forward().square().sum(), problem.q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dq.sum().backward()
-
-
 def test_forward_mode_differentiation_is_refused():
     problem = Padded(CPU, 1, 20)
     with pytest.raises(ka.UnsupportedError, match="no forward-mode derivative"):

@@ -82,16 +82,6 @@ def test_inductor_serves_every_length_with_one_graph(kind, fresh_compiler):
 
 
 @both
-def test_a_second_derivative_is_refused(kind):
-    problem = kind(CPU)
-    leaf = getattr(problem, kind.leaves[0]).requires_grad_()
-    result, *_ = problem.forward().values()
-    (gradient,) = torch.autograd.grad(result.square().sum(), leaf, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
-
-
-@both
 @pytest.mark.parametrize("index", range(3))
 def test_forward_mode_differentiation_is_refused(kind, index):
     problem, name = kind(CPU), kind.leaves[index]

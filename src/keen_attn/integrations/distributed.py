@@ -141,4 +141,5 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return _exchange(gradient, ctx.group), None
+        # Through autograd, or a second derivative would end here in silence.
+        return _AllToAll.apply(gradient, ctx.group), None

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from keen_attn.eager import hstu as eager
 from keen_attn.errors import UnsupportedError
@@ -16,6 +15,7 @@ from keen_attn.kernels import hstu as kernels
 from keen_attn.kernels.targets import BLACKWELL
 from keen_attn.masks import FlatMask
 from keen_attn.ops.backends import choose
+from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.flat_mask import MASK_SCHEMA, join_mask, mask_tensors, split_mask
 from keen_attn.ops.metadata import check_packed, check_paged, checks_requested
 from keen_attn.ops.modes import has_tangent, needs_operator
@@ -34,7 +34,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
     """The forward pass, with autograd."""
     if has_tangent(q, k, v):
         raise UnsupportedError("HSTU attention has no forward-mode derivative")
-    if needs_operator(q, k, v):
+    if _needs_operator(call, q, k, v):
         return _forward_op(q, k, v, *_split(call))
     if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
         return _Attention.apply(q, k, v, call)
@@ -42,7 +42,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor | None) -> Tensor:
-    if needs_operator(q, k, v, out):
+    if _needs_operator(call, q, k, v, out):
         with torch.no_grad():
             return deliver(_forward_op(q, k, v, *_split(call)), out)
     if out is not None:
@@ -65,7 +65,7 @@ def remember(q: Tensor, k: Tensor, v: Tensor, call: Call, slot: Slot) -> Tensor:
 
 def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, call: Call, given: GivenGradients) -> Gradients:
     dq, dk, dv = given
-    if needs_operator(dout, q, k, v, dq, dk, dv):
+    if _needs_operator(call, dout, q, k, v, dq, dk, dv):
         with torch.no_grad():
             grads = _backward_op(dout, q, k, v, *_split(call))
             return deliver(grads[0], dq), deliver(grads[1], dk), deliver(grads[2], dv)
@@ -84,7 +84,7 @@ def paged(
     call: Call,
     out: Tensor | None,
 ) -> Tensor:
-    if needs_operator(q, kv_cache, k, v, out):
+    if _needs_operator(call, q, kv_cache, k, v, page_ids, page_indptr, out):
         with torch.no_grad():
             return deliver(_paged_op(q, kv_cache, k, v, page_ids, page_indptr, *_split(call)), out)
     if out is not None:
@@ -92,6 +92,11 @@ def paged(
             {"out": out}, call, q=q, kv_cache=kv_cache, k=k, v=v, page_ids=page_ids, page_indptr=page_indptr
         )
     return _run_paged(q, kv_cache, k, v, page_ids, page_indptr, call, out)
+
+
+def _needs_operator(call: Call, *tensors: Any) -> bool:
+    mask = call[2]
+    return needs_operator(*tensors + (call[0], call[1], mask.bounds, mask.num_targets, mask.num_contexts))
 
 
 def _claim(outputs: dict[str, Tensor | None], call: Call, **inputs: Tensor | None) -> None:
@@ -228,9 +233,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
     ctx.constants = inputs[8:]
 
 
-@once_differentiable
-def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, *metadata = ctx.saved_tensors
+@first_order
+def _differentiate(ctx: Any, saved: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    q, k, v, *metadata = saved
     grads = backward(dout, q, k, v, _join((*metadata, *ctx.constants)), (None, None, None))
     return grads + (None,) * (len(ctx.needs_input_grad) - 3)
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from keen_attn.eager import indexer_loss as eager
 from keen_attn.errors import UnsupportedError
 from keen_attn.kernels import indexer_loss as kernels
 from keen_attn.ops.backends import choose
+from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.modes import has_tangent, needs_operator
 
 Call = tuple[float, float, bool, str]  # index_scale, attn_scale, deterministic, backend
@@ -122,18 +122,18 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     _save(ctx, inputs, output[1])
 
 
-@once_differentiable
+@first_order
 def _differentiate(
-    ctx: Any, dloss: Tensor | None, dslopes: Tensor | None = None
+    ctx: Any, saved: Any, dloss: Tensor | None, dslopes: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
     if dloss is None:
         return (None,) * len(ctx.needs_input_grad)
-    index_q, index_k, weights, ids, *others = ctx.saved_tensors
+    index_q, index_k, weights, ids, *others = saved
     indexer = index_q, index_k, weights
     # Traced without gradients and run with them, as an exported program may be, the forward kept no slopes.
     slopes = others[0] if ctx.training else _forward_op(*indexer, *others, ids, *ctx.call, True)[1]
     index_scale, _, deterministic, backend = ctx.call
-    run = _backward_op if needs_operator(dloss, *indexer, ids) else _run_backward
+    run = _backward_op if needs_operator(dloss, *saved) else _run_backward
     gradients = run(dloss, *indexer, ids, slopes, ctx.head_dim, index_scale, deterministic, backend)
     return gradients + (None,) * (len(ctx.needs_input_grad) - 3)
 

@@ -1,38 +1,45 @@
 """The PyTorch modes that change how a call runs: tracing, transforms and autocast."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from keen_attn.errors import UnsupportedError
+
 _T = TypeVar("_T")
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 # One cheap test for every device type. Where it is true, `autocast` looks closer.
 any_autocast = torch._C._is_any_autocast_enabled
 
 
-def needs_operator(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether a tracer, a mode or a subclass has to see this call as one PyTorch operator.
+def needs_operator(*tensors: Any) -> bool:
+    """Whether a call has to run as one PyTorch operator. Give this every tensor that a backend would touch.
 
-    Other calls go straight to a backend, since the dispatcher takes longer than launching a kernel.
+    A tracer, a mode or a subclass has to see the call. And a kernel reads memory as it is, so the dispatcher
+    has to spell out a tensor that is only marked as negated or as zero. Other calls go straight to a backend,
+    since the dispatcher takes longer than launching a kernel.
     """
-    if is_compiling() or type(first) not in _PLAIN or first.is_meta:
+    if is_compiling():
         return True
-    for x in others:
-        if type(x) not in _PLAIN:
-            return True
-    return _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()
+    if _is_tracing():  # it would miss a launch, and freeze each choice that a length decides
+        raise UnsupportedError("torch.jit.trace cannot record keen_attn's operators; use torch.export")
+    for x in tensors:
+        if x is not None and (kind := type(x)) is not int:  # a mask's count may be a number
+            if kind not in _PLAIN or x.is_neg() or x._is_zerotensor():
+                return True
+    return tensors[0].is_meta or _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()
 
 
-def has_tangent(*tensors: Tensor) -> bool:
+def has_tangent(*tensors: Tensor | None) -> bool:
     """Whether forward-mode differentiation reaches a tensor. An operator would silently drop its tangent."""
     return forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in tensors
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     )
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from keen_attn.eager import softmax as eager
 from keen_attn.errors import UnsupportedError
@@ -18,6 +17,7 @@ from keen_attn.kernels import softmax as kernels
 from keen_attn.kernels.targets import BLACKWELL, HOPPER
 from keen_attn.masks import FlatMask
 from keen_attn.ops.backends import choose
+from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.flat_mask import MASK_SCHEMA, join_mask, split_mask
 from keen_attn.ops.metadata import check_packed, check_padded, checks_requested
 from keen_attn.ops.modes import has_tangent, needs_operator
@@ -39,7 +39,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
     if has_tangent(q, k, v):
         raise UnsupportedError("softmax attention has no forward-mode derivative")
     training = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
-    if needs_operator(q, k, v):
+    mask = call[3]
+    if needs_operator(q, k, v, call[0], call[1], call[2], mask.bounds, mask.num_targets, mask.num_contexts):
         return _forward_op(q, k, v, *_split(call), training)[0]
     if training:
         return _Attention.apply(q, k, v, call)
@@ -179,13 +180,13 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     _save(ctx, inputs, output)
 
 
-@once_differentiable
-def _differentiate(ctx: Any, dout: Tensor, dstats: Tensor | None = None) -> tuple[Tensor | None, ...]:
-    out, stats, q, k, v, *metadata = ctx.saved_tensors
+@first_order
+def _differentiate(ctx: Any, saved: Any, dout: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, stats, q, k, v, *metadata = saved
     arguments = *metadata, *ctx.constants
     if not ctx.training:  # traced without gradients and run with them, as an exported program may be
         out, stats = _forward_op(q, k, v, *arguments, True)
-    if needs_operator(dout, q, k, v):
+    if needs_operator(dout, *saved):
         grads = _backward_op(dout, q, k, v, out, stats, *arguments)
     else:
         grads = _run_backward(dout, q, k, v, out, stats, _join(arguments))

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from keen_attn.eager import sparse as eager
 from keen_attn.errors import UnsupportedError
 from keen_attn.kernels import sparse as kernels
 from keen_attn.ops.backends import choose
+from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.modes import has_tangent, needs_operator
 
 
@@ -113,10 +113,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.constants = scale, deterministic, backend
 
 
-@once_differentiable
-def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, kv, ids, sink, out, lse = ctx.saved_tensors
-    run = _backward_op if needs_operator(dout, q, kv, ids, sink) else _run_backward
+@first_order
+def _differentiate(ctx: Any, saved: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    q, kv, ids, sink, out, lse = saved
+    run = _backward_op if needs_operator(dout, *saved) else _run_backward
     dq, dkv, dsink = run(dout, q, kv, ids, sink, out, lse, *ctx.constants)
     return dq, dkv, None, None if sink is None else dsink.to(sink.dtype), None, None, None, None
 

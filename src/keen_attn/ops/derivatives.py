@@ -1,0 +1,50 @@
+"""Refusing second derivatives, which autograd would otherwise take to be zero.
+
+PyTorch's `once_differentiable` cuts the gradients off from the operands. A Hessian or a gradient penalty then
+never meets its error, and silently lacks the term.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from keen_attn.errors import UnsupportedError
+from keen_attn.ops.modes import has_tangent
+
+_Backward = Callable[..., tuple[Tensor | None, ...]]
+
+_TWICE = (
+    "keen_attn cannot differentiate twice: its operators have first derivatives only. For softmax attention, "
+    "call PyTorch's scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
+)
+
+
+def first_order(differentiate: _Backward) -> _Backward:
+    """Autograd's backward, out of `differentiate(ctx, saved_tensors, *gradients_of_outputs)`.
+
+    The forward must save every operand that has a gradient.
+    """
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # activation checkpointing allows only one look
+        if has_tangent(*grads):
+            raise UnsupportedError(_TWICE)
+        if not torch.is_grad_enabled():
+            return differentiate(ctx, saved, *grads)
+        return _Final.apply(lambda: differentiate(ctx, saved, *grads), *saved, *grads)
+
+    return backward
+
+
+class _Final(torch.autograd.Function):
+    """A node between gradients and all that they depend on, so that no second derivative gets round it."""
+
+    @staticmethod
+    def forward(ctx: Any, run: _Backward, *sources: Tensor | None) -> tuple[Tensor | None, ...]:
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> NoReturn:
+        raise UnsupportedError(_TWICE)
