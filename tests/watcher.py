@@ -5,9 +5,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Watcher(TorchDispatchMode):
-    """Counts operators, and notes the largest tensor that one makes and the dtypes of matrix products."""
+    """Counts operators and the elements that they touch. Notes the largest result, and products' dtypes."""
 
-    calls = largest = 0
+    calls = elements = largest = 0
     product_dtypes = frozenset()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -15,6 +15,8 @@ class Watcher(TorchDispatchMode):
         self.calls += 1
         if isinstance(result, torch.Tensor) and not operator.is_view:
             self.largest = max(self.largest, result.numel())
+            read = [] if operator is torch.ops.aten.index.Tensor else filter(torch.is_tensor, args)
+            self.elements += sum(x.numel() for x in (result, *read))
         if operator in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
             self.product_dtypes |= {result.dtype}
         return result

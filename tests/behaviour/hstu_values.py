@@ -273,3 +273,16 @@ def test_shared_pages_and_a_padded_page_table(site):
     table = problem.cu_q.new_full((2, 6), -1)
     table[0, :4], table[1, :3] = pages["page_ids"][:4], pages["page_ids"][:3]
     problem.verify(problem.paged(pages, page_ids=table.flatten(), page_indptr=offsets([6, 6], site.device)))
+
+
+@pytest.mark.parametrize("reach", [0, 1])
+@pytest.mark.parametrize("contexts", [0, 1])
+def test_a_row_before_the_first_key_sees_nothing(site, contexts, reach):
+    mask = ka.Targets(torch.tensor([0], device=site.device), contexts, max_attn_len=reach)
+    problem = Problem(site, [4], [2], {"mask": mask}, scaling_seqlen=1, alpha=1 / 64)
+    for x in problem.inputs[:3]:
+        x.fill_(1)
+    keys_seen = torch.tensor([0.0, 0, 1 + contexts, 2], device=site.device)[:, None, None]
+    wanted = (keys_seen * torch.nn.functional.silu(torch.tensor(1.0))).to(problem.q).expand_as(problem.q)
+    torch.testing.assert_close(problem.forward(), wanted)
+    Problem(site, [300, 4], [100, 2], {"mask": mask._replace(num_targets=1)}).check()

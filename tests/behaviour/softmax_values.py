@@ -179,3 +179,11 @@ def test_a_batch_of_65536(site, padded):
 def test_the_same_bits_each_run(site, options):
     problem = Packed(site, [400, 129], heads=(4, 1), **options)
     assert all(map(torch.equal, problem.autograd(), problem.autograd()))
+
+
+@pytest.mark.parametrize("reach", [0, 20])
+def test_a_row_before_the_first_key_sees_no_context(site, reach):
+    problem = Padded(site, 2, 200, 70, {"mask": ka.Targets(5, 3, max_attn_len=reach)})
+    problem.check()
+    out = problem.forward()
+    assert not out[:, :, :130].any() and out[:, :, 130:].any(3).all()

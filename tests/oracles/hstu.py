@@ -30,7 +30,7 @@ def nvidia_mask(num_contexts, num_targets, group_size):
     def mask(b, rows, p, j):
         first = j.shape[1] - _at(num_targets, b)
         same_group = (p - first) // group_size == (j - first) // group_size
-        return ((j <= p) & ((j < first) | same_group)) | ((p < _at(num_contexts, b)) & (j < first))
+        return ((j <= p) & ((j < first) | same_group)) | ((p >= 0) & (p < _at(num_contexts, b)) & (j < first))
 
     return mask
 
@@ -46,7 +46,7 @@ def meta_mask(num_contexts, num_targets, max_attn_len, min_full_attn_len):
         gap = slot_p - slot_j
         exempt = (slot_p >= last - min_full_attn_len) & (min_full_attn_len > 0)
         keep = ((gap > 0) | (p == j)) & ((gap <= max_attn_len) | exempt)
-        return keep | ((slot_p == 0) & (slot_j < last) & (contexts > 0))
+        return keep | ((p >= 0) & (slot_p == 0) & (slot_j < last) & (contexts > 0))
 
     return mask
 

@@ -1,8 +1,8 @@
 """Every mask as intervals of keys for each row, and the blocks of scores that those intervals touch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from keen_attn.eager.packing import Group, groups
 from keen_attn.masks import UNBOUNDED, FlatMask
 
 TILE = 64  # keys are skipped in tiles of this many
+_FEW_INTERVALS = 4  # up to this many in a row, comparing each with each key is the faster way
+
+_T = TypeVar("_T")
 
 
 class Block(NamedTuple):
@@ -43,42 +46,83 @@ def visible_blocks(
     `allowed` is a boolean mask for the whole group, with the axes of `Block.hidden`.
     """
     starts, ends = _intervals(group, mask)
-    keys = group.keys.positions
-    tile_starts = keys[::TILE]
-    tile_ends = torch.minimum(tile_starts + TILE, group.keys.lengths)[:, None, None]
+    keys, len_k = group.keys.positions, group.keys.lengths[..., None]
+    tiles = keys[::TILE].contiguous()
+    if allowed is not None:
+        ends, tiles = ends * _any_along(allowed, 2)[:, None], tiles[_any_in_tile(_any_along(allowed, 4))]
+    # Each interval touches `tiles[low:high]`. No step below looks at another tile, so hidden ones are free.
+    lows = torch.searchsorted(tiles, starts - TILE, right=True)
+    highs = torch.searchsorted(tiles, ends) * (starts < ends)
+    # Padding holds zeros, which add nothing, so it need not be hidden.
+    ends = ends.masked_fill(ends == len_k, group.keys.longest + TILE)
     for first in range(0, group.queries.longest, height):
         rows = slice(first, first + height)
-        start, end = starts[:, rows, :, None], ends[:, rows, :, None]  # [sequences, rows, intervals, 1]
-        touched = (torch.maximum(start, tile_starts) < torch.minimum(end, tile_ends)).flatten(0, 2).any(0)
-        # Padding holds zeros, which add nothing, so it need not be hidden.
-        padding = ~group.queries.real[:, rows, None] | (tile_ends[:, 0] <= tile_starts)
-        whole = (((start <= tile_starts) & (end >= tile_ends)).any(2) | padding).flatten(0, 1).all(0)
-        if allowed is not None:
-            touched &= _any_in_tile(allowed[:, :, rows])
-            whole &= ~_any_in_tile(~allowed[:, :, rows])
-
+        start, end = starts[:, rows], ends[:, rows]
+        touched = tiles[_union(lows[:, rows].flatten(), highs[:, rows].flatten())]
+        whole = (_covered(start, end, touched, TILE) | ~group.queries.real[:, rows, None]).all((0, 1))
         width = max(budget // (start.shape[1] * TILE), 1) * TILE
-        run_end = 0
-        for (is_touched, is_whole), tiles in groupby(torch.stack([touched, whole], 1).tolist()):
-            run_start, run_end = run_end, run_end + len(list(tiles)) * TILE
-            for key in range(run_start, run_end, width) if is_touched else ():
-                columns = slice(key, min(key + width, run_end))
-                hidden = None
-                if not is_whole:
-                    j = keys[columns]
-                    hidden = ((j < start) | (j >= end)).all(2)[:, None, :, None]
-                    if allowed is not None:
-                        hidden = hidden | ~allowed[:, :, rows, :, columns]
+        for columns, is_whole in _runs(touched.tolist(), whole.tolist(), width):
+            hidden = None if is_whole else ~_covered(start, end, keys[columns], 1)[:, None, :, None]
+            if allowed is None:
                 yield Block(rows, columns, hidden)
+            else:
+                yield from _allowed_blocks(Block(rows, columns, hidden), allowed[:, :, rows, :, columns])
 
 
-def _any_in_tile(flags: Tensor) -> Tensor:
-    by_key = flags.any((0, 1, 2, 3))
+def _union(lows: Tensor, highs: Tensor) -> Tensor:
+    """The integers in any range `[low, high)`, in order."""
+    lows, order = lows.sort()
+    reached = highs[order].cummax(0).values
+    fresh = (reached - torch.maximum(lows, pad(reached[:-1], (1, 0)))).clamp_(min=0)
+    shifts = (reached - fresh.cumsum(0)).repeat_interleave(fresh)
+    return shifts + torch.arange(len(shifts), device=shifts.device)
+
+
+def _covered(starts: Tensor, ends: Tensor, keys: Tensor, size: int) -> Tensor:
+    """`[sequences, rows, keys]`: whether one of a row's intervals holds `size` keys from each of `keys`."""
+    if starts.shape[2] <= _FEW_INTERVALS:
+        return ((starts[..., None] <= keys) & (keys + size <= ends[..., None])).any(2)
+    # Count the intervals that have opened and not closed, which costs their number plus that of the keys.
+    opens = torch.searchsorted(keys, starts.contiguous())
+    closes = torch.maximum(opens, torch.searchsorted(keys, ends - size, right=True))
+    changes, ones = opens.new_zeros(*opens.shape[:2], len(keys) + 1), torch.ones_like(opens)
+    return changes.scatter_add_(2, opens, ones).scatter_add_(2, closes, -ones).cumsum(2)[..., :-1] > 0
+
+
+def _runs(tiles: Iterable[int], kinds: list[_T], width: int) -> Iterator[tuple[slice, _T]]:
+    """Join neighbouring tiles of one kind, up to `width` keys. A tile is named by its first key."""
+    placed = [(key - i * TILE, kind, key) for i, (key, kind) in enumerate(zip(tiles, kinds, strict=True))]
+    for (_, kind), run in groupby(placed, lambda tile: tile[:2]):
+        firsts = [tile[2] for tile in run]
+        stop = firsts[-1] + TILE
+        for key in range(firsts[0], stop, width):
+            yield slice(key, min(key + width, stop)), kind
+
+
+def _allowed_blocks(block: Block, allowed: Tensor) -> Iterator[Block]:
+    """The parts of a block that its own piece of a boolean mask does not hide."""
+    rows, keys, hidden = block
+    hidden = ~allowed if hidden is None else hidden | ~allowed
+    kinds = torch.stack([_any_in_tile(x.any((0, 1, 2, 3))) for x in (~hidden, hidden)], 1).tolist()
+    width = keys.stop - keys.start
+    for part, (shows, hides) in _runs(range(0, width, TILE), kinds, width):
+        if shows:
+            columns = slice(keys.start + part.start, keys.start + part.stop)
+            yield Block(rows, columns, hidden[..., part] if hides else None)
+
+
+def _any_along(flags: Tensor, axis: int) -> Tensor:
+    """Whether any flag is set at each index of `axis`. What the mask only repeats is read once."""
+    own = flags[tuple(slice(1 if stride == 0 else None) for stride in flags.stride())]
+    return own.any([other for other in range(flags.ndim) if other != axis]).expand(flags.shape[axis])
+
+
+def _any_in_tile(by_key: Tensor) -> Tensor:
     return pad(by_key, (0, -len(by_key) % TILE)).view(-1, TILE).any(1)
 
 
 def _intervals(group: Group, mask: FlatMask) -> tuple[Tensor, Tensor]:
-    """Starts and ends `[sequences, rows, n]` of the keys that each row sees. Padding rows see none."""
+    """Starts and ends `[sequences, rows, n]` of the keys that each row sees, clipped. Padding sees none."""
     queries, len_k = group.queries, group.keys.lengths
     p = queries.positions + len_k - queries.lengths
     if mask.targets:
@@ -89,13 +133,15 @@ def _intervals(group: Group, mask: FlatMask) -> tuple[Tensor, Tensor]:
         rule = _windowed_targets if mask.max_attn_len else _grouped_targets
         start, end, own_start = rule(p, len_k - targets, contexts, mask)
         starts, ends = torch.stack([start, own_start], 2), torch.stack([end, p + 1], 2)
+        ends = ends * (p >= 0)[..., None]  # a row before the first key is no context
     else:
         starts = (torch.zeros_like(p) if mask.left == UNBOUNDED else p - mask.left)[..., None]
         ends = (len_k.expand_as(p) if mask.right == UNBOUNDED else p + mask.right + 1)[..., None]
         if mask.bounds is not None:
             bounds = queries.gather(mask.bounds)
             starts, ends = torch.maximum(starts, bounds[..., 0]), torch.minimum(ends, bounds[..., 1])
-    return starts, ends * queries.real[..., None]
+    ends = torch.minimum(ends * queries.real[..., None], len_k[..., None])
+    return starts.clamp(min=0).contiguous(), ends.clamp(min=0).contiguous()
 
 
 # Both rules show a row at `p` the keys [start, end) and [own_start, p]. `first` is the first target.
