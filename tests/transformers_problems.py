@@ -22,6 +22,8 @@ FAMILIES = {
     | {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 48},
     "gemma2": _GROUPED,
     "gpt_oss": _GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "bert": {"attention_probs_dropout_prob": 0.0, "hidden_dropout_prob": 0.0},
     "modernbert": {"local_attention": 6, "pad_token_id": 0, "cls_token_id": 1, "sep_token_id": 2},
     "glm_moe_dsa": _DSA | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
     "deepseek_v32": _DSA,
@@ -30,7 +32,7 @@ FAMILIES = {
 
 def build(family, implementation="sdpa", **changes):
     config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
-    kind = transformers.AutoModelForMaskedLM if family == "modernbert" else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForMaskedLM if "bert" in family else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     return kind.from_config(config, attn_implementation=implementation)
 
@@ -59,6 +61,10 @@ def batch(layout, length=19, device="cpu"):
     inputs = {"input_ids": ids}
     if layout == "packed":
         inputs["position_ids"] = torch.where(columns < gaps, columns, columns - gaps)
+    elif layout == "packed with holes":
+        counts, real = masks["holes"].cumsum(1) - 1, masks["holes"]
+        inputs["position_ids"] = torch.where(counts < 5, counts, counts - 5) * real
+        inputs["attention_mask"] = real.long()
     elif layout != "whole":
         inputs["attention_mask"] = masks[layout].long()
     return {name: x.to(device) for name, x in inputs.items()}
@@ -97,3 +103,14 @@ def distances(got, wanted):
 
 def assert_same(got, wanted, limit=1e-4):
     assert not {name: gap for name, gap in distances(got, wanted).items() if not gap <= limit}
+
+
+def each_alone(model, inputs):
+    """The `results` of a batch that `position_ids` pack, from one call for each document."""
+    ids, logits = inputs["input_ids"], []
+    real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
+    for row, positions, kept in zip(ids, inputs["position_ids"].expand_as(ids), real, strict=True):
+        starts = (positions[kept] == 0).nonzero()[1:, 0].tolist()
+        logits += [model(part[None], use_cache=False).logits[0] for part in row[kept].tensor_split(starts)]
+    logits = torch.cat(logits) if "attention_mask" in inputs else torch.cat(logits).unflatten(0, ids.shape)
+    return {"logits": logits} | gradients(model, logits)

@@ -5,17 +5,23 @@ import json
 import re
 import sys
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._context_parallel._attention import _cp_options
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -184,6 +190,8 @@ def case_dtensor_refusals():
         ka.attention(*spread(padded(3, 6), Shard(1)))
     with pytest.raises(TypeError, match="q must be a DTensor"):
         ka.attention(padded()[0], *spread(padded()[1:], Shard(1)))
+    with pytest.raises((NotImplementedError, RuntimeError), match="keen_attn.hstu_forward"):
+        hstu(*packed(), *spread([OFFSETS], Replicate()))
 
 
 def case_sequence_softmax():
@@ -231,6 +239,127 @@ def case_sequence_refusals():
         sequence_parallel(hstu, *(x[dist.get_rank() :] for x in packed()), OFFSETS)
     with pytest.raises(TypeError, match="group must be a ProcessGroup .* got int"):
         gather_keys(torch.zeros(3), 0)
+
+
+def case_second_derivatives_are_refused():
+    def traded(q, k, v):
+        return sequence_parallel(ka.attention, q, k, v)
+
+    def gathered(q, kv, *_):
+        return ka.sparse_mla(q, gather_keys(kv), OFFSETS.expand(TOKENS, 4), scale=1, value_dim=5)[0]
+
+    def spread(*operands):
+        return ka.attention(*(DTensor.from_local(x, mesh(), [Shard(1)]) for x in operands)).to_local()
+
+    for function, inputs in ((traded, padded()), (gathered, sparse()), (spread, padded())):
+        (grad,) = torch.autograd.grad(function(*inputs).sum(), inputs[1], create_graph=True)
+        with pytest.raises(ka.UnsupportedError, match="cannot differentiate twice"):
+            torch.autograd.grad(grad.square().sum() + inputs[1].sum(), inputs[1])
+
+    *operands, dout = (distribute_tensor(x, mesh(), [Shard(1)]) for x in leaves(*[(1, 2, 3, 4)] * 4))
+    (wanted,) = torch.autograd.grad(ka.attention(*operands), operands[0], dout)
+    (grad,) = torch.autograd.grad(ka.attention(*operands), operands[0], dout, create_graph=True)
+    assert torch.equal(grad.to_local(), wanted.to_local())
+    for source in (*operands, dout):
+        with pytest.raises(ka.UnsupportedError, match="cannot differentiate twice"):
+            torch.autograd.grad((grad + source).to_local().sum(), source, retain_graph=True)
+
+
+@contextmanager
+def sharded_context(tensors, dim, balanced=True):
+    """PyTorch's `context_parallel`. It gives this rank's shards of `tensors`."""
+    shards = [x.detach().clone() for x in tensors]
+    _cp_options.enable_load_balance = balanced
+    with context_parallel(mesh(), buffers=shards, buffer_seq_dims=[dim] * len(shards)):
+        yield [x.clone() for x in shards]
+
+
+def check_context_parallel(function, balanced=True, **options):
+    inputs = padded(kv_heads=1)
+    wanted = with_gradients(partial(ka.scaled_dot_product_attention, **options), inputs)
+    with sharded_context([*inputs, *wanted], 2, balanced) as shards:
+        got = with_gradients(partial(function, **options), [x.requires_grad_() for x in shards[:3]])
+    assert_close(got, shards[3:])
+
+
+def functional(*operands, **options):
+    return F.scaled_dot_product_attention(*operands, **options)
+
+
+def overridden(*operands, **options):
+    with ka.override_sdpa():
+        return functional(*operands, **options)
+
+
+def case_context_parallel():
+    stock = F.scaled_dot_product_attention
+    for balanced, causal in ((True, True), (False, True), (False, False)):
+        check = partial(check_context_parallel, balanced=balanced, is_causal=causal, enable_gqa=True)
+        check(ka.scaled_dot_product_attention)
+        check(overridden)
+        with ka.override_sdpa():
+            check(functional)
+            with sdpa_kernel(SDPBackend.MATH):
+                check(functional)
+    assert F.scaled_dot_product_attention is stock
+
+
+def case_context_parallel_after_compiling():
+    function, inputs = torch.compile(ka.scaled_dot_product_attention, backend="aot_eager"), padded(kv_heads=1)
+    function(*(own(x, 2).detach().clone().requires_grad_() for x in inputs), is_causal=True)
+    check_context_parallel(function, is_causal=True)
+
+
+def case_context_parallel_and_an_override_end_in_any_order():
+    stock, switch = F.scaled_dot_product_attention, ka.override_sdpa()
+    with sharded_context(padded(), 2):
+        switch.restore()
+        assert F.scaled_dot_product_attention.__module__.startswith("torch.distributed")
+        switch = ka.override_sdpa()
+    switch.restore()
+    assert F.scaled_dot_product_attention is stock
+
+
+def case_context_parallel_refusals():
+    with ka.override_sdpa(), sharded_context(padded(4), 2) as shards:
+        with pytest.raises(ka.UnsupportedError, match="attn_mask must be None on every rank"):
+            functional(*shards, None if dist.get_rank() else torch.ones(2, 1, 6, 6, dtype=torch.bool))
+        with pytest.raises(ka.UnsupportedError, match="load balancing needs is_causal=True"):
+            functional(*shards)
+
+
+def case_context_parallel_models():
+    if find_spec("transformers") is None:
+        return
+    from keen_attn.integrations.transformers import register, use_sparse_kernels
+    from transformers_problems import batch, build, keen_twin
+
+    def check(model, layout, balanced=True, **options):
+        inputs = {"position_ids": torch.arange(16).expand(3, -1)} | batch(layout, 16)
+        wanted = model(**inputs, **options).logits
+        with sharded_context([wanted, *inputs.values()], 1, balanced) as (wanted, *shards):
+            got = model(**dict(zip(inputs, shards, strict=True)), **options).logits
+        assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+
+    register()
+    with ka.override_sdpa():
+        check(build("llama"), "whole")
+        check(build("llama"), "whole", balanced=False, use_cache=False)
+    for family in ("llama", "qwen2", "llama4_text"):
+        model = keen_twin(build(family))
+        for layout in ("whole", "packed", "holes"):
+            check(model, layout)
+            check(model, layout, balanced=False, use_cache=False)
+
+    ids = batch("whole", 16)["input_ids"]
+    cached = model(ids)
+    with sharded_context([ids], 1) as (shard,):
+        with pytest.raises(ka.UnsupportedError, match=r"attention_mask must be .* \[B, 8\] .* got \[3, 16\]"):
+            model(shard, attention_mask=torch.ones_like(ids))
+        with pytest.raises(ka.UnsupportedError, match="no earlier keys in the cache"):
+            model(shard, past_key_values=cached.past_key_values)
+        with pytest.raises(ka.UnsupportedError, match="cannot attend across the ranks"):
+            use_sparse_kernels(build("deepseek_v32"))(shard)
 
 
 def case_docs():

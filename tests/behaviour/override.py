@@ -3,11 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.bias import causal_upper_left
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import keen_attn as ka
 from softmax_problems import Padded
+
+STOCK = F.scaled_dot_product_attention
 
 
 def layer(q, k, v, **_):
@@ -83,3 +86,73 @@ def test_pytorchs_causal_bias_keeps_its_meaning(site, passes):
         )
     problem.compare(results, problem.expected())
     assert passes == ["forward", "backward"]
+
+
+def test_a_reentrant_checkpoint_recomputes_here_after_the_block(site, passes):
+    problem = Padded(site, 2, 70)
+    leaves = [x.requires_grad_() for x in (problem.q, problem.k, problem.v)]
+    with ka.override_sdpa(backend=site.backend):
+        out = checkpoint(layer, *leaves, use_reentrant=True)
+    out.backward(problem.dout)
+    assert passes == ["forward", "forward", "backward"] and F.scaled_dot_product_attention is STOCK
+    problem.compare([out.detach(), *(x.grad for x in leaves)], problem.expected())
+
+
+def test_a_block_inside_a_checkpoint_keeps_its_extent(site, passes):
+    def half_overridden(q, k, v):
+        with ka.override_sdpa(backend=site.backend):
+            q = layer(q, k, v)
+        return layer(q, k, v)
+
+    problem = Padded(site, 2, 70)
+    out = checkpoint(half_overridden, problem.q.requires_grad_(), problem.k, problem.v, use_reentrant=True)
+    out.backward(problem.dout)
+    assert passes == ["forward", "forward", "backward"]
+
+
+@pytest.mark.parametrize("caller", ["ours", "functional", "imported early", "imported early, by keyword"])
+@pytest.mark.parametrize("bias", [causal_upper_left, causal_lower_right])
+def test_a_causal_bias_is_never_read_as_numbers(site, bias, caller):
+    def call(q, k, v, **_):
+        mask = bias(4, 8)
+        return {
+            "ours": lambda: ka.scaled_dot_product_attention(q, k, v, mask, backend=site.backend),
+            "functional": lambda: F.scaled_dot_product_attention(q, k, v, mask),
+            "imported early": lambda: STOCK(q, k, v, mask),
+            "imported early, by keyword": lambda: STOCK(query=q, key=k, value=v, attn_mask=mask),
+        }[caller]()
+
+    # With 2 heads, this bias's memory has a shape that broadcasts to the scores.
+    seen = torch.ones(4, 8, dtype=torch.bool, device=site.device).tril(4 * (bias is causal_lower_right))
+    problem = Padded(site, 2, 4, 8, {"mask": seen})
+    with ka.override_sdpa(backend=site.backend):
+        problem.verify(problem.forward(function=call))
+        if not caller.startswith("imported"):
+            problem.verify(*problem.autograd(call))
+
+
+def test_the_math_backend_gives_pytorchs_second_derivatives(site, passes):
+    def hessian():
+        return torch.autograd.functional.hessian(lambda x: layer(x, x, x).square().sum(), x)
+
+    x = Padded(site, 1, 3, heads=(1, 1), dims=(8, 8)).q
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = hessian()
+        with ka.override_sdpa(backend=site.backend):
+            assert torch.equal(hessian(), wanted) and wanted.any()
+    assert passes == []
+    with ka.override_sdpa(backend=site.backend), sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]):
+        problem = Padded(site, 2, 70)
+        problem.verify(problem.forward(function=layer))
+    assert passes == ["forward"]
+
+
+@pytest.mark.filterwarnings("ignore::keen_attn.FallbackWarning", "ignore::DeprecationWarning")
+def test_jit_trace_records_pytorchs_function(site, passes):
+    first, second = Padded(site, 2, 70), Padded(site, 3, 20, seed=1)
+    with ka.override_sdpa():
+        traced = torch.jit.trace(
+            lambda q, k, v: layer(q, k, v), (first.q, first.k, first.v), check_trace=False
+        )
+    second.verify(traced(second.q, second.k, second.v))
+    assert passes == []

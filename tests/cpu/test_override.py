@@ -7,14 +7,12 @@ from torch.nn.attention.bias import causal_lower_right
 
 import keen_attn as ka
 from behaviour.override import *  # noqa: F403
-from behaviour.override import layer
+from behaviour.override import STOCK, layer
 from hstu_problems import CPU
 from keen_attn.integrations import sdpa
 from keen_attn.ops import backends
 from override_tools import no_override_outlives_a_test, passes  # noqa: F401
 from softmax_problems import Padded
-
-STOCK = F.scaled_dot_product_attention
 
 
 @pytest.fixture
@@ -63,11 +61,32 @@ def test_fallbacks_reach_pytorch(keywords, passes):  # noqa: F811
     assert passes == []
 
 
-def test_a_lower_right_bias_keeps_its_meaning():
-    problem = Padded(CPU, 2, 20, 70)
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_lower_right_bias_keeps_its_meaning_in_a_fallback(replaced):
+    problem = Padded(CPU, 2, 4, 8, dtype=torch.float32)
+    if replaced:
+        F.scaled_dot_product_attention = ka.scaled_dot_product_attention
+    operands = problem.q, problem.k, problem.v
+    problem.verify(ka.scaled_dot_product_attention(*operands, causal_lower_right(4, 8), dropout_p=1e-12))
+
+
+def test_a_lower_right_bias_compiles(fresh_compiler):
+    problem = Padded(CPU, 2, 4, 8)
     with ka.override_sdpa():
-        out = F.scaled_dot_product_attention(problem.q, problem.k, problem.v, causal_lower_right(20, 70))
-    problem.verify(out)
+        call = torch.compile(
+            lambda *x: F.scaled_dot_product_attention(*x), fullgraph=True, backend="aot_eager"
+        )
+        problem.verify(call(problem.q, problem.k, problem.v, causal_lower_right(4, 8)))
+
+
+def test_a_causal_bias_must_fit_the_call():
+    q, k = torch.ones(1, 2, 4, 8), torch.ones(1, 2, 8, 8)
+    with pytest.raises(
+        ValueError, match=r"must be causal_lower_right\(4, 8\) .* got causal_lower_right\(4, 9\)"
+    ):
+        ka.scaled_dot_product_attention(q, k, k, causal_lower_right(4, 9))
+    with pytest.raises(ValueError, match="attn_mask must be None when is_causal=True"):
+        ka.scaled_dot_product_attention(q, k, k, causal_lower_right(4, 8), is_causal=True)
 
 
 def test_pytorchs_own_modules_come_here(passes):  # noqa: F811

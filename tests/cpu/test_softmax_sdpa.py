@@ -96,7 +96,7 @@ def test_only_auto_hands_over(changes, reason, fresh_compiler):
 
 def test_fp32_on_a_gpu_goes_to_pytorch_with_one_warning(monkeypatch):
     monkeypatch.setattr(backends, "_warned", set())
-    monkeypatch.setattr(sdpa, "_pytorch_attention", lambda *_, **__: "PyTorch")
+    monkeypatch.setattr(sdpa, "pytorch_attention", lambda *_, **__: "PyTorch")
     monkeypatch.setattr(sdpa, "attention", lambda *_, **__: "ours")
     with FakeTensorMode():
         single, half = (torch.empty(1, 1, 4, 8, device="cuda", dtype=x) for x in (torch.float32, torch.half))

@@ -16,6 +16,7 @@ from transformers_problems import (  # noqa: E402
     batch,
     build,
     checkpointed_graph,
+    each_alone,
     generated,
     gradients,
     keen_twin,
@@ -60,7 +61,7 @@ def test_pretrained_dinov2():
     assert_same(got, run(), 1e-3)
 
 
-@pytest.mark.parametrize("layout", ["whole", "left", "right", "holes", "packed"])
+@pytest.mark.parametrize("layout", ["whole", "left", "right", "holes"])
 @pytest.mark.parametrize("family", [*DECODERS, "modernbert"])
 def test_training(family, layout):
     stock = build(family)
@@ -77,17 +78,99 @@ def test_generate(family, layout, cache):
     assert_same(generated(keen_twin(stock), inputs), generated(stock, inputs))
 
 
-@pytest.mark.parametrize("keyword", ["position_ids", "cu_seq_lens_q"])
-def test_packed_documents_do_not_see_each_other(keyword):
-    stock, ids = build("mistral"), batch("whole")["input_ids"][:1]
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("family", [*DECODERS, "gpt2", "bert"])
+def test_packed_positions_keep_documents_apart(family, use_cache):
+    stock, inputs = build(family), batch("packed")
+    assert_same(results(keen_twin(stock), inputs, use_cache=use_cache), each_alone(stock, inputs))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_packed_positions_beside_padding(family):
+    stock, inputs = build(family), batch("packed with holes")
+    assert_same(results(keen_twin(stock), inputs), each_alone(stock, inputs))
+
+
+@pytest.mark.parametrize("extra", ["nothing", "offsets", "a mask of ones", "a static cache", "dropout"])
+def test_the_flattening_collator(extra):
+    stock, ids = build("qwen2"), batch("whole")["input_ids"][0]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=extra == "offsets")
+    inputs = collate([{"input_ids": part.tolist()} for part in ids.split([7, 1, 11])])
+    model = keen_twin(stock)
+    if extra == "a mask of ones":
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    elif extra == "a static cache":
+        inputs["past_key_values"] = transformers.StaticCache(model.config, 30)
+    elif extra == "dropout":
+        register()
+        model = build("qwen2", "keen", attention_dropout=1e-12)
+    apart = torch.cat([stock(part[None]).logits for part in ids.split([7, 1, 11])], 1)
+    assert_same({"logits": model(**inputs).logits}, {"logits": apart})
+
+
+def test_a_packed_continuation_keeps_the_cache_for_its_first_document():
+    stock, ids = build("mistral"), batch("whole")["input_ids"]
+    model, positions = keen_twin(stock), torch.cat([torch.arange(8, 12), torch.arange(7)])[None]
+    cache = model(ids[:, :8]).past_key_values
+    got = model(ids[:, 8:], position_ids=positions, past_key_values=cache).logits
+    apart = torch.cat([stock(part).logits for part in ids.split([12, 7], 1)], 1)
+    assert_same({"logits": got}, {"logits": apart[:, 8:]})
+
+
+def test_positions_that_skip_ahead_begin_no_document():
+    stock, inputs = build("llama"), batch("whole") | {"position_ids": torch.arange(19)[None] ** 2}
+    assert_same(results(keen_twin(stock), inputs, use_cache=True), results(stock, inputs, use_cache=True))
+
+
+def test_a_graph_finds_documents_beside_a_cache(fresh_compiler):
+    stock, inputs = build("llama", num_hidden_layers=1), batch("packed")
+    model = keen_twin(stock)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
+    assert_same(results(model, inputs, use_cache=True), each_alone(stock, inputs))
+
+
+@pytest.mark.parametrize("family", ["mistral", "llama4_text", "modernbert"])
+def test_offsets_keep_documents_apart(family):
+    stock, ids = build(family), batch("whole")["input_ids"][:1]
     offsets = torch.tensor([0, 7, 7, 19], dtype=torch.int32)
-    packing = {
-        "position_ids": {"position_ids": torch.cat([torch.arange(7), torch.arange(12)])[None]},
-        "cu_seq_lens_q": {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 12},
-    }
-    got = keen_twin(stock)(ids, use_cache=False, **packing[keyword]).logits
+    model = keen_twin(stock)
+    got = model(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, max_length_q=12).logits
     apart = torch.cat([stock(part).logits for part in ids.split([7, 12], 1)], 1)
     assert_same({"logits": got}, {"logits": apart})
+    with pytest.raises(ValueError, match="cu_seq_lens_q must end within the 19 tokens, got 38"):
+        model(ids, cu_seq_lens_q=2 * offsets)
+
+
+@pytest.mark.parametrize("second", [5, 44], ids=["fewer tokens than patches", "as many"])
+def test_the_offsets_of_texts_leave_an_image_whole(second):
+    text = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.15}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    vision["initializer_range"] = 0.15
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=1)
+    torch.manual_seed(0)
+    stock = transformers.Qwen2VLForConditionalGeneration(config)
+    ids = torch.randint(2, 97, (1, 20 + second))
+    ids[0, 2:18] = 1
+    image = {"pixel_values": torch.randn(64, 24), "image_grid_thw": torch.tensor([[1, 8, 8]])}
+    positions = torch.cat([torch.arange(20), torch.arange(second)]).expand(3, 1, -1)
+    offsets = torch.tensor([0, 20, 20 + second], dtype=torch.int32)
+    got = keen_twin(stock)(ids, position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, **image)
+    apart = (
+        stock(ids[:, :20], position_ids=positions[..., :20], **image).logits,
+        stock(ids[:, 20:], position_ids=positions[..., 20:]).logits,
+    )
+    assert_same({"logits": got.logits}, {"logits": torch.cat(apart, 1)})
+
+
+def test_an_overlay_beside_a_cache_stays_within_documents():
+    config, positions = build("llama", "keen").config, batch("packed")["position_ids"]
+    arguments = config, torch.empty(3, 19, 0), None, transformers.DynamicCache(), positions
+    got = masking_utils.create_causal_mask(*arguments, or_mask_function=lambda b, h, q, k: k == q + 1)
+    documents = (positions == 0).cumsum(1)
+    same = documents[:, None, :, None] == documents[:, None, None]
+    assert torch.equal(got, same & torch.ones(19, 19, dtype=torch.bool).tril(1))
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -11,7 +11,16 @@ from watcher import Watcher
 pytest.importorskip("transformers")
 
 from keen_attn.integrations.transformers import use_sparse_kernels  # noqa: E402
-from transformers_problems import assert_same, batch, build, checkpointed_graph, distances, generated, results  # noqa: E402
+from transformers_problems import (  # noqa: E402
+    assert_same,
+    batch,
+    build,
+    checkpointed_graph,
+    distances,
+    each_alone,
+    generated,
+    results,
+)
 
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32"])
 
@@ -22,7 +31,7 @@ def pair(family, **changes):
 
 
 @families
-@pytest.mark.parametrize("layout", ["whole", "left", "right", "holes", "packed"])
+@pytest.mark.parametrize("layout", ["whole", "left", "right", "holes"])
 def test_training(family, layout):
     model, stock = pair(family)
     assert_same(results(model, batch(layout)), results(stock, batch(layout)))
@@ -45,7 +54,15 @@ def test_generate(family, layout, options):
 
 
 @families
-def test_packed_documents_do_not_see_each_other(family):
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("layout", ["packed", "packed with holes"])
+def test_packed_positions_keep_documents_apart(family, layout, use_cache):
+    model, stock = pair(family)
+    assert_same(results(model, batch(layout), use_cache=use_cache), each_alone(stock, batch(layout)))
+
+
+@families
+def test_offsets_keep_documents_apart(family):
     (model, stock), ids = pair(family), batch("whole")["input_ids"][:1]
     offsets = torch.tensor([0, 8, 19], dtype=torch.int32)
     got = model(ids, use_cache=False, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits

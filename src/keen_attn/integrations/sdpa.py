@@ -1,18 +1,22 @@
 """`override_sdpa`: putting this library in the place of PyTorch's `scaled_dot_product_attention`."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C._nn import scaled_dot_product_attention as _pytorch_attention
+from torch.compiler import is_compiling
 
 from keen_attn.kernels import softmax as kernels
+from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend, warn_once
+from keen_attn.ops.causal_bias import pytorch_attention, recognise_stock_function
 from keen_attn.ops.modes import any_autocast, autocast
-from keen_attn.ops.sdpa import scaled_dot_product_attention
+from keen_attn.ops.sdpa import local_attention
 from keen_attn.ops.sdpa_arguments import check_types
 from keen_attn.ops.softmax import Precision, check_options
 from keen_attn.runtime.compile import missing_toolchain
@@ -22,14 +26,15 @@ _Function = Callable[..., Tensor]
 
 _lock = threading.Lock()
 # What `torch.nn.functional` held before the first override, then those in force. The last one is installed.
-_stack: list[tuple[object, _Function]] = []
+_stack: list[tuple[Any, _Function]] = []
 
 
 class override_sdpa:  # named like a function, as `torch.no_grad` is
     """Send `torch.nn.functional.scaled_dot_product_attention` to `ka.scaled_dot_product_attention`.
 
     It holds for all threads, from this call until the end of its `with` block or until `restore()`. Under
-    activation checkpointing it has to hold during the backward too, which calls the function again.
+    non-reentrant checkpointing it has to hold during the backward too, which calls the function again. Under
+    `sdpa_kernel(SDPBackend.MATH)`, calls go to PyTorch.
 
     Args:
         precision: as in `attention`.
@@ -42,7 +47,9 @@ class override_sdpa:  # named like a function, as `torch.no_grad` is
         self.__enter__()
 
     def __enter__(self) -> "override_sdpa":
+        self._recomputed = _inside_autograd_function()  # then a checkpoint's backward enters it again
         with _lock:
+            recognise_stock_function()
             if not _stack:
                 _stack.append((None, F.scaled_dot_product_attention))
             if (self, self._function) not in _stack:
@@ -61,11 +68,13 @@ class override_sdpa:  # named like a function, as `torch.no_grad` is
                 F.scaled_dot_product_attention = _stack[-1][1]
                 if len(_stack) == 1:
                     _stack.clear()
+                    context_parallel.rewrap()
 
 
 @functools.cache  # the same function each time, so that entering a block again recompiles nothing
 def _replacement(precision: Precision, backend: Backend) -> _Function:
-    def keen_sdpa(
+    # PyTorch's `context_parallel` puts its wrapper under the name of the function that it finds.
+    def scaled_dot_product_attention(
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -75,29 +84,65 @@ def _replacement(precision: Precision, backend: Backend) -> _Function:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        arguments = query, key, value, attn_mask, dropout_p, is_causal
-        if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
-            # It holds no values, and acts only when called for whatever `torch.nn.functional` holds now.
-            return attn_mask.__torch_function__(
-                F.scaled_dot_product_attention, (type(attn_mask),), (*arguments, scale, enable_gqa)
-            )
-        if backend == "auto":
-            check_types(*arguments, enable_gqa)
-            if reasons := _obstacles(query, value):
-                if not torch.compiler.is_compiling():  # a warning would break the graph
-                    warn_once("PyTorch's scaled_dot_product_attention", reasons, stacklevel=3)
-                return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-        return scaled_dot_product_attention(
-            *arguments, scale, enable_gqa, precision=precision, backend=backend
-        )
+        check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+        if not is_compiling() and _inside_autograd_function():
+            _hold_for_recomputation(precision, backend)
+        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        if context_parallel.active():
+            return context_parallel.attention(attend, *arguments)
+        return attend(*arguments)
 
-    return keen_sdpa
+    def attend(*arguments: Any) -> Tensor:
+        if _math_only():
+            return pytorch_attention(*arguments)
+        if backend == "auto" and (reasons := _obstacles(arguments[0], arguments[2])):
+            if not is_compiling():  # a warning would break the graph
+                warn_once("PyTorch's scaled_dot_product_attention", reasons, stacklevel=4)
+            return pytorch_attention(*arguments)
+        return local_attention(*arguments, precision, backend)  # type: ignore[call-arg]
+
+    return scaled_dot_product_attention
+
+
+def _math_only() -> bool:
+    """Whether `sdpa_kernel(SDPBackend.MATH)` holds, which is how a program asks for second derivatives."""
+    flags = torch._C  # the compiler cannot follow their public forms
+    if flags._get_flash_sdp_enabled() or flags._get_mem_efficient_sdp_enabled():
+        return False
+    return flags._get_math_sdp_enabled() and not flags._get_cudnn_sdp_enabled()
+
+
+def _inside_autograd_function() -> bool:
+    """Only their forwards and inference mode turn forward-mode differentiation off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _hold_for_recomputation(precision: Precision, backend: Backend) -> None:
+    """Make each reentrant checkpoint around this call recompute under the override, even after its block.
+
+    It keeps no graph to compare with, so PyTorch's gradients would take the place of ours in silence.
+    """
+    if _stack and _stack[-1][0]._recomputed:
+        return
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            ctx: Any = frame.f_locals.get("ctx")
+            run = getattr(ctx, "run_function", None)
+            if run is not None and getattr(run, "func", None) is not _recompute:
+                ctx.run_function = functools.partial(_recompute, precision, backend, run)
+        frame = frame.f_back
+
+
+def _recompute(precision: Precision, backend: Backend, run: Callable[..., Any], *arguments: Any) -> Any:
+    with override_sdpa(precision=precision, backend=backend):
+        return run(*arguments)
 
 
 def _obstacles(query: Tensor, value: Tensor) -> list[str]:
     """Why no kernel serves a call on a GPU. The torch backend would slow a whole program down there."""
     target, missing = _gpu(query.device)
-    if not target or query.is_nested or value.is_nested:
+    if not target or query.is_nested or value.is_nested or torch.jit.is_tracing():
         return []
     # Casting no elements tells the dtype that the call will run in.
     dtype = autocast(query.new_empty(0)).dtype if any_autocast() else query.dtype

@@ -48,3 +48,35 @@ class _Final(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> NoReturn:
         raise UnsupportedError(_TWICE)
+
+
+def guarded(function: Callable[..., Any], operands: list[Any]) -> Any:
+    """`function(*operands)`, where steps of its backward cut `first_order`'s node off from the graph."""
+    learning = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and x.requires_grad]
+    if not learning or not torch.is_grad_enabled():
+        return function(*operands)
+    incoming: list[Tensor] = []
+    aliases = dict(zip(learning, _Entry.apply(incoming, *[operands[i] for i in learning]), strict=True))
+    results = function(*[aliases.get(i, x) for i, x in enumerate(operands)])
+    for result in results if isinstance(results, tuple) else (results,):
+        if result.requires_grad:
+            result.register_hook(lambda grad: incoming.append(grad) if torch.is_grad_enabled() else None)
+    return results
+
+
+class _Entry(torch.autograd.Function):
+    """The identity. Its backward ties the gradients to the operands and to those in `incoming` once more."""
+
+    @staticmethod
+    def forward(ctx: Any, incoming: list[Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
+        ctx.incoming = incoming
+        ctx.save_for_backward(*operands)
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in operands)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            values = tuple(x if x is None else x.detach() for x in grads)
+            grads = _Final.apply(lambda: values, *ctx.saved_tensors, *ctx.incoming)
+        return None, *grads

@@ -4,14 +4,13 @@ import math
 
 import torch
 from torch import Tensor
-
-# `torch.nn.functional` holds this same function, unless a program has put one there that calls ours.
-from torch._C._nn import scaled_dot_product_attention as _pytorch_attention
 from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.kernels import softmax as kernels
+from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend, choose, warn_once
+from keen_attn.ops.causal_bias import aligns_last, is_causal_bias, pytorch_attention
 from keen_attn.ops.modes import any_autocast, autocast, transformed
 from keen_attn.ops.sdpa_arguments import check_operands, check_types
 from keen_attn.ops.softmax import Precision, attention, check_options
@@ -33,13 +32,15 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, with the gradients of `attention`.
 
     Under `backend="auto"`, PyTorch's own function takes dropout, additive masks, nested tensors, fp32 on a
-    GPU, and calls under `torch.func` transforms. The other backends refuse the first three.
+    GPU, and calls under `torch.func` transforms or `torch.jit.trace`. The other backends refuse the first
+    three. Inside PyTorch's `context_parallel`, it attends over the tokens of all ranks.
 
     Args:
         query: `[..., L, E]`. The leading dimensions of all three operands broadcast.
         key: `[..., S, E]`.
         value: `[..., S, Ev]`.
-        attn_mask: broadcasts to `[..., L, S]`. A bool mask is True where a key is seen.
+        attn_mask: broadcasts to `[..., L, S]`. A bool mask is True where a key is seen. It may also be a
+            `CausalBias`.
         dropout_p: the share of weights to drop.
         is_causal: query `i` sees keys up to `i`, whatever the lengths. It goes without `attn_mask`.
         scale: multiplies the scores. Defaults to `E ** -0.5`.
@@ -51,23 +52,48 @@ def scaled_dot_product_attention(
         `[..., L, Ev]`.
     """
     check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision, backend
+    if context_parallel.active():
+        return context_parallel.attention(local_attention, *arguments)
+    return local_attention(*arguments)
+
+
+def local_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    precision: Precision,
+    backend: Backend,
+) -> Tensor:
+    """`scaled_dot_product_attention` of whole sequences, after `check_types`."""
     if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
         scale = scale.item()
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
 
-    reasons = _left_to_pytorch(query, key, value, attn_mask, dropout_p, backend)
+    mask, lower_right = attn_mask, False
+    if is_causal_bias(attn_mask):
+        mask, lower_right = None, aligns_last(attn_mask, query, key, is_causal)
+        if not lower_right:
+            attn_mask, is_causal = None, True
+
+    reasons = _left_to_pytorch(query, key, value, mask, dropout_p, backend)
     if reasons:
         check_options(scale, precision, False, backend)
         _permit_handover(reasons, query, value, backend)
     else:
-        leading = check_operands(query, key, value, attn_mask, is_causal, enable_gqa)
+        leading = check_operands(query, key, value, mask, is_causal, enable_gqa)
         if query.shape[-1] != 0 and value.shape[-1] != 0 and (not leading or leading[-1] != 0):
-            return _attend(query, key, value, attn_mask, is_causal, scale, leading, precision, backend)
+            return _attend(
+                query, key, value, mask, is_causal, lower_right, scale, leading, precision, backend
+            )
         check_options(scale, precision, False, backend)  # no heads, or empty ones: nothing for a backend
-    return _pytorch_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    return pytorch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def _left_to_pytorch(
@@ -84,13 +110,15 @@ def _left_to_pytorch(
         reasons.append("softmax attention has no kernel for float32")
     if backend == "auto" and transformed(query, key, value):
         reasons.append("softmax attention has no rules for torch.func or forward-mode differentiation")
+    if backend == "auto" and torch.jit.is_tracing():
+        reasons.append("torch.jit.trace cannot record softmax attention")
     return reasons
 
 
 def _permit_handover(reasons: list[str], query: Tensor, value: Tensor, backend: str) -> None:
     if backend == "auto":
         if query.is_cuda and not is_compiling():  # a warning would break the graph
-            warn_once("PyTorch's scaled_dot_product_attention", reasons, stacklevel=4)
+            warn_once("PyTorch's scaled_dot_product_attention", reasons, stacklevel=5)
         return
     if backend == "cute":  # raises, with the kernels' own reasons after these
         choose(backend, query, _unsupported, tuple(reasons), query.dtype, query.size(-1), value.size(-1))
@@ -107,6 +135,7 @@ def _attend(
     v: Tensor,
     mask: Tensor | None,
     is_causal: bool,
+    lower_right: bool,
     scale: float | None,
     leading: list[int],
     precision: Precision,
@@ -125,8 +154,9 @@ def _attend(
     q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
     if mask is not None and len(batch) > 1 and mask.ndim > 3:
         mask = _fold_mask(mask, batch)
+    causal = is_causal or lower_right
     out = attention(
-        q, k, v, causal=is_causal, window=window, mask=mask, scale=scale, precision=precision, backend=backend
+        q, k, v, causal=causal, window=window, mask=mask, scale=scale, precision=precision, backend=backend
     )
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 

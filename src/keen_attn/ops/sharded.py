@@ -7,11 +7,17 @@ rank needs whole.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from keen_attn.masks import FlatMask
+from keen_attn.ops.derivatives import guarded
 
 _WORDS = {"b": "batch", "h": "head", "t": "query"}
+
+# There the backwards of `to_local` and `redistribute` detach their results.
+_CUTS_GRAPHS = torch.__version__ < "2.13"
 
 
 def is_sharded(*tensors: object) -> bool:
@@ -81,6 +87,10 @@ class Layout:
 
 def attention(run: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, call: tuple[Any, ...]) -> Tensor:
     """Softmax or HSTU attention. A packed batch is split by head only: equal runs of rows cut sequences."""
+    return _guarded(lambda *operands: _attention(run, call, *operands), [q, k, v])
+
+
+def _attention(run: Callable[..., Tensor], call: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     axes = "bh.." if q.ndim == 4 else ".h."
     layout = Layout("q", q, axes)
     q, k, v = (layout.local(name, x, axes) for name, x in (("q", q), ("k", k), ("v", v)))
@@ -100,10 +110,16 @@ def run(function: Callable[..., Any], spelling: str, tensors: dict[str, Any], *o
     """`function(*tensors.values(), *others)`, with axes spelled as in `"th. .. -> t."`."""
     inputs, outputs = (side.split() for side in spelling.split("->"))
     names = list(tensors)
-    layout = Layout(names[0], tensors[names[0]], inputs[0])
-    result = function(
-        *[layout.local(name, tensors[name], inputs[i]) for i, name in enumerate(names)], *others
-    )
-    if len(outputs) == 1:
-        return layout.whole(result, outputs[0])
-    return tuple(layout.whole(x, outputs[i]) for i, x in enumerate(result))
+
+    def on_shards(*operands: Any) -> Any:
+        layout = Layout(names[0], operands[0], inputs[0])
+        result = function(*[layout.local(names[i], x, inputs[i]) for i, x in enumerate(operands)], *others)
+        if len(outputs) == 1:
+            return layout.whole(result, outputs[0])
+        return tuple(layout.whole(x, outputs[i]) for i, x in enumerate(result))
+
+    return _guarded(on_shards, list(tensors.values()))
+
+
+def _guarded(function: Callable[..., Any], operands: list[Any]) -> Any:
+    return guarded(function, operands) if _CUTS_GRAPHS and not is_compiling() else function(*operands)

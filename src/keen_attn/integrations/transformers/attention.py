@@ -7,16 +7,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from keen_attn.errors import UnsupportedError
+from keen_attn.integrations.transformers import packing
 from keen_attn.integrations.transformers.masks import describe
 from keen_attn.integrations.transformers.options import refuse_others
+from keen_attn.integrations.transformers.packing import NAME
 from keen_attn.integrations.transformers.visibility import Visibility, band, without_padding
 from keen_attn.masks import Intervals
+from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend
 from keen_attn.ops.modes import any_autocast, autocast
-from keen_attn.ops.sdpa import scaled_dot_product_attention
+from keen_attn.ops.sdpa import local_attention
 from keen_attn.ops.softmax import Precision, attention, check_options
-
-NAME = "keen"
 
 
 def register(*, backend: Backend = "auto", precision: Precision = "high") -> None:
@@ -30,6 +32,7 @@ def register(*, backend: Backend = "auto", precision: Precision = "high") -> Non
     check_options(None, precision, False, backend)
     AttentionInterface.register(NAME, partial(_forward, backend, precision))
     AttentionMaskInterface.register(NAME, describe)
+    packing.watch_positions()
 
 
 def _forward(
@@ -46,6 +49,7 @@ def _forward(
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
@@ -56,28 +60,62 @@ def _forward(
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
     batch, queries, keys, device = query.shape[0], query.shape[2], key.shape[2], query.device
-
     given = attention_mask if isinstance(attention_mask, Tensor) else None
+    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if isinstance(attention_mask, Visibility) and attention_mask.bounds is None:
+        causal = attention_mask.causal
+    if not (causal or _reads_text(module)):  # a model hands its text's keywords to its other encoders too
+        position_ids = cu_seq_lens_q = None
+
+    shards = None
+    if context_parallel.active():
+        if not causal or given is not None or position_bias is not None or queries != keys:
+            raise UnsupportedError(
+                "context_parallel needs causal self-attention with no earlier keys in the cache, and no 4D "
+                "mask, overlay or position bias"
+            )
+        shards = context_parallel.Shards.of(queries, query)
+        if position_ids is not None and attention_mask is None:
+            position_ids = shards.gather(position_ids)
+        queries = keys = queries * shards.group.size()
+
     if isinstance(attention_mask, Visibility):
         seen = attention_mask
     elif attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        seen = _unmasked(bool(causal), sliding_window, queries, keys, device)
+        seen = _unmasked(causal, sliding_window, queries, keys, device)
     elif given is None:
         raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}")
     else:
-        seen = Visibility()
+        seen = Visibility(placed=True)  # a full mask is the last word on positions
     if cu_seq_lens_q is not None:
         seen = seen.within(cu_seq_lens_q, cu_seq_lens_k, batch, queries, keys)
+    elif position_ids is not None and not seen.placed and queries == keys:
+        seen = _apart(seen, position_ids, batch, queries)
     seen = seen.to(device)
 
     options: dict[str, Any] = {"scale": scaling, "precision": precision, "backend": backend}
     additive = position_bias is not None or (given is not None and given.dtype != torch.bool)
     if dropout != 0 or additive or (backend == "auto" and query.is_cuda and query.dtype == torch.float32):
-        out = _hand_over(query, key, value, seen, given, position_bias, dropout, options)
+        run = partial(_hand_over, seen, given, position_bias, dropout, options)
     else:
-        out = _attend(query, key, value, seen, given, options | {"deterministic": bool(deterministic)})
+        run = partial(_attend, seen, given, options | {"deterministic": bool(deterministic)})
+    out = run(query, key, value) if shards is None else shards.attend(run, query, key, value)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _reads_text(module: nn.Module) -> bool:
+    """Whether a layer's tokens are the model's text, and not the patches of an image or a sound."""
+    config = getattr(module, "config", None)
+    media = hasattr(config, "patch_size") or hasattr(config, "num_mel_bins")
+    return config is None or (hasattr(config, "vocab_size") and not media)
+
+
+def _apart(seen: Visibility, positions: Tensor, batch: int, queries: int) -> Visibility:
+    """Separate packed documents in a model that shows its positions to its layers, and not to its mask."""
+    if not packing.may_be_packed(positions, batch, queries):
+        return seen
+    documents = packing.find_documents(positions, seen.valid)
+    return seen if documents is None else seen.confined(packing.document_bounds(documents, 0))
 
 
 def _unmasked(causal: bool, size: int | None, queries: int, keys: int, device: torch.device) -> Visibility:
@@ -89,7 +127,7 @@ def _unmasked(causal: bool, size: int | None, queries: int, keys: int, device: t
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, seen: Visibility, given: Tensor | None, options: dict[str, Any]
+    seen: Visibility, given: Tensor | None, options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     sizes = q.shape[2], k.shape[2], q.device
     if given is not None:
@@ -110,14 +148,14 @@ def _attend(
 
 
 def _hand_over(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
     seen: Visibility,
     mask: Tensor | None,
     bias: Tensor | None,
     dropout: float,
     options: dict[str, Any],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
 ) -> Tensor:
     """Call PyTorch's SDPA through ours, which warns of it or refuses as the backend demands."""
     queries, keys = q.shape[2], k.shape[2]
@@ -131,7 +169,7 @@ def _hand_over(
         mask = _both(mask, bias)
     if k.shape[1] != q.shape[1]:  # with grouped heads, SDPA would often form all the scores
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    return scaled_dot_product_attention(q, k, v, mask, dropout, causal, **options)
+    return local_attention(q, k, v, mask, dropout, causal, enable_gqa=False, **options)
 
 
 def _both(a: Tensor | None, b: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from keen_attn.integrations.transformers.packing import restarts
 from keen_attn.integrations.transformers.visibility import Visibility, without_padding
 from keen_attn.ops.backends import Backend
 from keen_attn.ops.indexer import dsa_topk
@@ -39,6 +40,7 @@ def forward(
     angles: Angles,
     mask: Visibility | Tensor,
     cache: Any,
+    positions: Tensor | None,
 ) -> Tensor:
     """int32 `[B, S, topk]`: the places of each query's keys in its sequence, ascending, then -1."""
     size = indexer.qk_rope_head_dim
@@ -51,7 +53,7 @@ def forward(
     if isinstance(mask, Visibility):
         k, bounds, places = _by_ranges(k[:, :, 0], mask, cache, indexer.layer_idx)
     else:
-        k, bounds, places = _by_counts(k[:, :, 0], mask, cache, indexer.layer_idx)
+        k, bounds, places = _by_counts(k[:, :, 0], mask, positions, cache, indexer.layer_idx)
     batch, keys, _ = k.shape
     first = torch.arange(batch, device=k.device)[:, None] * keys
     starts, ends = ((bounds[..., side] + first).flatten() for side in (0, 1))
@@ -82,9 +84,12 @@ def _by_ranges(k: Tensor, seen: Visibility, cache: Any, layer: int) -> tuple[Ten
     return k.gather(1, places[..., None].expand_as(k)), bounds, places
 
 
-def _by_counts(k: Tensor, mask: Tensor, cache: Any, layer: int) -> tuple[Tensor, Tensor, Tensor | None]:
+def _by_counts(
+    k: Tensor, mask: Tensor, positions: Tensor | None, cache: Any, layer: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """`mask[b]` counts up through negative numbers to a 0 before the first token, and then rises by 1 at a
     token, by 0 at padding and by more where a packed document begins. A key's slot is its count less 1.
+    The counts know only of documents that offsets give, so `positions` may begin more.
     """
     batch, queries, size = k.shape
     counts = mask if mask.ndim == 2 else mask[None]
@@ -97,7 +102,8 @@ def _by_counts(k: Tensor, mask: Tensor, cache: Any, layer: int) -> tuple[Tensor,
     if cache is not None:
         k = cache.update_compressed_states(k, layer, mask, queries)
 
-    starts = torch.where(rises > 1, own - 1, 0).cummax(1).values
+    begins = rises > 1 if positions is None else (rises > 1) | restarts(positions.to(k.device), rises > 0)
+    starts = torch.where(begins, own - 1, 0).cummax(1).values
     bounds = torch.stack([starts, torch.where(rises > 0, own, starts)], -1)
     every_slot = torch.arange(k.shape[1], device=k.device).repeat(batch, 1)
     return k, bounds, torch.searchsorted(counts.contiguous(), every_slot, right=True) + counts[:, :1] - 1

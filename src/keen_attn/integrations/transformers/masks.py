@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 
+from keen_attn.integrations.transformers.packing import Placement, document_bounds
 from keen_attn.integrations.transformers.visibility import Visibility, band, intersect
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -38,7 +39,7 @@ def describe(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor = 0,
+    q_offset: int | Tensor | Placement = 0,
     kv_offset: int = 0,
     mask_function: MaskFunction = masking_utils.causal_mask_function,
     attention_mask: Tensor | Visibility | None = None,
@@ -50,11 +51,16 @@ def describe(
     """The mask interface of transformers. A mask that is no range of keys for each row is built in full."""
     if isinstance(attention_mask, Visibility):  # `generate` describes masks ahead of a model's forward
         return attention_mask
+    placed, documents, masked = False, None, False
+    if isinstance(q_offset, Placement):
+        placed, (q_offset, numbers, masked) = True, q_offset
+        if numbers is not None:
+            documents = document_bounds(numbers.to(device), q_offset - kv_offset)
     operations = ["vmap"] if use_vmap else _operations(mask_function, device)
     causal = "ge" not in operations
     sliding = ("gt" if causal else "le") in operations
     if not all(name in _KNOWN for name in operations) or (sliding and local_size is None):
-        return masking_utils.sdpa_mask(
+        full = masking_utils.sdpa_mask(
             batch_size=batch_size,
             q_length=q_length,
             kv_length=kv_length,
@@ -66,6 +72,10 @@ def describe(
             use_vmap=use_vmap,
             device=device,
         )
+        if documents is None or masked:
+            return full
+        apart = Visibility(bounds=documents).dense(q_length, kv_length, documents.device)
+        return apart if full is None else full & apart
 
     window = None
     if sliding and local_size is not None:
@@ -77,12 +87,14 @@ def describe(
     # A static cache has unused keys after the queries, and may keep their offset in a tensor.
     aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
     if _LOOKUP not in operations and (aligned or (not causal and window is None)):
-        return Visibility(causal, window, None, valid)
+        return Visibility(causal, window, documents, valid, placed=placed)
     positions = torch.arange(q_length, device=device) + (q_offset - kv_offset)
     bounds = band(positions, kv_length, causal, window)
     if _LOOKUP in operations:
         bounds = intersect(bounds, _segments(mask_function, batch_size, positions, kv_length, kv_offset))
-    return Visibility(False, None, bounds, valid)
+    chunk = local_size if causal and "__floordiv__" in operations else None
+    seen = Visibility(False, None, bounds, valid, chunk, placed)
+    return seen if documents is None else seen.confined(documents)
 
 
 def _operations(mask_function: MaskFunction, device: torch.device | str) -> list[str]:

@@ -10,9 +10,11 @@ from transformers import AttentionInterface
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.integrations.transformers import indexer
-from keen_attn.integrations.transformers.attention import NAME, register
+from keen_attn.integrations.transformers.attention import register
 from keen_attn.integrations.transformers.options import refuse_others
+from keen_attn.integrations.transformers.packing import NAME, may_be_packed
 from keen_attn.integrations.transformers.visibility import Visibility
+from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.sparse import sparse_mla
 
@@ -87,6 +89,7 @@ def _forward(
     cache: Any = None,
     past_key_values: Any = None,
     prev_topk_indices: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     **others: Any,
@@ -94,6 +97,8 @@ def _forward(
     refuse_others(others)
     if layer.training and layer.attention_dropout != 0:
         raise UnsupportedError(f"sparse MLA has no dropout, got attention_dropout={layer.attention_dropout}")
+    if context_parallel.active():
+        raise UnsupportedError("use_sparse_kernels cannot attend across the ranks of context_parallel")
     _check_mask(attention_mask, counted)
     cache = past_key_values if cache is None else cache
     batch, queries, _ = hidden_states.shape
@@ -111,7 +116,8 @@ def _forward(
     if layer.indexer is not None:
         if cu_seq_lens_q is not None and not counted:
             attention_mask = attention_mask.within(cu_seq_lens_q, cu_seq_lens_k, batch, queries, keys)
-        ids = layer.indexer(hidden_states, q_latent, position_embeddings, attention_mask, cache)
+        positions = position_ids if may_be_packed(position_ids, batch, queries) else None
+        ids = layer.indexer(hidden_states, q_latent, position_embeddings, attention_mask, cache, positions)
     elif prev_topk_indices is None:
         raise ValueError(f"layer {layer.layer_idx} has no indexer, so it needs an earlier layer with one")
     else:

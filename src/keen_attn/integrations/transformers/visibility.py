@@ -1,4 +1,4 @@
-"""What a model's layers receive in place of an `[Sq, Sk]` mask. No value in it is ever read on the host."""
+"""What a model's layers receive in place of an `[Sq, Sk]` mask. It takes memory linear in length."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.ops.arguments import check_offset_pair
+from keen_attn.ops.metadata import check_rising, checks_requested
+from keen_attn.ops.modes import needs_operator
 
 _NO_TENSOR = (
     'this model computes with its attention mask, and attn_implementation="keen" builds none. '
@@ -24,6 +26,8 @@ class Visibility:
     window: tuple[int, int] | None = None
     bounds: Tensor | None = None  # [B or 1, Sq, 2]: a row's first key, and one past its last
     valid: Tensor | None = None  # bool [B, Sk]: False at padding
+    chunk: int | None = None  # `bounds` are causal within chunks of this size, counted from the first token
+    placed: bool = False  # whether the documents in `position_ids` have been looked for
 
     ndim = 4  # transformers leaves a mask of this rank alone
 
@@ -32,7 +36,7 @@ class Visibility:
             raise UnsupportedError(_NO_TENSOR)
         bounds = None if self.bounds is None else self.bounds.to(device, non_blocking=non_blocking)
         valid = None if self.valid is None else self.valid.to(device, non_blocking=non_blocking)
-        return Visibility(self.causal, self.window, bounds, valid)
+        return replace(self, bounds=bounds, valid=valid)
 
     def contiguous(self) -> "Visibility":
         """Some releases call this on the masks that `generate` makes for a static cache."""
@@ -59,13 +63,25 @@ class Visibility:
                 f"got a batch of {batch} with {queries} queries and {keys} keys"
             )
         count, cu_k = check_offset_pair(cu_q, cu_k, cu_q.device)
+        if not needs_operator(cu_q, cu_k) and (cu_q.is_cpu or checks_requested(cu_q)):
+            check_rising("cu_seq_lens_q", cu_q, queries, "tokens")
+            check_rising("cu_seq_lens_k", cu_k, keys, "tokens")
         rows = torch.arange(queries, device=cu_q.device, dtype=cu_q.dtype)
         after = torch.searchsorted(cu_q.contiguous(), rows, right=True)
         # Outside every document, both ends are the same offset.
         bounds = torch.stack([cu_k[(after - 1).clamp(min=0)], cu_k[after.clamp(max=count)]], -1)[None].long()
-        if self.bounds is not None:
-            bounds = intersect(self.bounds, bounds.to(self.bounds.device))
-        return replace(self, bounds=bounds)
+        return self.confined(bounds)
+
+    def confined(self, documents: Tensor) -> "Visibility":
+        """Keep each query within the bounds of its document, where its chunks start anew."""
+        if self.bounds is None:
+            return replace(self, bounds=documents)
+        bounds, documents = self.bounds, documents.to(self.bounds.device)
+        if self.chunk is not None:
+            first, own = documents[..., 0], bounds[..., 1] - 1
+            starts = torch.where(first > 0, own - (own - first) % self.chunk, bounds[..., 0])
+            bounds = torch.stack([starts, own.expand_as(starts) + 1], -1)
+        return replace(self, bounds=intersect(bounds, documents))
 
     def __getitem__(self, index: object) -> NoReturn:
         raise UnsupportedError(_NO_TENSOR)

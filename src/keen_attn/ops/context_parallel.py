@@ -1,0 +1,114 @@
+"""Following PyTorch's `context_parallel`, in whose block SDPA's operands hold only this rank's tokens.
+
+PyTorch wraps whatever `torch.nn.functional` holds on entry, and has no public way to ask about the block. So
+this reads its private state, which also serves callers that the wrapper never sees.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from keen_attn.errors import UnsupportedError
+from keen_attn.ops.metadata import checks_requested
+from keen_attn.ops.sharded import is_sharded
+
+_MODULE = "torch.distributed.tensor.experimental._context_parallel._attention"
+
+
+def active() -> bool:
+    module = sys.modules.get(_MODULE)  # importing it would take a second
+    return (
+        module is not None
+        and len(module.DTensor._op_dispatcher._custom_op_handlers) != len(module.existing_custom_ops)
+        and module._dispatch_mode is module._DispatchMode.MONKEY_PATCH
+        and len(module._replaced_functions) > 0
+    )
+
+
+def _latest_wrapping() -> list[Any]:
+    """The mesh of the latest block, and its functions for SDPA's inputs and outputs."""
+    held = inspect.getclosurevars(next(reversed(sys.modules[_MODULE]._replaced_functions))).nonlocals
+    return [held[name] for name in ("device_mesh", "input_fn", "output_fn")]
+
+
+def rewrap() -> None:
+    """Wrap or unwrap what is back in `torch.nn.functional`, if a block began or ended in its absence."""
+    if module := sys.modules.get(_MODULE):
+        module._restore_function(F.scaled_dot_product_attention, F)
+        if active():
+            module._distribute_function(F.scaled_dot_product_attention, F, *_latest_wrapping())
+
+
+class Shards(NamedTuple):
+    """How the block in force has dealt out a sequence."""
+
+    group: Any
+    order: Tensor | None  # where each token is among all ranks' shards, if PyTorch balances the load
+
+    @staticmethod
+    @torch._disable_dynamo
+    def of(length: int, like: Tensor) -> "Shards":
+        """For shards of `length` tokens."""
+        group = _latest_wrapping()[0].get_group()
+        ranks = group.size()
+        balancer = sys.modules[_MODULE]._create_default_load_balancer(length * ranks, ranks, like.device)
+        return Shards(group, None if balancer is None else balancer._generate_indices(restore=True)[0])
+
+    def gather(self, x: Tensor) -> Tensor:
+        """`[B, S]` of every rank's tokens, in the sequence's order."""
+        from keen_attn.integrations.distributed import gather_keys
+
+        whole = gather_keys(x.T, self.group).T
+        return whole if self.order is None else whole[:, self.order]
+
+    def attend(self, operator: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """This rank's rows of `operator` over whole sequences. Operands are `[B, H, S, D]`."""
+        from keen_attn.integrations.distributed import sequence_parallel
+
+        if (order := self.order) is None:
+            return sequence_parallel(operator, q, k, v, group=self.group)
+        if k.shape[2] != q.shape[2]:
+            raise UnsupportedError(
+                "context_parallel with load balancing needs as many keys as queries, "
+                f"got {k.shape[2]} keys and {q.shape[2]} queries"
+            )
+
+        def in_order(*operands: Tensor) -> Tensor:
+            return operator(*(x.index_select(2, order) for x in operands)).index_select(2, order.argsort())
+
+        return sequence_parallel(in_order, q, k, v, group=self.group)
+
+
+@torch._disable_dynamo
+def attention(
+    sdpa: Callable[..., Tensor],
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    *others: Any,
+) -> Tensor:
+    """`sdpa` of the other arguments, over the tokens of all ranks."""
+    query, key, value = (x.to_local() if is_sharded(x) else x for x in (query, key, value))
+    if query.ndim != 4:
+        raise ValueError(f"context_parallel needs a query of shape [B, H, S, D], got {list(query.shape)}")
+    shards = Shards.of(query.shape[2], query)
+    masked = [attn_mask is not None] * shards.group.size()
+    if query.is_cpu or checks_requested(query):  # transformers may give one rank a mask and another none
+        dist.all_gather_object(masked, masked[0], shards.group)
+    if any(masked):
+        raise UnsupportedError(
+            "attn_mask must be None on every rank inside context_parallel, since it covers one shard only. "
+            'For a transformers model, use attn_implementation="keen"'
+        )
+    if shards.order is not None and not is_causal:
+        raise UnsupportedError("context_parallel with load balancing needs is_causal=True, as in PyTorch")
+    return shards.attend(lambda *qkv: sdpa(*qkv, None, dropout_p, is_causal, *others), query, key, value)
