@@ -1,6 +1,10 @@
+import warnings
+
 import pytest
 import torch
 
+from keen_attn.kernels import hstu, softmax
+from keen_attn.kernels.faults import mailbox
 from keen_attn.kernels.targets import LIMITS
 from keen_attn.ops import repeats
 from keen_attn.runtime.devices import describe
@@ -38,3 +42,25 @@ def fresh_compiler():
 def no_remembered_launches():
     """Another test may have made them with a stand-in for a kernel or a threshold."""
     repeats.forget()
+
+
+@pytest.fixture(autouse=True)
+def no_faults_left_to_report():
+    """Another test may have given a kernel bad metadata."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        mailbox.check()
+
+
+@pytest.fixture(params=[False, True], ids=["whole groups", "split groups"])
+def each_grouping(request, monkeypatch):
+    """Left to choose, Hopper's anchored backward would split the groups of all small problems."""
+    monkeypatch.setattr(softmax, "_splits_groups", lambda *_: request.param)
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    """Sums of a few hundred terms then go through the kernels' carry, as very long ones do."""
+    monkeypatch.setattr(softmax, "ANCHORED_CHUNK", 128)
+    monkeypatch.setattr(softmax, "_CHUNK", 128)
+    monkeypatch.setattr(hstu, "_CHUNKS", dict.fromkeys(hstu._CHUNKS, 128))

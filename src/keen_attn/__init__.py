@@ -3,13 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from keen_attn.errors import FallbackWarning, UnsupportedError
+from keen_attn.errors import FallbackWarning, MetadataWarning, UnsupportedError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
     "Intervals",
+    "MetadataWarning",
     "Targets",
     "UnsupportedError",
     "attention",

@@ -1,4 +1,4 @@
-"""The library's own exception and warning."""
+"""The library's own exception and warnings."""
 
 
 class UnsupportedError(NotImplementedError):
@@ -7,3 +7,7 @@ class UnsupportedError(NotImplementedError):
 
 class FallbackWarning(UserWarning):
     """`backend="auto"` ran a call on CUDA tensors in plain PyTorch, because no kernel serves it."""
+
+
+class MetadataWarning(RuntimeWarning):
+    """An earlier call on a GPU had bad offsets, counts or pages, and gave NaN for the affected sequences."""

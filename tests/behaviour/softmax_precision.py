@@ -101,3 +101,20 @@ def test_raw_scores_below_minus_50000(site, mask):
         problem.q, problem.k = problem.q.round(), problem.k.round()  # so that fp32 holds the scores exactly
         problem.q[..., 0], problem.k[..., 0] = 256, -256
         problem.check()
+
+
+@pytest.mark.parametrize("dim", [64, 128, 512])
+def test_a_small_dout_in_fp16_beside_large_ones(site, dim):
+    """Those of another head, another sequence, and a spare row. Small gradients of scores would underflow."""
+    length = 512
+    q, k, v, dout = CASES["normal"](length, dim, FP16)
+    q, k, small = q / 64, k * 64, dout * 1e-4
+    truth = oracle(q[:64], k, v, small[:64])["grads"][0]
+    douts = torch.stack([torch.cat([dout[:64], small[:64], dout[:1]]), dout[:129]], 1)
+    for precision in precisions(site):
+        operands = torch.cat([q[:64], q[:65]]), torch.cat([k, k]), torch.cat([v, v])
+        leaves = [x[:, None].repeat(1, 2, 1).to(site.device).requires_grad_() for x in operands]
+        cu_q, cu_k = offsets([64, 64], site.device), offsets([length] * 2, site.device)
+        out = ka.attention_packed(*leaves, cu_q, cu_k, precision=precision, backend=site.backend)
+        dq = torch.autograd.grad(out, leaves, douts.to(site.device))[0][64:128, 0].cpu()
+        assert (dq - truth).norm() <= LIMITS[FP16] * truth.norm()

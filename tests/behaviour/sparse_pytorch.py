@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import keen_attn as ka
+from oracles import dsa as oracle
 from sparse_problems import Attention, Loss, assert_same, both
 
 
@@ -18,10 +19,17 @@ def test_a_gradient_for_one_input_alone(site, kind, index):
     problem.verify(problem.autograd(only=kind.leaves[index]))
 
 
-def test_lse_carries_no_gradient(site):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_loss_of_both_results(site, compiled, fresh_compiler):
     problem = Attention(site)
-    results = problem.forward(q=problem.q.requires_grad_())
-    assert results["out"].requires_grad and not results["lse"].requires_grad
+    dlse = problem.normal(torch.float32, *problem.q.shape[:2]) * problem.value_dim**0.5
+    leaves = [x.requires_grad_() for x in (problem.q, problem.kv)]
+    function = torch.compile(ka.sparse_mla, fullgraph=True, backend="aot_eager") if compiled else None
+    dq, dkv = torch.autograd.grad([*problem.forward(function).values()], leaves, [problem.dout, dlse])
+    wide = [x.detach().double().requires_grad_() for x in leaves]
+    truths = oracle.sparse_mla(*wide, problem.ids, problem.scale, problem.value_dim, problem.sink.double())
+    expected = torch.autograd.grad(truths, wide, [problem.dout.double(), dlse.double()])
+    problem.verify({"dq": dq, "dkv": dkv}, dict(zip(("dq", "dkv"), expected, strict=True)))
 
 
 def test_the_loss_does_not_train_the_attention(site):
@@ -44,7 +52,8 @@ def test_what_the_forward_saves(site, kind):
         assert not saved and not any(x.requires_grad for results in plain for x in results.values())
         results = problem.forward()
     names = {x.data_ptr(): name for name, x in (problem.tensors | results).items()}
-    extras = ["out", "lse"] if kind is Attention else [problem.ids.shape]
+    statistics = *problem.q.shape[:2], 0 if site.backend == "torch" else 132
+    extras = ["out", statistics] if kind is Attention else [problem.ids.shape]
     assert {names.get(x.data_ptr(), x.shape) for x in saved} == {*kind.leaves, "ids", *extras}
     for results in plain:
         problem.verify(results)
@@ -121,7 +130,8 @@ def test_dispatch_modes_see_one_operator_a_pass(site, kind):
     with Recorder():
         results = problem.autograd()
     ours = [name for name in names if name.startswith("keen_attn::") or "mm" in name]
-    assert ours == [f"keen_attn::{kind.function}_{name}_v1" for name in ("forward", "backward")]
+    version = 2 if kind is Attention else 1
+    assert ours == [f"keen_attn::{kind.function}_{name}_v{version}" for name in ("forward", "backward")]
     problem.verify(results)
 
 

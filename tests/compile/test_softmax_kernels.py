@@ -36,6 +36,6 @@ SPECS = [
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 def test_kernels_are_sound(spec):
     kernels = sass.kernels(spec, "sm_90a")
-    assert sum("GMMA" in kernel.sass for kernel in kernels) == len(spec.sweeps + spec.long)
+    assert sum("GMMA" in kernel.sass for kernel in kernels) == len(spec.all_sweeps)
     for kernel in kernels:
         sass.assert_sound(kernel)

@@ -13,7 +13,7 @@ from keen_attn import cli
 from keen_attn.cli import bench, cases, catalog, precompile, site
 from keen_attn.eager import hstu as eager_hstu
 from keen_attn.eager import indexer as eager_indexer
-from keen_attn.kernels import hstu, indexer, indexer_loss, softmax, sparse
+from keen_attn.kernels import hstu, indexer, indexer_loss, ranges, softmax, sparse
 from keen_attn.ops import (
     hstu_dispatch,
     indexer_dispatch,
@@ -21,6 +21,7 @@ from keen_attn.ops import (
     softmax_dispatch,
     sparse_dispatch,
 )
+from keen_attn.ops import ranges as ranges_dispatch
 from keen_attn.runtime.devices import Device
 
 CPU, HOPPER = torch.device("cpu"), Device("sm_90a", 132, "sm_90a")
@@ -110,11 +111,12 @@ def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
         hstu_dispatch,
         indexer_dispatch,
         indexer_loss_dispatch,
+        ranges_dispatch,
         softmax_dispatch,
         sparse_dispatch,
     ):
         monkeypatch.setattr(dispatch, "choose", lambda *arguments: HOPPER)
-    for launcher in (hstu, indexer, indexer_loss, softmax, sparse):
+    for launcher in (hstu, indexer, indexer_loss, ranges, softmax, sparse):
         if hasattr(launcher, "_kernel"):
             monkeypatch.setattr(launcher, "_kernel", launcher._kernel.__wrapped__)
         monkeypatch.setattr(launcher, "load", lambda spec, target: loaded.add(spec) or (lambda *_: None))
@@ -125,6 +127,7 @@ def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", partial(bool, deterministic))
         case = cases.CASES[operator](length, CPU)
         cases.evaluate(case, partial(case.ours, backend="cute"))()
+        cases.evaluate(case._replace(learned=0), partial(case.ours, backend="cute"))()
     assert loaded == set(catalog.KERNELS[operator].specs(HOPPER.arch, catalog.Variant()))
 
 
@@ -134,10 +137,11 @@ def test_precompile_lists_each_kernel_once(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert "Skipped hstu for sm_90a: HSTU attention takes no boolean mask" in lines
     assert any(line.startswith("Skipped indexer for sm_70") for line in lines)
-    assert [line.partition("(")[2] for line in lines if not line.startswith("Skipped")] == [
+    assert [line.split("(")[-1] for line in lines if not line.startswith("Skipped")] == [
         *["bfloat16, 128/128, targets mask) for sm_90a"] * 2,
         *["bfloat16, 256/128, targets mask) for sm_90a"] * 2,
         "bfloat16, 8 heads) for sm_90a",
+        "causal ranges for sm_90a",
     ]
 
 

@@ -22,7 +22,8 @@ def launches(monkeypatch):
 
     def kernel(q, k, v, out, alpha, scale, numbers):
         numbers = Numbers(*numbers)
-        numbers = numbers._replace(plan=numbers.plan - numbers.table, table=0, sums=bool(numbers.sums))
+        places = {name: getattr(numbers, name) - numbers.table for name in ("plan", "carry", "table")}
+        numbers = numbers._replace(**places, sums=bool(numbers.sums))
         found.append(([x.data_ptr() for x in (q, k, v)], out.shape, alpha, scale, numbers))
 
     monkeypatch.setattr(hstu_dispatch, "choose", lambda *_: Device("sm_90a", 132, "sm_90a"))

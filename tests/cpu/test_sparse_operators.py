@@ -25,10 +25,14 @@ def assert_passes(operator, *arguments):
 def test_attention_operators_pass_pytorchs_own_checks(has_sink):
     problem, operators = Attention(CPU, 5, 9, 4, heads=2), torch.ops.keen_attn
     operands = transposed(problem.q), spread(problem.kv), problem.ids, problem.sink if has_sink else None
-    saved = ka.sparse_mla(*operands[:3], **problem.options)
-    assert_passes(operators.sparse_mla_backward_v1, problem.dout, *operands, *saved, 0.3, False, "auto")
+    problem.forward()  # the first use of a function registers its operators
+    out, lse, saved = operators.sparse_mla_forward_v2(*operands, 0.3, 24, False, "auto", True)
+    for dlse in None, transposed(torch.ones_like(lse)):
+        arguments = problem.dout, dlse, *operands, out, saved, 0.3, False, "auto"
+        assert_passes(operators.sparse_mla_backward_v2, *arguments)
     operands[0].requires_grad_()
-    assert_passes(operators.sparse_mla_forward_v1, *operands, 0.3, 24, False, "auto")
+    for training in False, True:
+        assert_passes(operators.sparse_mla_forward_v2, *operands, 0.3, 24, False, "auto", training)
 
 
 @pytest.mark.parametrize("training", [False, True])

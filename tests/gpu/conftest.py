@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from keen_attn.kernels import attention, softmax
+from keen_attn.kernels import attention
 from keen_attn.ops import repeats
 
 
@@ -22,12 +22,6 @@ def each_sweep(monkeypatch):
             yield deterministic
 
     return choices
-
-
-@pytest.fixture(params=[False, True], ids=["whole groups", "split groups"])
-def each_grouping(request, monkeypatch):
-    """Left to choose, Hopper's anchored backward would split the groups of all small problems."""
-    monkeypatch.setattr(softmax, "_splits_groups", lambda *_: request.param)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ oracle runs on the CPU, where the sanitizer does not slow it.
 
 import pytest
 
+from behaviour.hstu_precision import with_logits_near
 from hstu_problems import CPU, GPU, Problem
 from keen_attn.ops import backends
 from keen_attn.runtime.devices import describe
@@ -38,6 +39,11 @@ def test_blocks_that_go_round_every_ring(dim, each_sweep, monkeypatch):
     monkeypatch.setattr(backends, "_examine", lambda *_: (describe(0)._replace(sm_count=2), []))
     problems = (Problem(site, [3, 140] * 5, heads=(4, 4), dims=(dim, dim)) for site in (GPU, CPU))
     check(*problems, each_sweep)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_very_negative_logits_in_chunks(dim, each_sweep, short_chunks):
+    check(*(with_logits_near(problem, -20) for problem in twins(RAGGED, "causal", dim)), each_sweep)
 
 
 def test_split_keys():

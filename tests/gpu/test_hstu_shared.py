@@ -3,6 +3,7 @@
 import pytest
 
 from behaviour.hstu_layouts import *  # noqa: F403
+from behaviour.hstu_precision import *  # noqa: F403
 from behaviour.hstu_pytorch import *  # noqa: F403
 from behaviour.hstu_values import *  # noqa: F403
 from hstu_problems import GPU

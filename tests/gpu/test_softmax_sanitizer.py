@@ -1,7 +1,9 @@
 """Small problems that reach each softmax kernel, to run under compute-sanitizer."""
 
 import pytest
+import torch
 
+from behaviour import softmax_verdicts
 from hstu_problems import CPU, GPU
 from softmax_problems import Packed, Padded
 
@@ -27,3 +29,11 @@ def test_a_group_of_heads(each_grouping):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_padded_with_a_boolean_mask(dim):
     check(Padded, 2, 137, 193, "boolean", heads=(2, 1), dims=(dim, dim))
+
+
+def test_fp16_in_chunks_with_spare_rows_and_no_last_queries(short_chunks):
+    check(Packed, [300, 3, 0], [400, 9, 5], heads=(2, 1), dims=(128, 128), dtype=torch.float16, before=2)
+
+
+def test_heads_that_are_redone():
+    softmax_verdicts.check(GPU, [["outlying_anchor", "tied_same_kv"]], 140, 128, torch.bfloat16)

@@ -233,6 +233,33 @@ def oracle(q, k, v, do, scale=None, visible=None, scores=None):
     }  # False when a zero could be mere underflow
 
 
+def with_offsets(len_q, len_k, size, dtype, dim=128):
+    """Normal inputs, with `size` times one more normal vector on all keys, and another on all values."""
+    gen = torch.Generator().manual_seed(0)
+    q, k, v, do, shifts = (torch.randn(n, dim, generator=gen) for n in (len_q, len_k, len_k, len_q, 2))
+    return tuple(x.to(dtype) for x in (q, k + size * shifts[0], v + size * shifts[1], do))
+
+
+def long_oracle(q, k, v, do, causal=False):
+    """As `oracle`, in blocks of rows. It is for rows that are not saturated, and a truth that is not zero."""
+    q, k, v, do = (t.double() for t in (q, k, v, do))
+    o, dq, dk, dv = map(torch.zeros_like, (do, q, k, v))
+    scale, height = q.shape[1] ** -0.5, max(2**27 // len(k), 1)
+    for first in range(0, len(q), height):
+        rows, position = slice(first, first + height), first + len(k) - len(q)
+        keys = slice(position + height if causal else None)
+        scores = q[rows] * scale @ k[keys].T
+        if causal:
+            scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(position + 1), -math.inf)
+        p = scores.softmax(1)
+        o[rows] = p @ v[keys]
+        ds = (do[rows] @ v[keys].T).sub_((do[rows] * o[rows]).sum(1, keepdim=True)).mul_(p)
+        dq[rows] = scale * (ds @ k[keys])
+        dk[keys] += scale * (ds.T @ q[rows])
+        dv[keys] += p.T @ do[rows]
+    return {"o": o, "grads": (dq, dk, dv), "gross": (0, 0, 0), "spread": False}
+
+
 def errors(grads, ref, dtype):
     """Relative L2 error of (dq, dk, dv); inf when not finite.
 

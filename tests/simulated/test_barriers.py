@@ -126,7 +126,7 @@ def drop_each(calls):
 @pytest.mark.parametrize(
     "dim", [pytest.param(64, marks=exhaustive), 128, 256, pytest.param(512, marks=exhaustive)]
 )
-def test_softmax(dim):
+def test_softmax(dim, short_chunks):
     # Scores so large that the forward rescales its sums.
     drop_each([problem.autograd for problem in problems(Packed, dim, scale=4.0)])
 

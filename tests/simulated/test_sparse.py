@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from behaviour import sparse_precision
 from behaviour.sparse_values import (  # noqa: F401
     test_keys_that_no_id_names_may_hold_nan,
     test_one_id_then_padding_among_poisoned_rows,
@@ -50,3 +51,9 @@ def test_scores_that_keep_rising(heads, sm_count, kernels):
     with simulate("sm_120a", sm_count) as simulation:
         problem.verify(problem.forward())
     assert len(simulation.launches) == kernels
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
+def test_small_and_large_gradients_in_fp16(arch):
+    with simulate(arch):
+        sparse_precision.test_small_and_large_gradients_in_fp16(SITE, "normal", 3e-4, 16, False)

@@ -29,8 +29,11 @@ class Simulation:
         return lambda *arguments: self.launches.extend(launcher.run(arguments, self.settings))
 
     def choose(self, backend, x, unsupported, *facts):
-        """As `backends.choose`. Only "cute" is simulated, so that references stay in PyTorch."""
-        if backend != "cute" or not x.is_cpu:
+        """As `backends.choose`. Only "cute" is simulated, so that references stay in PyTorch.
+
+        `causal_ranges` has no choice of backend, and no facts.
+        """
+        if (backend != "cute" and facts) or not x.is_cpu:
             return backends.choose(backend, x, unsupported, *facts)
         if reasons := unsupported(self.device.arch, *facts):
             raise backends._refusal(reasons)

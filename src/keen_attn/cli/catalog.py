@@ -7,6 +7,7 @@ import torch
 
 from keen_attn.kernels import hstu, indexer, indexer_loss, softmax, sparse
 from keen_attn.kernels.indexer_specs import HEAD_DIM
+from keen_attn.kernels.ranges import RangesSpec
 from keen_attn.kernels.targets import HOPPER
 from keen_attn.kernels.wide_specs import INDEX_DIM, VALUE_DIM, DivergenceSpec
 from keen_attn.runtime.compile import Spec, missing_toolchain
@@ -69,12 +70,12 @@ def _softmax(arch: str, v: Variant) -> list[Spec]:
 
 def _indexer(arch: str, v: Variant) -> list[Spec]:
     scalings = _BOTH if v.dtype == torch.float8_e4m3fn else (False,)
-    return [indexer.make_spec(arch, v.dtype, v.index_heads, scaled) for scaled in scalings]
+    return [*(indexer.make_spec(arch, v.dtype, v.index_heads, scaled) for scaled in scalings), RangesSpec()]
 
 
 def _sparse(arch: str, v: Variant) -> list[Spec]:
     backwards = (sparse.make_spec(v.dtype, v.latent_dim, True, exact, arch=arch) for exact in _BOTH)
-    return [sparse.make_spec(v.dtype, v.latent_dim, arch=arch), *backwards]
+    return [*(sparse.make_spec(v.dtype, v.latent_dim, saves=saves, arch=arch) for saves in _BOTH), *backwards]
 
 
 def _loss(arch: str, v: Variant) -> list[Spec]:

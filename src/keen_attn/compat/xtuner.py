@@ -48,7 +48,7 @@ def sparse_mla(
 ) -> SparseMLAOutputs:
     """Attention of `q [Q, H, D]` over the rows of `kv [K, 1, D]` that `indices [Q, 1, topk]` names.
 
-    `scaling` defaults to `D ** -0.5`, and `value_dim` to 512. `softmax_lse` carries no gradient.
+    `scaling` defaults to `D ** -0.5`, and `value_dim` to 512.
     """
     _, groups, head_dim = check_tensor("kv", kv, ("K", "1", "D"), FLOATS)
     refuse({"sparse MLA over several groups of keys (kv.shape[1] other than 1)": groups != 1})

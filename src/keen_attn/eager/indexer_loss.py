@@ -30,8 +30,7 @@ def forward(
         for block in blocks(ids, len(kv), working_dtype(q, least), index_q, q):
             target = block.attend(q, block.gather(kv), attn_scale)[0].mean(1)
             active = (block.take(index_q) @ block.gather(index_k).mT).relu_()
-            logits = (block.take(weights)[:, None] @ active).mul_(index_scale)
-            log_guess = block.log_softmax(logits)[0][:, 0]
+            log_guess = block.log_softmax(block.take(weights)[:, None] @ active, index_scale)[0][:, 0]
             terms = torch.xlogy(target, target).sub_(target * log_guess)
             loss[block.rows] = terms.masked_fill_(block.skipped, 0).sum(1)
             if slopes is not None:

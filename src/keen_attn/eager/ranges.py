@@ -1,4 +1,4 @@
-"""The causal range of keys of each packed query. Nothing here reads a value on the host."""
+"""The causal range of keys of each packed query."""
 
 import torch
 from torch import Tensor

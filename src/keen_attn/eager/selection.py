@@ -39,20 +39,23 @@ class Block:
         else:
             total.index_add_(0, ids, terms.flatten(0, 1))
 
-    def log_softmax(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Normalise `[rows, heads, ids]` logits in place. Return them and their `[rows, heads, 1]` lse.
+    def log_softmax(self, scores: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """Normalise `[rows, heads, ids]` scores, times `scale`, in place. Return them and their lse.
 
-        Both are -inf where there is no key.
+        Both are -inf where there is no key. Scaling large scores first would round away their differences.
         """
-        logits.masked_fill_(self.skipped[:, None], -math.inf)
-        top = logits.amax(2, keepdim=True)
-        logits.sub_(top.clamp(min=torch.finfo(self.dtype).min))
+        skipped, limit = self.skipped[:, None], torch.finfo(self.dtype).max
+        if scale >= 0:
+            top = scores.masked_fill_(skipped, -limit).amax(2, keepdim=True)
+        else:
+            top = scores.masked_fill_(skipped, limit).amin(2, keepdim=True)
+        logits = scores.sub_(top).mul_(scale).masked_fill_(skipped, -math.inf)
         log_total = logits.exp().sum(2, keepdim=True).clamp_(min=1).log_()
-        return logits.sub_(log_total), top + log_total
+        return logits.sub_(log_total), (top * scale + log_total).masked_fill_(self.empty, -math.inf)
 
     def attend(self, q: Tensor, keys: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The attention weights of the block's queries over their gathered keys, and the lse."""
-        log_weights, lse = self.log_softmax((self.take(q) @ keys.mT).mul_(scale))
+        log_weights, lse = self.log_softmax(self.take(q) @ keys.mT, scale)
         return log_weights.exp_(), lse
 
 

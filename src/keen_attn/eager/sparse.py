@@ -1,7 +1,6 @@
 """Sparse MLA in plain PyTorch: each block of queries gathers its keys, so memory stays linear in length.
 
-Both functions take the arguments of the kernels. With whole rows at hand, the backward needs neither `out`
-nor `lse`.
+With whole rows at hand, the backward needs nothing from the forward.
 """
 
 import math
@@ -30,12 +29,11 @@ def forward(
 
 def backward(
     dout: Tensor,
+    dlse: Tensor | None,
     q: Tensor,
     kv: Tensor,
     ids: Tensor,
     sink: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
     dq: Tensor,
     dkv: Tensor,
     dsink: Tensor | None,
@@ -43,7 +41,7 @@ def backward(
     deterministic: bool,
 ) -> None:
     with accumulating(q) as least:
-        dtype, value_dim = working_dtype(q, least), out.shape[2]
+        dtype, value_dim = working_dtype(q, least), dout.shape[2]
         dq.zero_()
         kv_total, sink_total = new_total(kv, dtype), q.new_zeros(q.shape[1], dtype=dtype)
         for block in blocks(ids, len(kv), dtype, q):
@@ -55,9 +53,12 @@ def backward(
                 lead = _lead(block_lse, sink)
                 kept, lost = lead.sigmoid(), mean * lead.neg().sigmoid_()
                 sink_total -= (kept * lost).sum((0, 2))
-                rise.add_(lost)
-                weights.mul_(kept)
+                rise.add_(lost).mul_(kept)
+            if dlse is not None:
+                rise.add_(block.take(dlse)[..., None].masked_fill(block.empty, 0))
             dscores = rise.mul_(weights).mul_(scale)
+            if sink is not None:
+                weights.mul_(kept)
             dq[block.rows] = dscores @ keys
             terms = dscores.mT @ block.take(q)
             terms[..., :value_dim] += weights.mT @ block_dout

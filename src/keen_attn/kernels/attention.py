@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from keen_attn.kernels import targets
+from keen_attn.kernels.faults import mailbox
 from keen_attn.kernels.launching import check_rows, ints
 from keen_attn.kernels.specs import (
     ITEM_BYTES,
     MAX_RESIDENTS,
     MAX_ROWS,
+    REACH_BYTES,
     TABLE_ROW_BYTES,
     AttentionSpec,
     MaskKind,
@@ -74,6 +76,11 @@ def takes_long(spec: AttentionSpec, sizes: tuple[int, int, int], mask: FlatMask)
     return bool(spec.long) and is_long(extent, batch, mask)
 
 
+def chunk(length: int, most_terms: int) -> int:
+    """The length of a `Carry`'s chunks. Sums that cannot outlast the first need none, and so no scratch."""
+    return length if most_terms > 2 * length else MAX_ROWS
+
+
 def prepare(
     kernel: Callable[..., None],
     spec: AttentionSpec,
@@ -86,20 +93,27 @@ def prepare(
     scale: float,
     sums_bytes: int,
     long: bool,
+    chunks: tuple[int, int],
     more: tuple[int, ...] = (),
     table_bytes: int = 0,
 ) -> Launch:
-    """`sizes` count sequences, queries and keys. An int for offsets is the length of every sequence."""
+    """`sizes` count sequences, queries and keys. An int for offsets is the length of every sequence.
+
+    `chunks` are for sums over keys and over queries: see `chunk`.
+    """
     batch, rows_q, rows_k = sizes
     longest = rows_q if spec.page_rows or rows_q > rows_k else rows_k
     check_rows(longest)
     left, right, bounds = mask.left, mask.right, mask.bounds
     # A ragged tile for each sequence and the spare rows, the header, and a part for each block, twice.
     plan_bytes = (longest // spec.least_tile + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
+    reach_bytes = 0
     if bounds is not None:
         table_bytes = (rows_q // spec.least_tile + batch) * TABLE_ROW_BYTES
-    sweep_bytes = table_bytes + plan_bytes
-    scratch_size = (sums_bytes + len(spec.sweeps) * sweep_bytes) // 2
+        reach_bytes = (longest // spec.least_tile + batch) * REACH_BYTES
+    carry_bytes = spec.carry_bytes * device.sm_count if min(chunks) < MAX_ROWS else 0
+    sweep_bytes = carry_bytes + reach_bytes + table_bytes + plan_bytes
+    scratch_size = (sums_bytes + spec.most_sweeps * sweep_bytes) // 2
 
     counts, intervals = _NO_TARGETS, _NO_INTERVALS
     if mask.targets:
@@ -114,10 +128,12 @@ def prepare(
 
     def launch(tensors: tuple[Any, ...], address_q: int = own_q, address_k: int = own_k) -> None:
         scratch = tensors[0].new_empty(scratch_size)  # naming no dtype and no device is a third faster
-        table = scratch.data_ptr() + sums_bytes
-        sums = table - sums_bytes if sums_bytes else 0
+        carry = scratch.data_ptr() + sums_bytes
+        sums, table = carry - sums_bytes if sums_bytes else 0, carry + carry_bytes + reach_bytes
+        mailbox.check()
         # In the order of `Numbers`, which takes a microsecond to build.
         first = table + table_bytes, sweep_bytes, sums, 1 if long else 0, sm_count, batch, rows_k
-        kernel(*tensors, factor, scale, (*first, address_q, step_q, address_k, step_k, *masks, table, *more))
+        last = table, carry, *chunks, mailbox.address or mailbox.open()
+        kernel(*tensors, factor, scale, (*first, address_q, step_q, address_k, step_k, *masks, *last, *more))
 
     return launch

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from keen_attn.kernels.attention import (
     Launch,
+    chunk,
     is_long,
     mask_kind,
     padded_size,
@@ -37,6 +38,8 @@ __all__ = ["backward", "forward", "make_spec", "paged", "repeatable_forward", "u
 # A forward pass may split its keys when it has this many, twice as many as queries, and too few queries
 # to fill the GPU. That costs scratch and a launch, but no compilation.
 _SPLIT_KEYS = 1024
+# Sums of twice these many terms lose a tenth of the error limit, or less, to the tensor cores' cuts.
+_CHUNKS = {torch.bfloat16: 2**16, torch.float16: 2**13}
 
 
 def make_spec(
@@ -83,6 +86,10 @@ def _part_bytes(sweep: Tiling, device: Device, rows_q: int, rows_k: int, heads: 
         return 0
     rows = device.sm_count * sweep.residents * sweep.tile_rows
     return rows * width * 4 if rows_q * heads <= rows else 0
+
+
+def _chunks(q: Tensor, keys: int, queries: int = 0) -> tuple[int, int]:
+    return chunk(_CHUNKS[q.dtype], keys), chunk(_CHUNKS[q.dtype], queries)
 
 
 def forward(
@@ -155,7 +162,9 @@ def _prepare_forward(
     long = takes_long(spec, sizes, mask)
     sweep = (spec.long if long else spec.sweeps)[0]
     sums_bytes = _part_bytes(sweep, device, rows_q, rows_k, heads, spec.value_dim)
-    return prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, long)
+    return prepare(
+        kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, long, _chunks(q, rows_k)
+    )
 
 
 def paged(
@@ -176,11 +185,11 @@ def paged(
     (rows_q, heads, head_dim), page_size = q.shape, kv_cache.shape[2]
     id_count = page_ids.shape[0] if kv_cache.shape[0] else 0
     batch = cu_q.numel() - 1
-    if not rows_q * heads * head_dim or not batch or (k is None and not id_count):
+    if not rows_q * heads * head_dim or not batch:
         out.detach().zero_()
         return
-    if not id_count:  # targets alone; the kernel still wants a page to clamp to
-        kv_cache, page_ids, id_count = kv_cache.new_zeros(1, *kv_cache.shape[1:]), cu_q[:1], 1
+    if not id_count:  # the kernel still wants a page to clamp to
+        kv_cache, page_ids = kv_cache.new_zeros(1, *kv_cache.shape[1:]), cu_q[:1]
     beside = k is not None and v is not None
     spec, kernel = _kernel(device, q.dtype, head_dim, head_dim, mask_kind(mask), False, page_size, beside)
     written, read = writable(out), reader(device)
@@ -189,7 +198,8 @@ def paged(
     pages = *ints(page_ids), min(id_count, MAX_ROWS), *ints(page_indptr), page_size.bit_length() - 1
     sums_bytes = _part_bytes(spec.sweeps[0], device, rows_q, rows_k, heads, spec.value_dim)
     sizes = batch, rows_q, rows_k
-    prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, False, pages)(tensors)
+    numbers = alpha, scale, sums_bytes, False, _chunks(q, rows_k), pages
+    prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, *numbers)(tensors)
     write_back(out, written)
 
 
@@ -221,6 +231,7 @@ def backward(
     fuses = bool(spec.long) and not deterministic and is_long(rows_q, batch, mask)
     sums_bytes = rows_q * heads * spec.head_dim * 4 if fuses else 0
     sizes = batch, rows_q, rows_k
-    prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, fuses)(tensors)
+    chunks = _chunks(q, rows_k, rows_q * (heads // k.shape[1]))
+    prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, fuses, chunks)(tensors)
     for gradient, result in zip((dq, dk, dv), written, strict=True):
         write_back(gradient, result)

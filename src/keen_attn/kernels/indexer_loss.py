@@ -11,7 +11,7 @@ from keen_attn.kernels import sparse
 from keen_attn.kernels.launching import dtype_name
 from keen_attn.kernels.sm80 import sparse_tuning
 from keen_attn.kernels.sm90 import wide_tuning
-from keen_attn.kernels.sparse import plain_ids, selection
+from keen_attn.kernels.sparse import plain_ids, selection, with_positive_scale
 from keen_attn.kernels.staging import readable, writable, write_back
 from keen_attn.kernels.sums import Sums
 from keen_attn.kernels.targets import HOPPER, LIMITS
@@ -96,7 +96,8 @@ def forward(
     ids, targets = plain_ids(ids, len(kv)), q.new_empty(ids.shape, dtype=torch.float32)
     scores = slopes if slopes is not None and slopes.is_contiguous() else torch.empty_like(targets)
     written = loss if loss.stride(0) == 1 else loss.new_empty(len(loss))
-    _head_sums(device, readable(q), readable(kv), ids, None, attn_scale, targets)
+    q, attn_scale = with_positive_scale(q, attn_scale)
+    _head_sums(device, q, readable(kv), ids, None, attn_scale, targets)
     _head_sums(device, _widened(index_q), _widened(index_k), ids, _floats(weights), 0.0, scores)
     numbers, addresses = selection(device, ids, len(kv), q.shape[1]), (targets.data_ptr(), scores.data_ptr())
     load(DivergenceSpec(), device.target)(written, index_scale * _LOG2_E, numbers, addresses)

@@ -24,6 +24,10 @@ def sign_of(scale: float) -> int:
     return 1 if scale >= _LEAST_SCALE else -1 if scale <= -_LEAST_SCALE else 0
 
 
+def address_of(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
 def ints(x: Tensor | int) -> tuple[int, int]:
     """The address and step of `Ints`."""
     if isinstance(x, int):

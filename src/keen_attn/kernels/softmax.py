@@ -3,9 +3,10 @@
 Tensors are `[T, H, D]` with offsets, or `[B, S, H, D]` without. Every element of each output is written.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,26 +16,43 @@ from torch import Tensor
 from keen_attn.kernels import attention
 from keen_attn.kernels.attention import (
     HEAD_SIZES,
+    chunk,
+    is_long,
     mask_kind,
     padded_size,
     prepare,
     reader,
     takes_long,
 )
-from keen_attn.kernels.launching import dtype_name, sign_of
+from keen_attn.kernels.launching import address_of, dtype_name, sign_of
 from keen_attn.kernels.sm80 import tuning as warp_tuning
 from keen_attn.kernels.sm90 import softmax_tuning as tuning
-from keen_attn.kernels.sm90.wide_tuning import dense_sweeps
+from keen_attn.kernels.sm90.wide_tuning import dense_redo, dense_sweeps
 from keen_attn.kernels.sm100 import tuning as blackwell_tuning
-from keen_attn.kernels.specs import NOTE_BYTES, AttentionSpec, MaskKind, Tiling
+from keen_attn.kernels.specs import ANCHORED_CHUNK, NOTE_BYTES, AttentionSpec, MaskKind, Tiling
 from keen_attn.kernels.staging import writable, write_back
 from keen_attn.kernels.targets import BLACKWELL, HOPPER, LIMITS
-from keen_attn.kernels.wide_specs import MEANS_ALIGNMENT, VALUE_DIM
+from keen_attn.kernels.wide_specs import VALUE_DIM
 from keen_attn.masks import FlatMask
 from keen_attn.runtime.compile import load
 from keen_attn.runtime.devices import Device
 
-__all__ = ["backward", "forward", "make_spec", "stats_width", "unsupported"]
+__all__ = ["backward", "forward", "make_spec", "stats_width", "tally_verdicts", "unsupported"]
+
+# Other sums feed no difference of large numbers, so they may be longer.
+_CHUNK = 4 * ANCHORED_CHUNK
+
+_tallies: list[Tensor] = []
+
+
+@contextlib.contextmanager
+def tally_verdicts(device: torch.device | str) -> Iterator[Tensor]:
+    """For tests and benchmarks: count the heads of anchored backwards, in each sequence, by their verdict."""
+    _tallies.append(torch.zeros(3, dtype=torch.int32, device=device))
+    try:
+        yield _tallies[-1]
+    finally:
+        _tallies.pop()
 
 
 def unsupported(target: str, dtype: torch.dtype, head_dim: int, value_dim: int) -> list[str]:
@@ -72,12 +90,15 @@ def make_spec(
         sweeps, long = tuning.forward(*sizes, mask)
         if anchored:  # which only long sequences are
             sweeps, long = long or sweeps, ()
-    return AttentionSpec(dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True, anchored=anchored)
+    redo = (dense_redo() if is_wide else tuning.redo(*sizes)) if anchored and backward else ()
+    return AttentionSpec(
+        dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True, anchored=anchored, redo=redo
+    )
 
 
 def stats_width(head_dim: int, value_dim: int, centered: bool) -> int:
     """How many words the forward saves for each query and head. The anchored backward needs more than 2."""
-    return 4 + (value_dim + 31) // 32 * 16 if head_dim % 8 == 0 and not centered else 2
+    return 8 + (value_dim + 63) // 64 * 16 if head_dim % 8 == 0 and not centered else 2
 
 
 @functools.cache
@@ -105,11 +126,16 @@ def _splits_groups(waves: float, features: int, sizes: tuple[int, int, int], mas
     return waves < 3 or (is_uneven and reach >= 1024 and features >= 512)
 
 
-def _sums_bytes(spec: AttentionSpec, queries: int, keys: int) -> int:
-    """Of any `LeakSums`, the centres and any mean keys, rounded up to 16. Rows count once for each head."""
-    parts = (queries + keys) * (spec.head_dim + 1) * 4 * spec.anchored, queries * NOTE_BYTES
-    mean_keys = (MEANS_ALIGNMENT + queries * VALUE_DIM * 4) * (spec.wide and not spec.anchored)
-    return sum(-(-part // 16) * 16 for part in parts) + mean_keys
+def _sums_bytes(spec: AttentionSpec, queries: int, keys: int, verdicts: int) -> int:
+    """Of what `passes.softmax` lays out for a backward. Rows count once for each head."""
+    leak_sums = (
+        queries * (spec.head_dim + 2) * 4 + keys * (spec.head_dim + 1) * 4 * spec.anchored + verdicts * 4
+    )
+    parts = (
+        leak_sums * (spec.anchored or spec.wide),
+        queries * (NOTE_BYTES + (NOTE_BYTES + 16) * spec.anchored),
+    )
+    return sum(-(-part // 16) * 16 for part in parts)
 
 
 def _run(
@@ -142,40 +168,34 @@ def _run(
         sizes, offsets = (cu_q.numel() - 1, q.shape[0], k.shape[0]), (cu_q, cu_k)
         tensors = tuple(x.unsqueeze(0) for x in tensors)
 
-    anchored = False  # that backward is wrong on long inputs with offsets
+    # Both passes decide this alike, so an anchored backward finds what it needs.
+    can_anchor = stats is not None and stats.shape[-1] > 2 and not centered
+    anchored = can_anchor and is_long(min(sizes[1:]), sizes[0], mask)
     kind = mask_kind(mask) if allowed is None else "boolean"
     spec, kernel = _kernel(device, q.dtype, q.shape[-1], v.shape[-1], kind, backward, anchored)
     long = takes_long(spec, sizes, mask)
     booleans, table_bytes = (0, 0, 0, 0, 0), 0
     if allowed is not None:
         booleans = allowed.data_ptr(), *allowed.stride()  # type: ignore[assignment]
-        table_bytes = max(
-            _boolean_table_bytes(sweep, allowed) for sweep in (spec.long if long else spec.sweeps)
-        )
+        sweeps = (spec.long if long else spec.sweeps) + spec.redo
+        table_bytes = max(_boolean_table_bytes(sweep, allowed) for sweep in sweeps)
     keys, members = sizes[2] * k.shape[-2], q.shape[-2] // k.shape[-2]
-    sums_bytes = _sums_bytes(spec, sizes[1] * q.shape[-2], keys) if backward else 0
+    verdicts = sizes[0] * (q.shape[-2] + 1)
+    sums_bytes = _sums_bytes(spec, sizes[1] * q.shape[-2], keys, verdicts) if backward else 0
     if spec.sweeps[0].adds_dq and members > 1:
         waves = keys / (spec.sweeps[0].tile_rows * device.sm_count)
         if _splits_groups(waves, members * spec.head_dim, sizes, mask):
             members, sums_bytes = 1, sums_bytes + keys * (spec.head_dim + spec.value_dim) * 4
-    more = 0 if stats is None else stats.data_ptr(), members, bounds_skew, *booleans
+    # The most terms that a sum over keys, and one over queries, can have.
+    terms = k.shape[-3], q.shape[-3] * (q.shape[-2] // k.shape[-2]) * backward
+    chunks = chunk(_CHUNK if stats is None else ANCHORED_CHUNK, terms[0]), chunk(_CHUNK, terms[1])
+    needs_gains = backward and q.dtype == torch.float16
+    gains = q.new_empty((sizes[1] * q.shape[-2] + keys) * 2) if needs_gains else None
+    saved, gains_address, tally = map(address_of, (stats, gains, _tallies[-1] if _tallies else None))
+    more = saved, members, gains_address, tally, bounds_skew, *booleans
     factor, (start_q, start_k) = scale * math.log2(math.e), offsets
-    launch = prepare(
-        kernel,
-        spec,
-        device,
-        sizes,
-        start_q,
-        start_k,
-        mask,
-        factor,
-        scale,
-        sums_bytes,
-        long,
-        more,
-        table_bytes,
-    )
-    launch(tensors)
+    numbers = factor, scale, sums_bytes, long, chunks, more, table_bytes
+    prepare(kernel, spec, device, sizes, start_q, start_k, mask, *numbers)(tensors)
 
 
 def _is_empty(q: Tensor, v: Tensor, cu_q: Tensor | None) -> bool:

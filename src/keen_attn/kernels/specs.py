@@ -14,6 +14,9 @@ MIN_TILE, MAX_RESIDENTS, MAX_STAGES = 64, 3, 8
 ITEM_BYTES = 48  # one `Item` of a plan; the plan's header takes as much
 NOTE_BYTES = 8  # what `Notes` hold for one query and head
 TABLE_ROW_BYTES = 256  # what a mask table holds for one query tile
+REACH_BYTES = 32  # and for one tile of a sweep's rows
+CARRY_MARKS = 32  # the words that a `Carry` has for each row beside its sums
+ANCHORED_CHUNK = 4096  # the keys that a softmax sweep with gradients sums at once
 
 
 class Tiling:
@@ -132,6 +135,7 @@ class AttentionSpec:
     beside: bool = False  # whether the targets stand beside the cache
     softmax: bool = False  # or else HSTU
     anchored: bool = False  # whether this is softmax's anchored backward, or the forward that saves for it
+    redo: tuple[Tiling, ...] = ()  # of the anchored backward, for the heads that fail its check
 
     @property
     def blackwell(self) -> bool:
@@ -142,10 +146,32 @@ class AttentionSpec:
         """Whether its sweeps are those of `sm90/wide_dense.py`."""
         return self.head_dim > 256 and self.sweeps[0].family == "sm90"
 
+    @property
+    def all_sweeps(self) -> tuple[Tiling, ...]:
+        return self.sweeps + self.long + self.redo
+
+    @cached_property
+    def most_sweeps(self) -> int:
+        """That need a plan at the same time."""
+        return max(len(self.sweeps), len(self.redo))
+
     @cached_property
     def least_tile(self) -> int:
         """Of rows or columns. It bounds the size of plans and mask tables."""
-        return min(MIN_TILE, *(side for sweep in self.sweeps + self.long for side in sweep.tile_shape))
+        return min(MIN_TILE, *(side for sweep in self.all_sweeps for side in sweep.tile_shape))
+
+    def carry_width(self, sweep: Tiling) -> int:
+        """The most sums that a block has for one row. An SM has no more than 2 ** 15 in all."""
+        width = max(self.head_dim, self.value_dim) * (1 + sweep.differentiates) // sweep.slices
+        return min(width, 2**15 // (sweep.tile_rows * sweep.residents))
+
+    @cached_property
+    def carry_bytes(self) -> int:
+        """The most that any sweep's `Carry` takes, for each SM."""
+        return max(
+            sweep.residents * sweep.slices * sweep.tile_rows * (CARRY_MARKS + self.carry_width(sweep)) * 4
+            for sweep in self.all_sweeps
+        )
 
     def build(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         from keen_attn.kernels import passes
@@ -163,7 +189,7 @@ class Numbers(NamedTuple):
     """The integers that a pass takes at run time. A name with a `_step` is an address: see `Ints`."""
 
     plan: Any  # the address of scratch for a `Plan`
-    sweep_bytes: Any  # how much further each later sweep has its plan and its table
+    sweep_bytes: Any  # how much further each later sweep has its plan, its table and its carry
     sums: Any  # of `QuerySums`, `PartSums` or softmax's centres; with 0, nothing is split
     long: Any  # whether to run the spec's sweeps for long sequences
     sm_count: Any
@@ -188,6 +214,10 @@ class Numbers(NamedTuple):
     interval_bytes: Any
     end_bytes: Any
     table: Any
+    carry: Any
+    key_chunk: Any  # how many keys a `Carry`'s chunk has in a sweep by queries: a power of two
+    query_chunk: Any  # and how many queries in a sweep by keys
+    mailbox: Any
 
 
 class PageNumbers(NamedTuple):
@@ -206,6 +236,8 @@ class SoftmaxNumbers(NamedTuple):
 
     stats: Any  # 0 if the forward saves nothing
     members: Any  # see `Problem`
+    gains: Any  # the address of scratch for `find_gains`, in an fp16 backward
+    tally: Any  # see `Judge`
     bounds_skew: Any  # see `Problem.padded`
     allowed: Any  # the address of a boolean mask, then its strides
     batch_step: Any

@@ -9,7 +9,6 @@ ROWS = 64  # of a block's tile
 PANEL = 64  # features
 VALUE_DIM, INDEX_DIM = 512, 128
 HALF = VALUE_DIM // 2
-MEANS_ALIGNMENT = 128  # bytes; of the mean keys in the scratch of the dense backward
 
 Family = Literal["sm80", "sm90"]
 
@@ -28,6 +27,11 @@ class SparseTiling:
     @property
     def threads(self) -> int:
         return self.rows * self.crew * 2
+
+    @property
+    def score_parts(self) -> int:
+        """Over how many slices sparse MLA sums a score. Large logits need the same bits in both passes."""
+        return 4 if self.rows == 16 else 2
 
     def key_bytes(self, width: int) -> int:
         return self.stages * self.columns * width * 2
@@ -80,6 +84,7 @@ class SparseSpec:
     dtype: Literal["float16", "bfloat16"]
     sweep: WideSweep
     exact: bool = False  # whether the backward adds whole numbers in fp64, so that their order cannot matter
+    saves: bool = False  # whether the forward saves what the backward needs
 
     family: ClassVar[Family] = "sm90"
     vector_adds: ClassVar[bool] = True
@@ -119,6 +124,7 @@ class WarpSparseSpec:
     tilings: tuple[SparseTiling, ...]  # with ever more rows
     exact: bool = False
     vector_adds: bool = False  # whether the backward adds four fp32 values with one instruction
+    saves: bool = False
 
     family: ClassVar[Family] = "sm80"
 
@@ -136,7 +142,7 @@ class WarpSparseSpec:
 
 
 def _sparse_name(spec: SparseSpec | WarpSparseSpec) -> str:
-    name = "backward" if spec.backward else "forward"
+    name = "backward" if spec.backward else "forward for training" if spec.saves else "forward"
     return f"sparse MLA {'deterministic ' * spec.exact}{name} ({spec.dtype}, {spec.width})"
 
 

@@ -25,6 +25,11 @@ def check_backend(backend: object, name: str = "backend") -> None:
         raise ValueError(f"{name} must be 'auto', 'cute' or 'torch', got {backend!r}")
 
 
+def may_run_kernel(backend: str, x: Tensor) -> bool:
+    """As far as a fake tensor can tell. A forward then needs room for what kernels save."""
+    return backend == "cute" or (backend == "auto" and x.is_cuda and x.itemsize == 2)
+
+
 def choose(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) -> Device | None:
     """The GPU whose kernel runs a call on `x`, or None for the torch backend."""
     if not x.is_cuda:

@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager import ranges as eager
+from keen_attn.kernels import ranges as kernels
+from keen_attn.kernels import targets
 from keen_attn.ops.arguments import MOST_KEYS, check_int, check_offsets
+from keen_attn.ops.backends import choose
 from keen_attn.ops.metadata import check_rising, checks_requested
 from keen_attn.ops.modes import needs_operator
 
@@ -30,17 +33,22 @@ def causal_ranges(cu_seqlens: Tensor, num_queries: int, *, offset: int = 0) -> t
 def _run(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:
     if offset + num_queries > MOST_KEYS:
         raise ValueError(f"offset + num_queries must fit in int32, got {offset} + {num_queries}")
+    device = choose("auto", cu_seqlens, targets.unsupported)
     # A shard holds only some of the queries, so no offset can be said to pass the end.
-    if cu_seqlens.is_cpu or checks_requested(cu_seqlens):
+    if device is None or checks_requested(cu_seqlens):
         check_rising("cu_seqlens", cu_seqlens)
-    return eager.causal_ranges(cu_seqlens, num_queries, offset)
+    if device is None:
+        return eager.causal_ranges(cu_seqlens, num_queries, offset)
+    starts, ends = _empty_results(cu_seqlens, num_queries, offset)
+    kernels.causal_ranges(device, cu_seqlens, starts, ends, offset)
+    return starts, ends
+
+
+def _empty_results(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:
+    starts = cu_seqlens.new_empty(num_queries, dtype=torch.int32)
+    return starts, torch.empty_like(starts)
 
 
 # Compiled graphs are cached on disk by operator name. Raise the version with any change to the signature.
 _operator = torch.library.custom_op("keen_attn::causal_ranges_v1", _run, mutates_args=())
-
-
-@_operator.register_fake
-def _fake(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:
-    starts = cu_seqlens.new_empty(num_queries, dtype=torch.int32)
-    return starts, torch.empty_like(starts)
+_operator.register_fake(_empty_results)

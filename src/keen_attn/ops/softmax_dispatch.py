@@ -16,7 +16,7 @@ from keen_attn.first_use.gate import admit_softmax
 from keen_attn.kernels import softmax as kernels
 from keen_attn.kernels.targets import BLACKWELL, HOPPER
 from keen_attn.masks import FlatMask
-from keen_attn.ops.backends import choose
+from keen_attn.ops.backends import choose, may_run_kernel
 from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.flat_mask import MASK_SCHEMA, join_mask, split_mask
 from keen_attn.ops.metadata import check_packed, check_padded, checks_requested
@@ -111,19 +111,19 @@ def _may_be_hopper(index: int) -> bool:
     return index >= torch.cuda.device_count() or describe(index).target == HOPPER
 
 
-def _empty_stats(q: Tensor, v: Tensor, centered: bool, training: bool = True) -> Tensor:
+def _empty_stats(q: Tensor, v: Tensor, centered: bool, backend: str, training: bool = True) -> Tensor:
     """What the forward saves. An operator cannot return None, so without `training` it has no elements."""
     shape = q.shape
     rows = (shape[0], shape[1]) if len(shape) == 3 else (shape[0], shape[2], shape[1])
     dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    may_anchor = q.is_cuda and q.itemsize == 2 and _may_be_hopper(q.get_device())
+    may_anchor = may_run_kernel(backend, q) and (not q.is_cuda or _may_be_hopper(q.get_device()))
     width = kernels.stats_width(shape[-1], v.shape[-1], centered) if may_anchor else 2
     return q.new_empty((*rows, width) if training else (0,), dtype=dtype)
 
 
 # Compiled graphs are cached on disk by operator name. Raise the version with any change to a schema, to an
 # output's layout or to what the forward saves.
-_NAME = "keen_attn::softmax_{}_v2"
+_NAME = "keen_attn::softmax_{}_v3"
 _CALL_SCHEMA = (
     f"Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? allowed, {MASK_SCHEMA}, "
     "float? scale, bool centered, str backend"
@@ -146,8 +146,7 @@ def _join(arguments: tuple[Any, ...]) -> Call:
     schema=f"(Tensor q, Tensor k, Tensor v, {_CALL_SCHEMA}, bool training) -> (Tensor, Tensor)",
 )
 def _forward_op(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    training = others[-1]
-    stats = _empty_stats(q, v, others[-3], training)
+    training, stats = others[-1], _empty_stats(q, v, *others[-3:])
     return _run_forward(q, k, v, stats if training else None, _join(others[:-1])), stats
 
 
@@ -163,9 +162,7 @@ def _backward_op(
     return _run_backward(dout, q, k, v, out, stats, _join(others))
 
 
-_forward_op.register_fake(
-    lambda q, k, v, *others: (_empty(q, v.shape[-1]), _empty_stats(q, v, others[-3], others[-1]))
-)
+_forward_op.register_fake(lambda q, k, v, *others: (_empty(q, v.shape[-1]), _empty_stats(q, v, *others[-3:])))
 _backward_op.register_fake(lambda dout, q, k, v, *_: _empty_gradients(q, k, v))
 
 
@@ -201,7 +198,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-        stats = _empty_stats(q, v, call[5])
+        stats = _empty_stats(q, v, *call[5:])
         out = _run_forward(q, k, v, stats, call)
         _save(ctx, (q, k, v, *_split(call), True), (out, stats))
         return out

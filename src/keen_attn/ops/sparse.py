@@ -35,7 +35,7 @@ def sparse_mla(
 
     Returns:
         `out`, `[Q, H, value_dim]` of `q`'s dtype, and `lse`, fp32 `[Q, H]`: the natural log of the sum of the
-        scaled scores' exponentials, without the sink and with no gradient. A row with no key has 0 and -inf.
+        scaled scores' exponentials, without the sink. Both have gradients. A row with no key has 0 and -inf.
     """
     if any_autocast():
         q, kv = autocast(q), autocast(kv)

@@ -1,6 +1,6 @@
 """What a model's layers receive in place of an `[Sq, Sk]` mask. It takes memory linear in length."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +11,7 @@ from keen_attn.errors import UnsupportedError
 from keen_attn.ops.arguments import check_offset_pair
 from keen_attn.ops.metadata import check_rising, checks_requested
 from keen_attn.ops.modes import needs_operator
+from keen_attn.ops.ranges import causal_ranges
 
 _NO_TENSOR = (
     'this model computes with its attention mask, and attn_implementation="keen" builds none. '
@@ -36,7 +37,11 @@ class Visibility:
             raise UnsupportedError(_NO_TENSOR)
         bounds = None if self.bounds is None else self.bounds.to(device, non_blocking=non_blocking)
         valid = None if self.valid is None else self.valid.to(device, non_blocking=non_blocking)
-        return replace(self, bounds=bounds, valid=valid)
+        return self._with(bounds, valid)
+
+    def _with(self, bounds: Tensor | None, valid: Tensor | None) -> "Visibility":
+        """PyTorch 2.11 cannot compile `dataclasses.replace` here."""
+        return Visibility(self.causal, self.window, bounds, valid, self.chunk, self.placed)
 
     def contiguous(self) -> "Visibility":
         """Some releases call this on the masks that `generate` makes for a static cache."""
@@ -66,22 +71,29 @@ class Visibility:
         if not needs_operator(cu_q, cu_k) and (cu_q.is_cpu or checks_requested(cu_q)):
             check_rising("cu_seq_lens_q", cu_q, queries, "tokens")
             check_rising("cu_seq_lens_k", cu_k, keys, "tokens")
-        rows = torch.arange(queries, device=cu_q.device, dtype=cu_q.dtype)
-        after = torch.searchsorted(cu_q.contiguous(), rows, right=True)
-        # Outside every document, both ends are the same offset.
-        bounds = torch.stack([cu_k[(after - 1).clamp(min=0)], cu_k[after.clamp(max=count)]], -1)[None].long()
-        return self.confined(bounds)
+        # On a GPU nothing has been checked. A token among bad offsets gets an empty range, and sees no key.
+        starts, ends = causal_ranges(cu_q, queries)
+        # No two documents that have tokens share a start, unless both lie among bad offsets.
+        openings, order = torch.where(F.pad(cu_q[:-1] < cu_q[1:], (0, 1)), cu_q, -1).sort()
+        document = order[torch.searchsorted(openings, starts.to(cu_q.dtype)).clamp(max=count)]
+        first, end = (cu_k[x].long() for x in (document, (document + 1).clamp(max=count)))
+        sound = starts < ends
+        if cu_k is not cu_q:
+            last = end.clamp(1, keys) - 1
+            starts, ends = (x[last] for x in causal_ranges(cu_k, keys))
+            sound &= (starts == first) & (starts < ends)
+        return self.confined(torch.stack([first, torch.where(sound, end, first)], -1)[None])
 
     def confined(self, documents: Tensor) -> "Visibility":
         """Keep each query within the bounds of its document, where its chunks start anew."""
         if self.bounds is None:
-            return replace(self, bounds=documents)
+            return self._with(documents, self.valid)
         bounds, documents = self.bounds, documents.to(self.bounds.device)
         if self.chunk is not None:
             first, own = documents[..., 0], bounds[..., 1] - 1
             starts = torch.where(first > 0, own - (own - first) % self.chunk, bounds[..., 0])
             bounds = torch.stack([starts, own.expand_as(starts) + 1], -1)
-        return replace(self, bounds=intersect(bounds, documents))
+        return self._with(intersect(bounds, documents), self.valid)
 
     def __getitem__(self, index: object) -> NoReturn:
         raise UnsupportedError(_NO_TENSOR)

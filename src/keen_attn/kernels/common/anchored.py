@@ -1,115 +1,94 @@
 """Softmax as a weighting for the anchored backward, `precision="high"` in `docs/numerics.md`.
 
 The forward sums the normaliser from the rounded weights. It saves what rounding took off the output, and each
-query's *anchor*, the key of its top score. The backward gives a peaked row's anchor no gradient,
-and sums each row's rounded gradients. That sum should be 0, and `leaks` puts it right.
+query's *anchor*, the key of its top score. The backward gives a peaked row's anchor no gradient, and sums
+each row's rounded gradients. That sum should be 0, and `leaks` puts it right. A second sum with mixed signs,
+the *probe*, tells it how large those gradients are.
 """
 
 import math
+import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.rests import Rests, scale_rows
 from keen_attn.kernels.common.softmax import (
-    Forward,
-    ForwardTile,
     Keys,
     KeysTile,
-    Notes,
+    Normaliser,
     Queries,
+    RoundedForward,
+    RoundedTile,
     Softmax,
     across_row,
     half_of,
     note_of,
     pair,
+    ungained,
 )
 from keen_attn.kernels.common.weighting import Rows, TileWeights
-from keen_attn.kernels.specs import NOTE_BYTES, Tiling
+from keen_attn.kernels.specs import Tiling
 
 PEAKED = math.log2(1 + 1 / 16)  # a lower log of the normaliser means that one key outweighs the rest 16 times
+SIGNS = 0b0001_1011_0100_1101  # of the probe, for 16 keys in turn: half of each, and with no shorter period
 
-_NOISE = 2.0**-19  # relative to the output, a smaller rest is the error of fp32
+
+class Anchor(NamedTuple):
+    """What the forward saves of a row beside its `stats`. Keys are packed rows of `k`."""
+
+    key: Int32  # -1 if the row sees none
+    log_total: Float32
+    other: Int32  # a key picked blindly, to tell how far the anchor is from the rest
+    reach: Int32  # at most how many keys the row sees
+
+
+def tile_sign(first_key: Int32) -> Int32:
+    """A float's sign bit, for a tile's share of a probe. Keys that repeat would otherwise add up."""
+    return _scrambled(first_key) & Int32(-(2**31))
+
+
+def _scrambled(x: Int32) -> Int32:
+    mixed = x * Int32(0x9E3779B1 - 2**32)
+    return (mixed ^ (mixed >> 15)) * Int32(0x2C1B3C6D)
 
 
 @dataclass(frozen=True)
 class Anchored(Softmax):
-    """The second of a query's `centres` is its anchor if the row is peaked, and otherwise -1.
+    """The second of a query's `centres` is its anchor if the row is peaked, and otherwise -1."""
 
-    After the `stats`, their buffer has the `anchors`. From 16 bytes for each query and head on, it has the
-    *rest* of the output: bits 1 to 16 of each fp32 value, as `[rows, heads, width]` with a width rounded up
-    to 32. Within 32 features, the pairs are in the order in which a consumer's four lanes hold them.
-    """
+    anchors: Int64  # `[heads, rows]` of `Anchor`
+    rests: Rests
 
-    heads: Int32
-    value_dim: Int32  # the true one
+    def anchor_at(self, head: Int32, row: Int32) -> Int64:
+        return self.anchors + (ptx.wide(head, self.stats.rows) + row) * 16
 
-    @property
-    def anchors(self) -> Notes:
-        """The anchor as a packed row of `k` or -1, and the log of the normaliser."""
-        return Notes(self.stats.at(self.heads, Int32(0)), self.stats.rows)
-
-    def load_anchor(self, head: Int32, row: Int32) -> tuple[Int32, Float32]:
-        anchor, log_total = ptx.load("global", self.anchors.at(head, row), 2)
-        return anchor, log_total.bitcast(Float32)
-
-    @property
-    def rest_width(self) -> Int32:
-        return (self.value_dim + 31) & -32
-
-    def rest_at(self, head: Int32, row: Int32) -> Int64:
-        start = self.stats.address + ptx.wide(self.heads, self.stats.rows) * (2 * NOTE_BYTES)
-        return start + (ptx.wide(row, self.heads) + head) * (self.rest_width * 2)
-
-    def load_rest(self, head: Int32, row: Int32, first: int, out: list[Float32]) -> list[Float32]:
-        """What rounding took off a lane's four features, of the 16 from `first`."""
-        lane, rests = ptx.lane(), []
-        address = (
-            self.rest_at(head, row) + (lane & 1) * 32 + (lane & 2) * 2 + first // 32 * 64 + first % 32 // 2
-        )
-        for offset in (0, 16):
-            code = "ld.global.nc.b32 %0, [%1];"
-            word = ptx.asm(code, address + offset, returns=[Int32], when=first < self.rest_width)
-            rests += [word << 16, word & -0x10000]
-        return [_rest_of(*values) for values in zip(out, rests, strict=True)]
+    def load_anchor(self, head: Int32, row: Int32) -> Anchor:
+        key, log_total, other, reach = ptx.load("global", self.anchor_at(head, row), 4)
+        return Anchor(key, log_total.bitcast(Float32), other, reach)
 
     def save_rest(
         self, place: Any, acc: cute.Tensor, scales: list[Float32], first_feature: int = 0
     ) -> list[Float32]:
         """As `Rows.save`."""
-        for i in range(cute.size(acc)):
-            acc[i] = acc[i] * scales[half_of(i)]
-        for half, (head, row, exists) in enumerate(place.queries()):
-            address = self.rest_at(head, row) + (ptx.lane() & 3) * 16 + first_feature * 2
-            room = ptx.select(exists, self.rest_width - first_feature, 0)
-            for first in range(0, cute.size(acc) * 2, 32):
-                pairs = range(first // 2 + half * 2, first // 2 + 16, 4)
-                bits = [[acc[j].bitcast(Int32) for j in (i, i + 1)] for i in pairs]
-                code = "prmt.b32 %0, %1, %2, 0x7632;"
-                words = [ptx.asm(code, low << 15, high << 15, returns=[Int32]) for low, high in bits]
-                ptx.store("global", address + first * 2, *words, when=first < room)
+        for values, (head, row, exists) in zip(scale_rows(acc, scales), place.queries(), strict=True):
+            self.rests.save(row, head, exists, first_feature, values)
         return [Float32(1.0)] * 2
 
     def follow(self, sweep: Tiling) -> Rows:
         if sweep.by_keys:
             return _Keys(self) if sweep.differentiates else Keys(self)
         if sweep.differentiates:
-            return _Queries(self, pair(), pair(), pair(), pair(), pair(), pair(Int32), pair(Int32))
+            return _Queries(self, pair(), pair(), pair(), pair(), pair(), pair(), pair(Int32), pair(Int32))
         return _Forward(self, pair(), pair(), pair(Int32))
 
 
-def _rest_of(rounded: Float32, saved: Int32) -> Float32:
-    """The exact value is the nearest to `rounded` with those bits. Beside 0 that may be NaN."""
-    bits = rounded.bitcast(Int32)
-    rest = (bits + ((saved - (bits << 15)) >> 15)).bitcast(Float32) - rounded
-    return ptx.select(ptx.real("abs", rest) >= ptx.real("abs", rounded) * _NOISE, rest, 0.0, Float32)
-
-
 @dataclass(frozen=True)
-class _Forward(Forward):
+class _Forward(RoundedForward):
     softmax: Anchored
     anchor: cute.Tensor
 
@@ -127,10 +106,15 @@ class _Forward(Forward):
         return anchors
 
     def save_row(
-        self, half: int, head: Int32, row: Int32, shift: Float32, log_total: Float32, when: Boolean
+        self, place: Any, half: int, head: Int32, row: Int32, found: Normaliser, when: Boolean
     ) -> None:
-        super().save_row(half, head, row, shift, log_total, when)
-        ptx.store("global", self.softmax.anchors.at(head, row), self.anchor[half], log_total, when=when)
+        """Each 128 rows share eight other keys, which keeps those in the cache."""
+        super().save_row(place, half, head, row, found, when)
+        start, end = place.keys()
+        choice = _scrambled(_scrambled(row & ~120) + head)
+        other = start + ptx.asm("mul.hi.u32 %0, %1, %2;", choice, end - start, returns=[Int32])
+        anchor = Anchor(self.anchor[half], found.log_total, other, end - start)
+        ptx.store("global", self.softmax.anchor_at(head, row), *anchor, when=when)
 
     def save(self, place: Any, acc: cute.Tensor, scales: list[Float32]) -> list[Float32]:
         return self.softmax.save_rest(place, acc, scales)
@@ -149,15 +133,8 @@ def _search(
 
 
 @dataclass(frozen=True)
-class _ForwardTile(ForwardTile):
+class _ForwardTile(RoundedTile):
     rows: _Forward
-
-    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
-        return (self.exponential(score, i),) * 2
-
-    def tally(self, word: Int32, dtype: Any, i: int) -> None:
-        low, high = ptx.unpack(dtype, word)
-        self.sums[half_of(i)] += low + high
 
     def close(self) -> None:
         super().close()
@@ -168,8 +145,8 @@ class _ForwardTile(ForwardTile):
 @dataclass(frozen=True)
 class _Keys(Keys):
     def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
-        shifts, anchors = (place.spread_notes(index, 1) for index in range(2))
-        return _KeysTile(self.softmax, place, shifts, {}, anchors, place.first_key())
+        gain, anchors = self.softmax.gain_in(place), place.spread_notes(1, 1)
+        return _KeysTile(self.softmax, place, {}, gain, anchors, place.first_key())
 
 
 @dataclass(frozen=True)
@@ -181,28 +158,31 @@ class _KeysTile(KeysTile):
         found = Boolean(False)
         for anchor in self.anchors:
             found |= cutlass.Uint32(anchor - self.first_key) < 16
-        _skip_anchors_if(found, self.place, weight_gradients)
+        _skip_anchors_if(found, self.gain, self.place, weight_gradients)
         for i in range(cute.size(weight_gradients)):
-            weight_gradients[i] = weight_gradients[i] - self.note(1, 0, i)
+            weight_gradients[i] = self.centred(weight_gradients[i], i)
 
 
 @cute.jit
-def _skip_anchors_if(found: Boolean, place: Any, weight_gradients: cute.Tensor) -> None:
+def _skip_anchors_if(found: Boolean, gain: Any, place: Any, weight_gradients: cute.Tensor) -> None:
     if cute.arch.vote_any_sync(found):
-        _skip_anchors(place, place.first_key() + (ptx.lane() >> 2), weight_gradients)
+        _skip_anchors(gain, place, place.first_key() + (ptx.lane() >> 2), weight_gradients)
 
 
-def _skip_anchors(place: Any, key: Int32, weight_gradients: cute.Tensor) -> None:
+def _skip_anchors(gain: Float32 | None, place: Any, key: Int32, weight_gradients: cute.Tensor) -> None:
+    unit = ungained(Float32(1.0), gain)
     for first in range(0, cute.size(weight_gradients), 8):
         centres, anchors = (place.notes(1, which, first // 8) for which in range(2))
         for i in range(first, first + 8):
             is_anchor = anchors[note_of(i)].bitcast(Int32) == key + 8 * half_of(i)
-            weight_gradients[i] = ptx.select(is_anchor, centres[note_of(i)], weight_gradients[i], Float32)
+            weight_gradients[i] = ptx.select(
+                is_anchor, centres[note_of(i)] * unit, weight_gradients[i], Float32
+            )
 
 
 @dataclass(frozen=True)
 class _Queries(Queries):
-    """For heads so wide that `dq` needs a sweep of its own."""
+    """For heads so wide that `dq` needs a sweep of its own. The probe takes the remainder's place."""
 
     anchor: cute.Tensor
     column: cute.Tensor  # the anchor's, in this step
@@ -221,7 +201,18 @@ class _Queries(Queries):
         first_key = place.first_key()
         for half in range(2):
             self.column[half] = self.anchor[half] - first_key
+            self.remainder[half] = (self.remainder[half].bitcast(Int32) ^ tile_sign(first_key)).bitcast(
+                Float32
+            )
         return self
+
+    def counted(self, gradient: Any, i: int) -> Float32:
+        return -gradient if SIGNS >> (i // 4 * 2 + i % 2) % 16 & 1 else gradient
+
+    def leaks(self, place: Any) -> list[tuple[Float32, Float32]]:
+        sign = ptx.select((ptx.lane() + 1) & 2 == 0, 1.0, -1.0, Float32)
+        sums = ((self.leak[half], self.remainder[half] * sign) for half in range(2))
+        return [(across_row(operator.add, leak), across_row(operator.add, probe)) for leak, probe in sums]
 
     @cute.jit
     def centre(self, weight_gradients: cute.Tensor) -> None:
@@ -230,8 +221,7 @@ class _Queries(Queries):
             self.skip_anchors(weight_gradients)
 
     def skip_anchors(self, weight_gradients: cute.Tensor) -> None:
+        centres = [ungained(self.centres[half], self.own_gain) for half in range(2)]
         for i in range(cute.size(weight_gradients)):
             is_anchor = self.column[half_of(i)] - (ptx.lane() & 3) * 2 == i // 4 * 8 + i % 2
-            weight_gradients[i] = ptx.select(
-                is_anchor, self.centres[half_of(i)], weight_gradients[i], Float32
-            )
+            weight_gradients[i] = ptx.select(is_anchor, centres[half_of(i)], weight_gradients[i], Float32)

@@ -3,6 +3,7 @@
 A dimension along which the mask is broadcast has one entry, so a padding mask's table is tiny.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,20 +58,35 @@ class BooleanTable:
         pair = (column, row) if self.sweep.by_keys else (row, column)
         return ptx.load("global", self.entry_of(sequence.index, head, *pair) + thread * 8, 2)
 
-    def fill(self, problem: Problem, stream: Any) -> None:
+    def reaches(self, sequence: Sequence, row: Int32) -> list[Span]:
+        return []
+
+    def clear(self, problem: Problem, threads: int) -> None:
+        pass
+
+    def fill(self, plan: Plan, stream: Any) -> None:
         batch, heads, queries, keys = self.counts()
         grid, block = [batch * heads * queries * keys, 1, 1], [self.sweep.tile_rows * 2, 1, 1]
-        _fill(self).launch(grid=grid, block=block, stream=stream)
+        if plan.redo is not None:  # whose plan is nearly always empty
+            grid[0] = ptx.least(grid[0], plan.problem.blocks * 8)
+        _fill(self, plan).launch(grid=grid, block=block, stream=stream, use_pdl=self.sweep.chains)
 
 
 @cute.kernel
-def _fill(table: BooleanTable) -> None:
-    _fill_tile(table)
+def _fill(table: BooleanTable, plan: Plan) -> None:
+    ptx.await_predecessor(table.sweep.chains)
+    ptx.admit_successor(table.sweep.chains)
+    if cutlass.const_expr(plan.redo is None):
+        _fill_tile(table, ptx.block())
+    else:
+        tiles = ptx.select(plan.totals()[0] > 0, math.prod(table.counts()), 0)
+        for index in cutlass.range(ptx.block(), tiles, cute.arch.grid_dim()[0], unroll=1):
+            _fill_tile(table, index)
 
 
-def _fill_tile(table: BooleanTable) -> None:
+def _fill_tile(table: BooleanTable, index: Int32) -> None:
     """Each thread stands for a consumer. An element past an end repeats the last one."""
-    mask, sweep, index = table.booleans, table.sweep, ptx.block()
+    mask, sweep, entry = table.booleans, table.sweep, table.entry(index)
     corner: list[Int32] = []
     for count, width in zip(table.counts()[::-1], table.tile[::-1], strict=True):
         rest = ptx.divide(index, count)
@@ -86,14 +102,7 @@ def _fill_tile(table: BooleanTable) -> None:
         seen = Int32(ptx.asm("ld.global.nc.u8 %0, [%1];", address, returns=[Int32]) != 0)
         words[word], every = words[word] | seen << bit, every & seen
 
-    entry = table.entry(ptx.block())
     ptx.store("global", entry + ptx.thread() * 8, *words)
-    flags = _in_block("or", words[0] | words[1]), _in_block("and", every)
+    some, threads = words[0] | words[1], sweep.tile_rows * 2
+    flags = ptx.at_barrier("or", some != 0, 0, threads), ptx.at_barrier("and", every != 0, 0, threads)
     ptx.store("global", entry + sweep.tile_rows * 16, *flags, when=ptx.thread() == 0)
-
-
-def _in_block(operation: str, value: Int32) -> Int32:
-    code = (
-        f"{{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.{operation}.pred p, 0, p; selp.b32 %0, 1, 0, p; }}"
-    )
-    return ptx.asm(code, value, returns=[Int32])

@@ -3,6 +3,7 @@
 It takes its tensors, two factors, and a tuple of integers that starts with the `Numbers`.
 """
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +13,17 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
-from keen_attn.kernels.common import ptx
-from keen_attn.kernels.common.finish import QuerySums
-from keen_attn.kernels.common.mask_table import MaskTable
+from keen_attn.kernels.common import planner, ptx
+from keen_attn.kernels.common.audit import Audit, Result
+from keen_attn.kernels.common.carry import Carry
+from keen_attn.kernels.common.finish import Destination, QuerySums
 from keen_attn.kernels.common.masks import Band, Booleans, Intervals, Mask, Targets
-from keen_attn.kernels.common.plan import Plan
+from keen_attn.kernels.common.pages import Pages
+from keen_attn.kernels.common.plan import Plan, Redo
 from keen_attn.kernels.common.problem import Ints, Offsets, Problem
 from keen_attn.kernels.common.tensors import ELEMENT_TYPES, fake_tensor
-from keen_attn.kernels.specs import AttentionSpec, Numbers, SoftmaxNumbers, Tiling
+from keen_attn.kernels.common.verdicts import CENTERED, MEAN_KEYS
+from keen_attn.kernels.specs import AttentionSpec, Numbers, PageNumbers, SoftmaxNumbers, Tiling
 
 
 def fake_arguments(spec: AttentionSpec, ranks: tuple[int, ...], more_numbers: int = 0) -> tuple[Any, ...]:
@@ -37,12 +41,23 @@ class Call:
     more: Any  # the named numbers that follow
     q: cute.Tensor
     k: cute.Tensor
+    results: tuple[Result, ...]  # that the next planner is to mark where metadata is bad
+    verdicts: Int64 | None  # if the sweeps redo some heads
     spec: cutlass.Constexpr[AttentionSpec]
 
     @staticmethod
     def of(spec: AttentionSpec, numbers: tuple, q: cute.Tensor, k: cute.Tensor, more: Any = None) -> "Call":
         count = len(Numbers._fields)
-        return Call(Numbers(*numbers[:count]), more and more(*numbers[count:]), q, k, spec)
+        return Call(Numbers(*numbers[:count]), more and more(*numbers[count:]), q, k, (), None, spec)
+
+    def writing(self, by_queries: tuple[Any, ...], by_keys: tuple[Any, ...] = ()) -> "Call":
+        """With these `results`, each a tensor or a `Destination`."""
+        results = (
+            Result(x if isinstance(x, Destination) else Destination.of(x), Int32(like.shape[-2]), of_keys)
+            for side, like, of_keys in ((by_queries, self.q, False), (by_keys, self.k, True))
+            for x in side
+        )
+        return dataclasses.replace(self, results=tuple(results))
 
     @property
     def rows_q(self) -> Int32:
@@ -59,22 +74,44 @@ class Call:
             else:
                 run(self, self.spec.sweeps, *arguments)
 
-    def plan(self, sweep: Tiling, index: int = 0, may_split: Boolean | None = None) -> Plan:
+    @property
+    def problem(self) -> Problem:
         n, spec, heads = self.n, self.spec, Int32(self.q.shape[-2])
         counts = Ints(n.num_targets, n.num_targets_step), Ints(n.num_contexts, n.num_contexts_step)
-        offsets = Offsets if spec.softmax else Ints
-        group = ptx.divide(heads, Int32(self.k.shape[-2]))
-        members = Int32(self.more.members) if spec.softmax and sweep.adds_dq else group
-        problem = Problem(
-            *(Int32(n.batch), self.rows_q, Int32(n.rows_k)),
-            *(heads, group, members, Int32(n.sm_count) * sweep.residents),
+        offsets, group = Offsets if spec.softmax else Ints, ptx.divide(heads, Int32(self.k.shape[-2]))
+        return Problem(
+            *(Int32(n.batch), self.rows_q, Int32(n.rows_k), heads, group, group, Int32(n.sm_count)),
             *(offsets(n.cu_q, n.cu_q_step), offsets(n.cu_k, n.cu_k_step)),
             counts if spec.mask == "targets" else None,
             paged=spec.page_rows > 0,
             padded=spec.softmax,
         )
-        further = index * n.sweep_bytes
-        return Plan(problem, self._mask(n.table + further), n.plan + further, may_split, sweep)
+
+    @property
+    def pages(self) -> Pages | None:
+        if not self.spec.page_rows:
+            return None
+        n: PageNumbers = self.more
+        ids, first_ids = Ints(n.ids, n.ids_step), Ints(n.indptr, n.indptr_step)
+        return Pages(ids, Int32(n.id_count), first_ids, Int32(self.k.shape[0]), Int32(n.size_log2))
+
+    def plan(self, sweep: Tiling, index: int = 0, may_split: Boolean | None = None) -> Plan:
+        n, problem, further, redo = self.n, self.problem, index * self.n.sweep_bytes, None
+        members = Int32(self.more.members) if self.spec.softmax and sweep.adds_dq else problem.group
+        problem = dataclasses.replace(problem, members=members, blocks=problem.blocks * sweep.residents)
+        steps = (
+            Int32(n.query_chunk if sweep.by_keys else n.key_chunk) >> (sweep.tile_columns - 1).bit_length()
+        )
+        carry = Carry(n.carry + further, steps, sweep, self.spec.carry_width(sweep))
+        if self.verdicts is not None:
+            redo = Redo(self.verdicts, problem.heads, CENTERED if sweep.differentiates else MEAN_KEYS)
+        return Plan(problem, self._mask(n.table + further), n.plan + further, may_split, carry, redo, sweep)
+
+    def make_plans(self, plans: list[Plan], stream: Any, cleared: QuerySums | None = None) -> None:
+        """Launch the kernels that fill their lists and mask tables. One of those also clears any sums."""
+        audit = Audit(self.problem, self.pages, self.results, self.n.mailbox, self.spec.beside)
+        follows = self.verdicts is not None or not plans  # a kernel of the same pass
+        planner.launch(audit, plans, cleared, stream, self.spec.sweeps[0].chains, follows)
 
     def _mask(self, table: Int64) -> Mask:
         n, kind, intervals, booleans = self.n, self.spec.mask, None, None
@@ -91,13 +128,3 @@ class Call:
             sizes = tuple(ptx.select(step == 0, 1, size) for step, size in zip(steps, shape, strict=True))
             booleans = Booleans(more.allowed, steps, sizes, table)
         return Mask(rule, intervals, booleans)
-
-
-def make_plans(plans: list[Plan], cleared: QuerySums | None, stream: Any) -> None:
-    """Launch the kernels that fill their mask tables and their lists. One of those also clears any sums."""
-    for plan in plans:
-        if (table := MaskTable.of(plan)) is not None:
-            table.fill(plan.problem, stream)
-    plans[0].make(stream, False, *(() if cleared is None else (cleared.address, cleared.size)))
-    for plan in plans[1:]:
-        plan.make(stream, True)

@@ -16,10 +16,19 @@ from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.anchored import PEAKED, Anchored
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.leaks import LeakSums
-from keen_attn.kernels.common.softmax import NO_TOP, Softmax, across_row
+from keen_attn.kernels.common.rests import Rests
+from keen_attn.kernels.common.softmax import NO_TOP, Softmax, across_row, gained
 
 _THREADS = 256
 _ROWS = _THREADS // 4
+
+
+@dataclass(frozen=True)
+class Anchoring:
+    """The anchored backward has notes of its own, with the remainder in the centre. Its sums are cleared."""
+
+    softmax: Anchored
+    sums: LeakSums
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,8 @@ class Centres:
     out: Destination
     length: Int32  # how many rows each index of the leading dimension has
     heads: Int32
-    sums: LeakSums | None  # for the anchored backward
+    rests: Rests | None  # their product with `dout` is noted as the remainder
+    anchoring: Anchoring | None
     width: Constexpr[int]
     parts: Constexpr[int]  # the sweeps' `score_parts`
     in_order: Constexpr[bool]  # whether features must also have their places within a step
@@ -42,8 +52,9 @@ class Centres:
 @cute.kernel
 def _find(centres: Centres) -> None:
     _find_in_block(centres)
-    if cutlass.const_expr(centres.sums is not None):
-        _clear_sums(centres.sums)
+    if cutlass.const_expr(centres.anchoring is not None):
+        assert centres.anchoring is not None
+        _clear_sums(centres.anchoring.sums)
 
 
 @cute.jit
@@ -67,19 +78,22 @@ def _find_in_block(c: Centres) -> None:
     sides = (load(x, row, head, ptx.divide(row, c.length), c.width) for x in (c.dout, c.out))
     steps = list(zip(*sides, strict=True))
     shift = ptx.load("global", c.softmax.stats.at(head, row) + 4, 1, Float32)
+    gain = c.softmax.gain(head, row)
 
     count = len(steps) // c.parts
     parts = [_diagonal(steps[first : first + count], c.out.dtype) for first in range(0, len(steps), count)]
-    centre, anchor = ptx.add_in_pairs(parts), Int32(-1)
-    if isinstance(c.softmax, Anchored):
-        anchor, log_total = c.softmax.load_anchor(head, row)
-        centre += _dot_rest(c.softmax, row, head, steps, c.out.dtype)
-        anchor = ptx.select(log_total < PEAKED, anchor, -1)
-        _clear_patch(c.sums, head, anchor)
+    rest = Float32(0.0) if c.rests is None else _dot_rest(c, c.rests, row, head, steps)
     # A row that sees no key may be a spare one, whose `dout` is NaN.
-    centre = ptx.select(shift == NO_TOP, 0.0, centre, Float32)
-    diagonal = ptx.lane() & 3 == ptx.lane() >> 3
-    ptx.store("global", c.softmax.centres.at(head, row), centre, anchor, when=diagonal & (own == row))
+    centre, rest = (
+        ptx.select(shift == NO_TOP, 0.0, gained(x, gain), Float32) for x in (ptx.add_in_pairs(parts), rest)
+    )
+    stores = (ptx.lane() & 3 == ptx.lane() >> 3) & (own == row)
+    ptx.store("global", c.softmax.centres.at(head, row), centre, rest, when=stores)
+    if c.anchoring is not None:
+        anchor = c.anchoring.softmax.load_anchor(head, row)
+        key = ptx.select(anchor.log_total < PEAKED, anchor.key, -1)
+        ptx.store("global", c.anchoring.softmax.centres.at(head, row), centre + rest, key, when=stores)
+        _clear_patch(c.anchoring.sums, head, key)
 
 
 def _diagonal(steps: list[Any], dtype: Any) -> Float32:
@@ -106,11 +120,12 @@ def _load_steps_in_order(x: Destination, row: Int32, head: Int32, sequence: Int3
     return [words[i : i + 2] for i in range(0, len(words), 2)]
 
 
-def _dot_rest(softmax: Anchored, row: Int32, head: Int32, steps: list[Any], dtype: Any) -> Float32:
-    total = Float32(0.0)
-    for step, sides in enumerate(steps):
-        dout, out = ([x for word in words for x in ptx.unpack(dtype, word)] for words in sides)
-        for x, y in zip(dout, softmax.load_rest(head, row, step * 16, out), strict=True):
+def _dot_rest(c: Centres, rests: Rests, row: Int32, head: Int32, steps: list[Any]) -> Float32:
+    total, lane = Float32(0.0), ptx.lane() & 3
+    words = rests.load(row, head, 0, c.width, lane) if c.in_order else rests.load_in_fours(row, head, c.width)
+    for word, sides in zip(words, steps, strict=False):
+        dout, out = ([x for pair in side for x in ptx.unpack(c.out.dtype, pair)] for side in sides)
+        for x, y in zip(dout, rests.decode(word, out), strict=True):
             total += x * y
     return across_row(operator.add, total)
 

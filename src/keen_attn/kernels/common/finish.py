@@ -11,7 +11,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.plan import Item, Plan
 
-_THREADS = 256
+THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,21 @@ class Destination:
     def at(self, row: Int32, head: Int32, feature: Any, sequence: Int32 | None = None) -> Int64:
         address = self.address + ptx.wide(row, self.row_bytes) + ptx.wide(head, self.head_bytes) + feature * 2
         return address if self.skew is None else address + ptx.wide(sequence, self.skew)
+
+    def load(
+        self, row: Int32, head: Int32, feature: Int32, when: Boolean, sequence: Int32 | None = None
+    ) -> list[Float32]:
+        """Eight features, or zeros."""
+        return self.unpack(self.load_words(row, head, feature, when, sequence))
+
+    def load_words(
+        self, row: Int32, head: Int32, feature: Int32, when: Boolean, sequence: Int32 | None = None
+    ) -> list[Int32]:
+        code, address = "ld.global.v4.b32 { %0, %1, %2, %3 }, [%4];", self.at(row, head, feature, sequence)
+        return ptx.asm(code, address, returns=[Int32] * 4, when=when & (feature < self.width))
+
+    def unpack(self, words: list[Int32]) -> list[Float32]:
+        return [value for word in words for value in ptx.unpack(self.dtype, word)]
 
     def store(
         self,
@@ -72,9 +87,9 @@ class PartSums:
     @cute.jit
     def merge(self, plan: Plan, out: Destination, scale: Float32, stream: Any) -> None:
         if plan.may_split:
-            grid = [plan.problem.blocks, self.tile_rows * self.width // (8 * _THREADS), 1]
+            grid = [plan.problem.blocks, self.tile_rows * self.width // (8 * THREADS), 1]
             _merge(self, plan, out, scale).launch(
-                grid=grid, block=[_THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
+                grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
             )
 
 
@@ -84,7 +99,7 @@ def _merge(sums: PartSums, plan: Plan, out: Destination, scale: Float32) -> None
     ptx.await_predecessor(plan.sweep.chains)
     slot = ptx.divide(ptx.block(), sums.heads)
     head = ptx.block() - slot * sums.heads
-    element = (Int32(cute.arch.block_idx()[1]) * _THREADS + ptx.thread()) * 8
+    element = (Int32(cute.arch.block_idx()[1]) * THREADS + ptx.thread()) * 8
     row, feature = ptx.divide(element, sums.width), element & (sums.width - 1)
     if slot < plan.totals()[1]:
         item = Item.load("global", plan.part_address(slot))
@@ -142,29 +157,29 @@ class QuerySums:
         return load_eight(self.feature_at(head, row, feature))
 
     def round(self, out: Destination, scale: Float32, stream: Any, length: Int32 | None = None) -> None:
-        """A padded `out` has sequences of that `length`."""
-        kernel = _round(self, out, scale, length)
-        launch_by_rows(kernel, self.rows, self.heads, self.width, stream, self.chains)
+        """A padded `out` has sequences of `length`."""
+        grid = [row_blocks(self.rows, self.heads, self.width), 1, 1]
+        _round(self, out, scale, length).launch(
+            grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=self.chains
+        )
 
 
-def launch_by_rows(
-    kernel: Any, rows: Int32, heads: Int32, width: int, stream: Any, chains: bool = True
-) -> None:
-    """For a kernel that uses `row_share`."""
-    blocks = ptx.ceil_divide(rows, 4 * _THREADS * 8 // width) * heads
-    kernel.launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=chains)
+def row_blocks(rows: Int32, heads: Int32, width: int) -> Int32:
+    """How many blocks a kernel that uses `row_share` needs."""
+    return ptx.ceil_divide(rows, 4 * THREADS * 8 // width) * heads
 
 
 def row_share(heads: Int32, width: int) -> tuple[Int32, list[Int32], Int32]:
     """This thread's head, its four rows, and the first of its eight features."""
     block = Int32(cute.arch.grid_dim()[0]) - 1 - ptx.block()  # the last rows are the likeliest to be in L2
-    tile, step = ptx.divide(block, heads), _THREADS * 8 // width
+    tile, step = ptx.divide(block, heads), THREADS * 8 // width
     rows = [(tile * 4 + i) * step + ptx.divide(ptx.thread() * 8, width) for i in range(4)]
     return block - tile * heads, rows, (ptx.thread() * 8) & (width - 1)
 
 
 @cute.kernel
 def _round(sums: QuerySums, out: Destination, scale: Float32, length: Int32 | None) -> None:
+    ptx.admit_successor(sums.chains)
     ptx.await_predecessor(sums.chains)
     _round_block(sums, out, scale, length)
 

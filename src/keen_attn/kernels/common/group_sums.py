@@ -13,6 +13,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.plan import Item
 from keen_attn.kernels.common.plane_sums import PlaneSums
+from keen_attn.kernels.common.softmax import Softmax
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,13 @@ class GroupSums:
         return self.dv.address + self.dv.size
 
     def add(self, dk: cute.Tensor, dv: cute.Tensor, item: Item, first_row: Int32, head: Int32) -> None:
-        """A warp's accumulators, whose band of keys starts at `first_row` of the item."""
+        """A warp's accumulators, whose band of keys starts at `first_row` of the item. `dk` has no gain."""
         row = item.row + first_row
         for sums, acc in ((self.dk, dk), (self.dv, dv)):
             sums.add([acc], head, item.sequence.k_start + row, Int32(0), item.sequence.len_k - row)
 
     @cute.jit
-    def round(self, dk: Destination, dv: Destination, scale: Float32, length: Int32, stream: Any) -> None:
+    def round(self, dk: Destination, dv: Destination, softmax: Softmax, length: Int32, stream: Any) -> None:
         if self.in_use:
-            self.dk.round(dk, scale, stream, length)
-            self.dv.round(dv, Float32(1.0), stream, length)
+            self.dk.round(dk, softmax.scale_after(None), stream, length)
+            self.dv.round(dv, softmax.unlifted(Float32(1.0)), stream, length)

@@ -34,7 +34,7 @@ class _Call:
     keys: Destination
     weights: Int64  # the indexer's, fp32 `[queries, heads]`
     sums: Int64  # fp32 `[queries, head tiles, ids]`. What stands at an id that does not count is undefined
-    factor: Float32  # from attention's score to an exponent of 2
+    factor: Float32  # from attention's score to an exponent of 2; above 0
     spec: Constexpr[HeadSumsSpec]
     products: Constexpr[Products]
 
@@ -55,12 +55,12 @@ class _Block:
         self.call.products.finish()
         return scores
 
-    def exponent(self, score: Float32) -> Float32:
-        """Both walks must round it alike, so it is no part of an FMA."""
-        return ptx.real("mul.rn", score, self.call.factor)
+    def exponent(self, score: Float32, top: Float32) -> Float32:
+        """Scaling a large score first would round away its difference from the top."""
+        return (score - top) * self.call.factor
 
     def levels(self) -> list[tuple[Float32, Float32]]:
-        """Each row's top exponent, and apart from it the log of its normaliser.
+        """Each row's top score, and the log of its normaliser from there.
 
         Until the end, each thread has its own top.
         """
@@ -73,21 +73,18 @@ class _Block:
             scores = self.scores(keys)
             for half in range(2):
                 own = [
-                    ptx.select(
-                        seen & 1 << i // 4 * 8 + i % 2 != 0, self.exponent(scores[i]), -math.inf, Float32
-                    )
+                    ptx.select(seen & 1 << i // 4 * 8 + i % 2 != 0, scores[i], -math.inf, Float32)
                     for i in range(cute.size(scores))
                     if half_of(i) == half
                 ]
                 top = functools.reduce(ptx.larger, own, tops[half])
-                totals[half] = sum(
-                    (ptx.exp2(x - top) for x in own), totals[half] * ptx.exp2(tops[half] - top)
-                )
+                before = totals[half] * ptx.exp2(self.exponent(tops[half], top))
+                totals[half] = before + sum(ptx.exp2(self.exponent(x, top)) for x in own)
                 tops[half] = top
 
         self.walk.run(visit)
         highest = [across_row(ptx.larger, tops[half]) for half in range(2)]
-        shares = (totals[half] * ptx.exp2(tops[half] - top) for half, top in enumerate(highest))
+        shares = (totals[half] * ptx.exp2(self.exponent(tops[half], top)) for half, top in enumerate(highest))
         return [
             (top, ptx.real("lg2.approx", across_row(operator.add, share)))
             for top, share in zip(highest, shares, strict=True)
@@ -134,7 +131,7 @@ def _run_block(call: _Call) -> None:
     block = _Block(call, walk, held, base + call.tile_bytes)
     if call.spec.softmax:
         levels = block.levels()
-        block.add_up(lambda score, half: ptx.exp2(block.exponent(score) - levels[half][0] - levels[half][1]))
+        block.add_up(lambda score, half: ptx.exp2(block.exponent(score, levels[half][0]) - levels[half][1]))
     else:
         first = call.weights + ptx.wide(walk.work.query, selection.heads) * 4
         weights = [ptx.load("global", first + ptx.wide(head, 4), 1, Float32) for head, _ in heads]

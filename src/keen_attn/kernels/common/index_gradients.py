@@ -4,8 +4,9 @@
     dweights += relu(dots) @ slopes       dheads += gradients @ keys       dkeys += gradients.T @ heads
 
 The 16-bit gradients are measured against the largest weight, and take no other factor, so that fp16 holds
-them. Shared memory: the heads, a tile of gradients, and three tiles of keys: 72 KiB with 64 keys a
-step, and 44 with 32.
+them. A query's slopes sum to 0, so `dheads` cancels whatever its keys have in common. It therefore has a
+second product, of what rounding took off the gradients. Shared memory: the heads, those two tiles, and three
+tiles of keys: 80 KiB with 64 keys a step, and 48 with 32.
 """
 
 import operator
@@ -66,13 +67,16 @@ class _Call:
 
 
 def _keys_offset(tiling: SparseTiling) -> int:
-    return _HEAD_BYTES + ROWS * tiling.columns * 2
+    return _HEAD_BYTES + 2 * ROWS * tiling.columns * 2
 
 
 def _run_block(call: _Call, tiling: SparseTiling, products: Products) -> None:
     selection, dtype, base = call.selection, call.q.dtype, ptx.shared_base()
     queries = products.tile(base, ROWS, INDEX_DIM, dtype)
-    exchange = products.tile(base + _HEAD_BYTES, ROWS, tiling.columns, dtype)
+    exchange, rests = (
+        products.tile(base + _HEAD_BYTES + i * ROWS * tiling.columns * 2, ROWS, tiling.columns, dtype)
+        for i in range(2)
+    )
     first_stage = products.tile(base + _keys_offset(tiling), tiling.columns, INDEX_DIM, dtype)
     walk = KeyWalk.of(selection, call.keys, first_stage, tiling.stages, products)
     work, heads = walk.work, selection.own_heads(walk.work)
@@ -109,11 +113,17 @@ def _run_block(call: _Call, tiling: SparseTiling, products: Products) -> None:
             dweights[half] = dweights[half] + slope * ptx.real("max.NaN", dots[i], 0.0)
             return slope * ptx.select(dots[i] > 0, weights[half], 0.0, Float32)
 
-        words = [ptx.pack(dtype, gradient(i), gradient(i + 1)) for i in range(0, cute.size(dots), 2)]
+        pairs = [(gradient(i), gradient(i + 1)) for i in range(0, cute.size(dots), 2)]
+        words = [ptx.pack(dtype, *pair) for pair in pairs]
+        lost = (
+            map(operator.sub, pair, ptx.unpack(dtype, word)) for pair, word in zip(pairs, words, strict=True)
+        )
         products.store(exchange, words)
+        products.store(rests, [ptx.pack(dtype, *pair) for pair in lost])
         products.show()
         cute.arch.sync_threads()
         products.add_product(dq, exchange, keys)
+        products.add_product(dq, rests, keys)
         products.scatter(call.sums, ids, exchange, queries, factor)
 
     walk.run(visit)

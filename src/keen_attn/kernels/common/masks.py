@@ -32,9 +32,9 @@ class Band:
     def spans(self, sequence: Sequence, a: Int32, b: Int32) -> list[Span]:
         return [(a - self.left, b + self.right + 1)]
 
-    def viewers(self, sequence: Sequence, keys: Span) -> Span:
+    def viewers(self, sequence: Sequence, keys: Span) -> list[Span]:
         """Positions that cover every row which sees one of `keys`."""
-        return keys[0] - self.right, ptx.least(keys[1] + self.left, sequence.len_k)
+        return [(keys[0] - self.right, ptx.least(keys[1] + self.left, sequence.len_k))]
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,39 @@ class Targets:
         start = ptx.least(a, first_target) - self.max_attn_len
         exempt = (self.min_full_attn_len > 0) & (b >= first_target - self.min_full_attn_len)
         start = ptx.select(windowed & ~exempt & (start >= contexts), start, 0)
-        # The two forms differ for the rows that stand before the first key.
-        is_context = (a < contexts) & (~windowed | (contexts > 0))
+        is_context = (a < contexts) & (b >= 0) & (contexts > 0)
         end = ptx.select(is_context, first_target, ptx.least(b + 1, first_target))
         group = ptx.divide(ptx.most(a - first_target, 0), self.group_size)
         return [(start, end), (first_target + group * self.group_size, b + 1)]
 
-    def viewers(self, sequence: Sequence, keys: Span) -> Span:
-        leading_rows = (sequence.num_contexts > 0) | (sequence.len_q > sequence.len_k)
-        return ptx.select(leading_rows, sequence.position(Int32(0)), keys[0]), sequence.len_k
+    def viewers(self, sequence: Sequence, keys: Span) -> list[Span]:
+        """The contexts, the rows whose window or group has one of the keys, and the exempt rows."""
+        (first, end), contexts, length = keys, sequence.num_contexts, sequence.len_k
+        first_target, windowed = length - sequence.num_targets, self.max_attn_len > 0
+        has_history = first < first_target
+        reach = ptx.most(ptx.least(end, first_target), contexts) + self.max_attn_len
+        reach = ptx.select(windowed & (reach <= first_target), reach, length)
+        groups = ptx.ceil_divide(ptx.most(end - first_target, 0), self.group_size)
+        group_end = ptx.select(end > first_target, first_target + groups * self.group_size, first)
+        exempt = ptx.most(first_target - self.min_full_attn_len, first), length
+        return [
+            _or_empty((Int32(0), contexts), has_history & (contexts > 0), first),
+            (first, ptx.most(ptx.select(has_history, reach, first), group_end)),
+            _or_empty(exempt, has_history & windowed & (self.min_full_attn_len > 0), first),
+        ]
+
+
+def _or_empty(span: Span, condition: Boolean, at: Int32) -> Span:
+    return ptx.select(condition, span[0], at), ptx.select(condition, span[1], at)
+
+
+def overlaps(spans: list[Span], other: Span) -> Boolean:
+    return functools.reduce(operator.or_, (ptx.most(a, other[0]) < ptx.least(b, other[1]) for a, b in spans))
+
+
+def hull(spans: list[Span]) -> Span:
+    starts, ends = zip(*spans, strict=True)
+    return functools.reduce(ptx.least, starts), functools.reduce(ptx.most, ends)
 
 
 @dataclass(frozen=True)
@@ -74,18 +98,23 @@ class Intervals:
     table: Int64
     skew: Int64 | None  # see `Problem.padded`
 
+    def at(self, sequence: Sequence, row: Int32, n: Int32) -> Span:
+        """Interval `n` of a row, clipped. A row past the end stands for the last one."""
+        row = ptx.most(sequence.q_start + ptx.least(row, sequence.len_q - 1), 0)
+        offset = ptx.wide(n, self.interval_bytes)
+        if self.skew is not None:
+            offset += ptx.wide(sequence.index, self.skew)
+        start, end = (
+            ptx.clamp(self.rows.at(row, offset + x), 0, sequence.len_k) for x in (0, self.end_bytes)
+        )
+        return start, end
+
     @cute.jit
     def bits(self, sequence: Sequence, row: Int32, encode: Callable[[Int32, Int32], Int32]) -> Int32:
-        """The union of `encode` over a row's intervals. A row past the end stands for the last one."""
-        row = ptx.most(sequence.q_start + ptx.least(row, sequence.len_q - 1), 0)
+        """The union of `encode` over a row's intervals."""
         bits = Int32(0)
         for n in cutlass.range(self.count, unroll=1):
-            offset = ptx.wide(n, self.interval_bytes)
-            if cutlass.const_expr(self.skew is not None):
-                offset += ptx.wide(sequence.index, self.skew)
-            start = ptx.clamp(self.rows.at(row, offset), 0, sequence.len_k)
-            end = ptx.clamp(self.rows.at(row, offset + self.end_bytes), 0, sequence.len_k)
-            bits |= encode(start, end)
+            bits |= encode(*self.at(sequence, row, n))
         return bits
 
 
@@ -107,25 +136,27 @@ class Mask:
     intervals: Intervals | None
     booleans: Booleans | None
 
-    def keys_of(self, sequence: Sequence, rows: Span) -> Span:
-        """Keys that cover all that `rows` see."""
+    def keys_of(self, sequence: Sequence, rows: Span) -> list[Span]:
+        """Keys that cover all that the rule shows to `rows`."""
         spans = self.rule.spans(sequence, sequence.position(rows[0]), sequence.position(rows[1] - 1))
-        start = functools.reduce(ptx.least, [span[0] for span in spans])
-        end = functools.reduce(ptx.most, [span[1] for span in spans])
-        return ptx.clamp(start, 0, sequence.len_k), ptx.clamp(end, 0, sequence.len_k)
+        return [
+            (ptx.clamp(start, 0, sequence.len_k), ptx.clamp(end, 0, sequence.len_k)) for start, end in spans
+        ]
 
-    def queries_of(self, sequence: Sequence, keys: Span) -> Span:
-        """Query rows that cover all that see `keys`."""
+    def queries_of(self, sequence: Sequence, keys: Span) -> list[Span]:
+        """Query rows that cover all to which it shows `keys`."""
         first = sequence.position(Int32(0))
-        start, end = (ptx.clamp(p, first, sequence.len_k) - first for p in self.rule.viewers(sequence, keys))
-        return start, end
+
+        def row(position: Int32) -> Int32:
+            return ptx.clamp(position, first, sequence.len_k) - first
+
+        return [(row(start), row(end)) for start, end in self.rule.viewers(sequence, keys)]
 
     def classify(self, sequence: Sequence, rows: Span, keys: Span) -> tuple[Boolean, Boolean]:
         """Whether the rule may show some of a tile, and whether it certainly shows all."""
         a, b = sequence.position(rows[0]), sequence.position(rows[1] - 1)
-        some = [ptx.most(s, keys[0]) < ptx.least(e, keys[1]) for s, e in self.rule.spans(sequence, a, b)]
         every = [(s <= keys[0]) & (keys[1] <= e) for s, e in self.rule.spans(sequence, b, a)]
-        return functools.reduce(operator.or_, some), functools.reduce(operator.or_, every)
+        return overlaps(self.rule.spans(sequence, a, b), keys), functools.reduce(operator.or_, every)
 
     def bits(self, sequence: Sequence, row: Int32, encode: Callable[[Int32, Int32], Int32]) -> Int32:
         """The keys that one row sees, as a bit set. `encode` gives the set for an interval."""

@@ -10,7 +10,7 @@ from keen_attn.kernels.common.problem import Ints, Sequence
 
 @dataclass(frozen=True)
 class Pages:
-    ids: Ints
+    ids: Ints  # with an entry even if there are none
     id_count: Int32
     first_ids: Ints
     count: Int32
@@ -18,5 +18,5 @@ class Pages:
 
     def of(self, sequence: Sequence, key: Int32) -> Int32:
         first_id = ptx.clamp(self.first_ids.at(sequence.index), 0, self.id_count)
-        index = ptx.least(first_id + (key >> self.size_log2), self.id_count - 1)
+        index = ptx.least(first_id + (key >> self.size_log2), ptx.most(self.id_count, 1) - 1)
         return ptx.clamp(self.ids.at(index), 0, self.count - 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Int64
+from cutlass import Boolean, Constexpr, Int32, Int64
 
 from keen_attn.kernels.common import ptx
 
@@ -26,8 +26,11 @@ class Ints:
             returns=[Int64],
         )
 
+    def prefetch(self, index: Int32, when: Boolean) -> None:
+        ptx.asm("prefetch.global.L2 [%0];", self.address + ptx.wide(index, self.step & -2), when=when)
+
     def at(self, index: Any, offset: Any = 0) -> Int32:
-        """The same, saturated."""
+        """As `wide_at`, saturated."""
         return ptx.saturate(self.wide_at(index, offset))
 
     @cute.jit
@@ -73,6 +76,22 @@ class Sequence:
 
 
 @dataclass(frozen=True)
+class Damage:
+    """The sequences from `first` up to `end` lie among bad offsets. The others are disjoint and in order."""
+
+    first: Int32  # -1 if the spare rows before the sequences are among them
+    end: Int32  # likewise, one more than the batch for those after
+
+    def covers(self, index: Int32) -> Boolean:
+        return (self.first <= index) & (index < self.end)
+
+    def rows(self, offsets: Ints, rows: Int32, batch: Int32) -> tuple[Int32, Int32]:
+        """The rows that no other sequence has."""
+        start = ptx.select(self.first < 0, 0, offsets.at(ptx.most(self.first, 0)))
+        return start, ptx.select(self.end > batch, rows, offsets.at(ptx.least(self.end, batch)))
+
+
+@dataclass(frozen=True)
 class Problem:
     batch: Int32
     rows_q: Int32
@@ -89,16 +108,16 @@ class Problem:
     # dimension's stride is the *skew*: how far each sequence is from where packing would put it.
     padded: Constexpr[bool]
 
-    def sequence(self, index: Int32, trusted: Any = True) -> Sequence:
-        """Sequences -1 and `batch` are the spare rows before and after the real ones.
+    def side(self, keys: bool) -> tuple[Ints, Int32]:
+        """The offsets and the number of rows, of the queries or of the `keys`."""
+        return (self.cu_k, self.rows_k) if keys else (self.cu_q, self.rows_q)
 
-        Unless the offsets are `trusted` they all count as 0, which makes every row a spare one.
-        """
+    def sequence(self, index: Int32) -> Sequence:
+        """Sequences -1 and `batch` are the spare rows before and after the real ones."""
 
         def extent(offsets: Ints, rows: Int32) -> tuple[Int32, Int32]:
-            limit = rows * Int32(trusted)
-            start = ptx.clamp(offsets.at(ptx.most(index, 0)), 0, limit)
-            end = ptx.clamp(offsets.at(ptx.least(index + 1, self.batch)), 0, limit)
+            start = ptx.clamp(offsets.at(ptx.most(index, 0)), 0, rows)
+            end = ptx.clamp(offsets.at(ptx.least(index + 1, self.batch)), 0, rows)
             start = ptx.select(index < 0, 0, start)
             return start, ptx.select(index >= self.batch, rows, end) - start
 

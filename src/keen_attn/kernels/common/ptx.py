@@ -54,6 +54,23 @@ def fetch_add(space: Space, address: Any, value: Any, when: Boolean | None = Non
     return asm(f"atom.{space}.add.s32 %0, [%1], %2;", address, Int32(value), returns=[Int32], when=when)
 
 
+def take_ticket(counter: Int64, when: Boolean) -> Int32:
+    """As `fetch_add` of 1, which the assembler would share out by a shuffle that waits for the answer."""
+    return asm("atom.global.inc.u32 %0, [%1], 0x7FFFFFFF;", counter, returns=[Int32], when=when)
+
+
+def raise_to(address: Int64, value: Int32, when: Boolean | None = None) -> None:
+    """An atomic maximum in global memory."""
+    asm("red.global.max.s32 [%0], %1;", address, Int32(value), when=when)
+
+
+def at_barrier(operation: Literal["and", "or"], condition: Boolean, barrier: Any, threads: int) -> Boolean:
+    """Whether the condition holds for all, or any, of the threads that meet there."""
+    meet = f"bar.red.{operation}.pred p, %2, {threads}, p;"
+    code = f"{{ .reg .pred p; setp.ne.b32 p, %1, 0; {meet} selp.b32 %0, 1, 0, p; }}"
+    return asm(code, Int32(condition), Int32(barrier), returns=[Int32]) != 0
+
+
 def pack(dtype: Any, low: Float32, high: Float32) -> Int32:
     """Round two values to a 16-bit type, into one word."""
     kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
@@ -120,8 +137,12 @@ def select(condition: Boolean, yes: Any, no: Any, dtype: Any = Int32) -> Any:
     return dtype(cutlass.select_(condition, dtype(yes), dtype(no)))
 
 
+def idle() -> None:
+    pass
+
+
 @cute.jit
-def choose(condition: Boolean, yes: cutlass.Constexpr[Any], no: cutlass.Constexpr[Any]) -> None:
+def choose(condition: Boolean, yes: cutlass.Constexpr[Any], no: cutlass.Constexpr[Any] = idle) -> None:
     """A branch to one of two functions, for code that the DSL does not rewrite."""
     if condition:
         yes()
@@ -182,6 +203,21 @@ def await_predecessor(chains: bool) -> None:
         cute.arch.griddepcontrol_wait()
 
 
+def admit_successor(chains: bool) -> None:
+    """Let the next kernel start, if it `chains`."""
+    if chains:
+        cute.arch.griddepcontrol_launch_dependents()
+
+
 def shared_base() -> Int32:
     """The start of the block's dynamic shared memory, aligned for swizzled tiles."""
     return Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
+
+
+def lone_shared_base() -> Int32:
+    """The same for a block outside any cluster, as a constant: the start follows the system's 1 KiB.
+
+    At each use of the other, the assembler reads the block's rank anew, and the first product waits for that.
+    """
+    asm("trap;", when=shared_base() != 1024)
+    return asm("mov.b32 %0, 1024;", returns=[Int32])

@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.plan import ROW_OFFSET, Item
-from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Step, Stream
+from keen_attn.kernels.common.stream import DONE, FIRST, LAST, LOADS, STORES, Step, Stream
 from keen_attn.kernels.common.walk import Walk
 from keen_attn.kernels.specs import ITEM_BYTES
 
@@ -35,17 +35,18 @@ class Scheduler(Walk):
             cute.arch.cp_async_wait_group(0)
             cute.arch.sync_warp()
             head = self.reorder(items, head)
-            short = self.stream.item(items).cost <= _SHORT
-            following = head
+            wanted = self.wants(items, head)
+            short = (self.stream.item(items).cost <= _SHORT) & wanted
+            following, later = head, items + Int32(wanted)
             if short:
                 work, claim = self.take(claim, claimed, True)
-                following = self.fetch(items + 1, work, total)
-            steps = self.walk(items, head, steps)
+                following = self.fetch(later, work, total)
+            if wanted:
+                steps = self.walk(items, head, steps)
             if not short:
                 work, claim = self.take(claim, claimed, False)
-                following = self.fetch(items + 1, work, total)
-            head, claimed = following, short
-            items += 1
+                following = self.fetch(later, work, total)
+            head, claimed, items = following, short, later
 
         cute.arch.cp_async_wait_group(0)
         done = Step(Int32(DONE), items, *[Int32(0)] * 4)
@@ -53,14 +54,23 @@ class Scheduler(Walk):
             self.stream.write(steps + 1, done)
         self.publish(steps, done)
 
+    def wants(self, items: Int32, head: Int32) -> Boolean:
+        """Work that is not wanted gets no steps, and the next takes its place in the stream."""
+        plan = self.plan
+        if plan.redo is None:
+            return Boolean(True)
+        sequence = self.stream.item(items).sequence.index
+        cute.arch.sync_warp()
+        return plan.redo.wants(sequence, head * plan.problem.members if plan.sweep.by_keys else head)
+
     @cute.jit
     def take(self, claim: Int32, claimed: Boolean, again: cutlass.Constexpr[bool]) -> tuple[Int32, Int32]:
         """The next piece of work, and if asked `again`, lane 0's pending claim to the one after."""
         if not claimed:
-            claim = ptx.fetch_add("global", self.plan.counter, 1, when=ptx.lane() == 0)
+            claim = ptx.take_ticket(self.plan.counter, when=ptx.lane() == 0)
         work = cute.arch.shuffle_sync(claim, 0)
         if cutlass.const_expr(again):
-            claim = ptx.fetch_add("global", self.plan.counter, 1, when=ptx.lane() == 0)
+            claim = ptx.take_ticket(self.plan.counter, when=ptx.lane() == 0)
         return work, claim
 
     def fetch(self, items: Int32, work: Int32, total: Int32) -> Int32:
@@ -103,13 +113,20 @@ class Scheduler(Walk):
         first, end = self.tile_range(self.stream.item(items))
         heads = head * members, (head + 1) * members
         base, needed, whole = self.search(items, heads, first - 32, end, Int32(0), Int32(0))
-        flags = Int32(FIRST)
+        flags, before = Int32(FIRST), steps
         while (flags & LAST) == 0:
             start, valid, partial = self.first_needed(items, base, needed, whole)
             base, needed, whole = self.search(items, heads, base, end, needed & (needed - 1), whole)
             for member in cutlass.range(members, unroll=1):
                 flags |= partial | ptx.select((needed == 0) & (member == members - 1), LAST, 0)
+                flags |= self.carry_flags(steps - before, flags & LAST != 0)
                 self.publish(steps, Step(flags, items, start, head * members + member, kv_head, valid))
                 flags &= LAST
                 steps += 1
         return steps
+
+    def carry_flags(self, steps: Int32, last: Boolean) -> Int32:
+        """For the step after so many. The last one adds to the whole sum, which costs it no precision."""
+        ends_chunk = self.plan.carry.ends_chunk(steps)
+        loads = (ends_chunk | last) & self.plan.carry.holds_sums(steps)
+        return ptx.select(loads, LOADS, 0) | ptx.select(ends_chunk & ~last, STORES, 0)

@@ -4,43 +4,58 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.key_sums import KeySums
+from keen_attn.kernels.common.rests import Rests
 from keen_attn.kernels.common.selection import Selection, integers
-from keen_attn.kernels.common.softmax import Notes, Softmax
-from keen_attn.kernels.common.sparse_softmax import Attending, Backward, Normalisers, SparseCall, merge
+from keen_attn.kernels.common.softmax import Notes, Softmax, lift_of
+from keen_attn.kernels.common.sparse_gradients import Backward
+from keen_attn.kernels.common.sparse_merge import merge
+from keen_attn.kernels.common.sparse_softmax import Attending, Normalisers, SparseCall
 from keen_attn.kernels.common.tensors import ELEMENT_TYPES, fake_tensor
-from keen_attn.kernels.wide_specs import SelectionNumbers, SparseSpec, WarpSparseSpec
+from keen_attn.kernels.wide_specs import ROWS, VALUE_DIM, SelectionNumbers, SparseSpec, WarpSparseSpec
 
 Launch = Callable[[SparseCall, Any], None]  # of the sweep, on a stream
 
 
 @dataclass(frozen=True)
 class _Passes:
-    """Tensors are `[rows, heads, width]`, and `factor` is `scale * log2(e)`, which is above 0."""
+    """Tensors are `[rows, heads, width]`. `factors` start with `scale * log2(e)` and `scale`, both above 0.
+
+    What a forward saves has, for each row and head, 16 bytes for the `stats`. Then come any rests.
+    """
 
     spec: SparseSpec | WarpSparseSpec
     launch: Launch
 
     @cute.jit
     def forward(
-        self, q: Any, kv: Any, out: Any, parts: Any, factor: Float32, numbers: tuple, more: tuple, stream: Any
+        self, q: Any, kv: Any, out: Any, parts: Any, factors: tuple, numbers: tuple, more: tuple, stream: Any
     ) -> None:
-        """`more` has the addresses of `lse`, the sinks, and the parts' `lse`. Unsplit, `parts` is `out`."""
-        selection, (lse, sinks, part_lse) = Selection.of(numbers), more
-        found = Normalisers(part_lse, ptx.select(selection.parts > 1, 0, sinks, Int64), selection.heads)
-        unused = Notes(Int64(0), Int32(0))
-        given = Attending(Softmax(factor, 1.0 / factor, factor, unused, unused), found)
-        keys, queries, results, whole = [Destination.of(x) for x in (kv, q, parts, out)]
-        self.launch(SparseCall(selection, keys, (queries,), results, given, None, self.spec), stream)
+        """`more` has the addresses of `lse`, the sinks, and what is saved of `out` and of `parts`.
+
+        Unsplit, those two are the same.
+        """
+        selection, (lse, sinks, saved, part_saved) = Selection.of(numbers), more
+        own_lse, own_sinks = [ptx.select(selection.parts > 1, 0, address, Int64) for address in (lse, sinks)]
+        given = self.attending(parts, factors, own_lse, own_sinks, part_saved)
+        self.launch(
+            SparseCall(selection, Destination.of(kv), (Destination.of(q),), given, None, self.spec), stream
+        )
         if selection.parts > 1:
-            normalisers = Normalisers(lse, sinks, selection.heads)
-            merge(results, found, whole, normalisers, selection, stream)
+            merge(given, self.attending(out, factors, lse, sinks, saved), selection, stream)
+
+    def attending(self, out: Any, factors: tuple, lse: Int64, sinks: Int64, saved: Int64) -> Attending:
+        softmax = _softmax(out, factors, saved, Int64(0), lift_of(out.element_type))
+        normalisers = Normalisers(softmax, lse, sinks, Int32(out.shape[1]))
+        return Attending(Destination.of(out), normalisers, _rests(out, saved) if self.spec.saves else None)
 
     @cute.jit
     def backward(
@@ -55,20 +70,53 @@ class _Passes:
         more: tuple,
         stream: Any,
     ) -> None:
-        """`factors` end a `Backward`. `more` has the addresses of `lse`, the sinks, pulls and `KeySums`."""
-        selection, (lse, sinks, pulls, sums, per_unit) = Selection.of(numbers), more
-        rows = Destination.of(q), Destination.of(dout), Destination.of(out)
-        given = Backward(Normalisers(lse, sinks, selection.heads), rows[1], rows[2], pulls, *factors)
-        spec = self.spec
+        """The last factor is the lift.
+
+        `more` has the addresses of what was saved, scratch for the centres, the gradient of `lse`, the sinks,
+        the pulls, the gains and `KeySums`.
+        """
+        spec, selection = self.spec, Selection.of(numbers)
+        saved, centres, dlse, sinks, pulls, gains, sums, per_unit = more
+        softmax = _softmax(out, factors, saved, centres, 0)
+        rows = Destination.of(q), Destination.of(dout)
+        fields = (
+            softmax,
+            rows[1],
+            Destination.of(out),
+            selection.queries,
+            selection.heads,
+            _rests(out, saved),
+            None,
+        )
+        fewest, most = spec.tiling(1), spec.tiling(ROWS)
+        if cutlass.const_expr(spec.family == "sm90"):
+            Centres(*fields, VALUE_DIM, 1, False).find(stream)
+        elif selection.heads <= fewest.rows:
+            Centres(*fields, VALUE_DIM, fewest.score_parts, True).find(stream)
+        else:
+            Centres(*fields, VALUE_DIM, most.score_parts, True).find(stream)
+        normalisers = Normalisers(softmax, dlse, sinks, selection.heads)
+        given = Backward(normalisers, Destination.of(out), Destination.of(dq), pulls, factors[2], gains)
         key_sums = KeySums(sums, per_unit, spec.width, spec.exact, spec.vector_adds, spec.family)
-        keys, result = Destination.of(kv), Destination.of(dq)
-        self.launch(SparseCall(selection, keys, rows, result, given, key_sums, spec), stream)
+        self.launch(SparseCall(selection, Destination.of(kv), rows, given, key_sums, spec), stream)
+
+
+def _softmax(out: Any, factors: tuple, saved: Int64, centres: Int64, lift: int) -> Softmax:
+    stats, noted = (Notes(address, Int32(out.shape[0])) for address in (saved, centres))
+    return Softmax(factors[0], 1.0 / factors[0], factors[1], stats, noted, Int64(0), lift)
+
+
+def _rests(out: Any, saved: Int64) -> Rests:
+    rows, heads = Int32(out.shape[0]), Int32(out.shape[1])
+    return Rests.of(saved + ptx.wide(rows, heads) * 16, heads, VALUE_DIM, out.element_type)
 
 
 def build(spec: SparseSpec | WarpSparseSpec, launch: Launch) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    tensors = [fake_tensor(ELEMENT_TYPES[spec.dtype]) for _ in range(5)]
+    tensors, factors = (
+        [fake_tensor(ELEMENT_TYPES[spec.dtype]) for _ in range(5)],
+        tuple(Float32(0) for _ in range(3)),
+    )
     numbers, stream = integers(len(SelectionNumbers._fields)), make_fake_stream(use_tvm_ffi_env_stream=True)
     if spec.backward:
-        factors = tuple(Float32(0) for _ in range(3))
-        return _Passes(spec, launch).backward, (*tensors, factors, numbers, integers(5), stream)
-    return _Passes(spec, launch).forward, (*tensors[:4], Float32(0), numbers, integers(3), stream)
+        return _Passes(spec, launch).backward, (*tensors, factors, numbers, integers(8), stream)
+    return _Passes(spec, launch).forward, (*tensors[:4], factors[:2], numbers, integers(4), stream)

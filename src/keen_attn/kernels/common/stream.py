@@ -15,6 +15,10 @@ from keen_attn.kernels.specs import ITEM_BYTES, MAX_STAGES
 FIRST, LAST = 1, 2  # of their item
 PARTIAL = 4  # the mask hides part of the tile
 DONE = 8  # two such steps end the stream, since a consumer may look that far ahead
+LOADS, STORES = 16, 32  # what is to be done with the `Carry` before the step's sums
+CARRIES = LOADS | STORES
+FLAG_BITS = 6
+ITEM_SHIFT = FLAG_BITS + 4
 
 # Loaders take steps through a channel of LEAD stages. Consumers need no barriers of their own: they read a
 # step once its first column operand has arrived, and until they release the one after the next. So the
@@ -46,7 +50,7 @@ class Cue:
 
     @property
     def item(self) -> Int32:
-        return self.word >> 8
+        return ptx.divide(self.word, 1 << ITEM_SHIFT)
 
     def has(self, flag: int) -> Boolean:
         return self.word & flag != 0
@@ -75,11 +79,11 @@ class Stream:
         return Step(word, Cue(word).item, column, head, kv_head, ptx.load("shared", address + 16))
 
     def look_up(self, cue: Cue) -> Step:
-        return self.step(cue.word >> 4)
+        return self.step(cue.word >> FLAG_BITS)
 
     def write(self, count: Int32, step: Step) -> None:
         address = self._step_address(count)
-        word = step.flags | (count & (_PLACES - 1)) << 4 | (step.item & 0x7FFFFF) << 8
+        word = step.flags | (count & (_PLACES - 1)) << FLAG_BITS | step.item << ITEM_SHIFT
         ptx.store("shared", address, word, step.column, step.head, step.kv_head)
         ptx.store("shared", address + 16, step.valid)
 

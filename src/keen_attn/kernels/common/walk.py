@@ -1,5 +1,6 @@
 """Which tiles of columns an item needs. A warp looks at 32 of them at once, and keeps them as bit sets."""
 
+import functools
 from dataclasses import dataclass
 
 import cutlass.cute as cute
@@ -8,10 +9,11 @@ from cutlass import Boolean, Int32
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.boolean_table import BooleanTable
 from keen_attn.kernels.common.mask_table import MaskTable
-from keen_attn.kernels.common.masks import Span
+from keen_attn.kernels.common.masks import Span, overlaps
 from keen_attn.kernels.common.plan import Item, Plan
 from keen_attn.kernels.common.problem import Sequence
 from keen_attn.kernels.common.stream import PARTIAL
+from keen_attn.kernels.specs import MAX_ROWS
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,19 @@ class Walk:
     ) -> tuple[Int32, ...]:
         """Move on until a needed tile is in view, or none is left."""
         while (needed == 0) & (base + 32 < end):
-            base += 32
+            base = self.skip_gap(self.item(place), base + 32, end)
             needed, whole = self.classify(self.item(place), heads, base, end)
         return base, needed, whole
+
+    def skip_gap(self, item: Item, tile: Int32, end: Int32) -> Int32:
+        """The first tile from this one on that may be needed, so that long gaps cost nothing."""
+        sequence, ruled = item.sequence, self.plan.column_spans(item.sequence, item.row)
+        reaches = [] if self.table is None else self.table.reaches(sequence, item.row)
+        for spans in filter(None, (ruled[: len(ruled) * (len(ruled) > 1)], reaches)):
+            column = self.tile_span(sequence, tile)[0]
+            ahead = (ptx.select(ptx.most(a, column) < b, ptx.most(a, column), MAX_ROWS) for a, b in spans)
+            tile = ptx.least(self.tile_of(sequence, functools.reduce(ptx.least, ahead)), end)
+        return tile
 
     def classify(self, item: Item, heads: Span, base: Int32, end: Int32) -> tuple[Int32, Int32]:
         """Of the 32 tiles from `base`, as bit sets: those that are needed, and those that are shown whole."""
@@ -71,6 +83,8 @@ class Walk:
         if self.table is not None:
             touched, covered = self.table.classify(sequence, heads, queries[0], keys[0])
             needed, whole = needed & touched, whole & covered
+            if reaches := self.table.reaches(sequence, item.row):
+                needed &= overlaps(reaches, columns)
         return cute.arch.vote_ballot_sync(needed & (tile < end)), cute.arch.vote_ballot_sync(whole)
 
     @cute.jit

@@ -5,7 +5,6 @@ from typing import Any, Protocol
 from keen_attn.kernels.common.call import Call
 from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import PartSums, QuerySums
-from keen_attn.kernels.common.pages import Pages
 from keen_attn.kernels.common.plan import Plan
 
 
@@ -24,7 +23,6 @@ class Family(Protocol):
         operands: Any,
         out: Any,
         sums: PartSums | None,
-        pages: Pages | None,
         stream: Any,
     ) -> None:
         """`operands` are `(q,)`, `(k, v)`, and any two beside the cache. The caller merges `sums`."""
@@ -42,4 +40,5 @@ class Family(Protocol):
         """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`.
 
         `sums` are for a `dq` in fp32. HSTU's are cleared here, and the caller rounds them.
+        An "out" among the sweeps finds the mean key: see `mean_keys`.
         """

@@ -11,9 +11,7 @@ from cutlass import Float32, Int32
 
 from keen_attn.kernels.common.call import Call, fake_arguments
 from keen_attn.kernels.common.finish import Destination, PartSums
-from keen_attn.kernels.common.pages import Pages
-from keen_attn.kernels.common.problem import Ints
-from keen_attn.kernels.common.weighting import Silu
+from keen_attn.kernels.common.silu import ExactSilu, Silu
 from keen_attn.kernels.passes.family import Family
 from keen_attn.kernels.specs import AttentionSpec, PageNumbers, Tiling
 
@@ -36,7 +34,7 @@ class _Passes:
     def forward(
         self, q: Any, k: Any, v: Any, out: Any, alpha: Float32, scale: Float32, numbers: tuple, stream: Any
     ) -> None:
-        arguments = Silu.of(alpha, scale), ((q,), (k, v)), out, None, stream
+        arguments = Silu.of(alpha, scale), ((q,), (k, v)), out, stream
         Call.of(self.spec, numbers, q, k).choose(partial(_attend, self.family), arguments)
 
     @cute.jit
@@ -53,14 +51,11 @@ class _Passes:
         stream: Any,
     ) -> None:
         call = Call.of(self.spec, numbers, q, cache, PageNumbers)
-        n = call.more
-        ids, first_ids = Ints(n.ids, n.ids_step), Ints(n.indptr, n.indptr_step)
-        pages = Pages(ids, Int32(n.id_count), first_ids, Int32(cache.shape[0]), Int32(n.size_log2))
         columns = cache[None, 0, None, None, None], cache[None, 1, None, None, None]
         beside = (k, v) if cutlass.const_expr(self.spec.beside) else ()
         call.choose(
             partial(_attend, self.family),
-            (Silu.of(alpha, scale), ((q,), columns, beside), out, pages, stream),
+            (Silu.of(alpha, scale), ((q,), columns, beside), out, stream),
         )
 
     @cute.jit
@@ -78,7 +73,8 @@ class _Passes:
         numbers: tuple,
         stream: Any,
     ) -> None:
-        arguments = Silu.of(alpha, scale), ((q, dout), (k, v)), (dq, dk, dv), stream
+        silu = ExactSilu if cutlass.const_expr(self.spec.sweeps[0].family == "sm80") else Silu
+        arguments = silu.of(alpha, scale), ((q, dout), (k, v)), (dq, dk, dv), stream
         Call.of(self.spec, numbers, q, k).choose(partial(_differentiate, self.family), arguments)
 
 
@@ -89,12 +85,11 @@ def _attend(
     weighting: Silu,
     operands: Any,
     out: Any,
-    pages: Pages | None,
     stream: Any,
 ) -> None:
     plan, destination = call.plan(sweeps[0], may_split=call.n.sums != 0), Destination.of(out)
     sums = PartSums(call.n.sums, plan.heads, plan.sweep.tile_rows, call.spec.value_dim)
-    family.attend(call, plan, weighting, operands, out, sums, pages, stream)
+    family.attend(call.writing((out,)), plan, weighting, operands, out, sums, stream)
     sums.merge(plan, destination, weighting.value_scale, stream)
 
 
@@ -107,8 +102,10 @@ def _differentiate(
     gradients: Any,
     stream: Any,
 ) -> None:
+    marking = call.writing(gradients[:1], gradients[1:])
     if not sweeps[0].adds_dq:
-        return family.differentiate(call, sweeps, weighting, operands, gradients, None, stream)
+        return family.differentiate(marking, sweeps, weighting, operands, gradients, None, stream)
     sums = family.query_sums(sweeps[0], call.n.sums, call.rows_q, Int32(call.q.shape[1]), call.spec.head_dim)
     family.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
     sums.round(Destination.of(gradients[0]), weighting.score_scale, stream)
+    marking.make_plans([], stream)  # only now, since the rounding writes every row

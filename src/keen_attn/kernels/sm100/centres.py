@@ -13,7 +13,7 @@ from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.channel import Channel
 from keen_attn.kernels.common.finish import Destination
-from keen_attn.kernels.common.softmax import NO_TOP
+from keen_attn.kernels.common.softmax import NO_TOP, gained
 from keen_attn.kernels.sm80 import tiles
 from keen_attn.kernels.sm100 import memory
 
@@ -73,7 +73,9 @@ def _store(c: Centres, square: cute.Tensor, first: Int32, head: Int32) -> None:
     for half in range(2):
         own = first + (lane >> 2) + 8 * half
         centre = ptx.select(lane & 4 == 0, square[6 * half], square[6 * half + 1], Float32)
-        shift = ptx.load("global", c.softmax.stats.at(head, ptx.least(own, rows - 1)) + 4, 1, Float32)
+        row = ptx.least(own, rows - 1)
+        shift = ptx.load("global", c.softmax.stats.at(head, row) + 4, 1, Float32)
         # A row that sees no key may be a spare one, whose `dout` is NaN.
-        centre, stores = ptx.select(shift == NO_TOP, 0.0, centre, Float32), lane & 3 == lane >> 3
+        centre = ptx.select(shift == NO_TOP, 0.0, gained(centre, c.softmax.gain(head, row)), Float32)
+        stores = lane & 3 == lane >> 3
         ptx.store("global", c.softmax.centres.at(head, own), centre, 0, when=stores & (own < rows))

@@ -20,8 +20,8 @@ from keen_attn.kernels.common.finish import Destination, PartSums
 from keen_attn.kernels.common.pairs import Pair
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.softmax import ForwardTile
-from keen_attn.kernels.common.stream import DONE, LAST, PARTIAL, Cue
-from keen_attn.kernels.common.weighting import Rows, TileWeights, Weighting
+from keen_attn.kernels.common.stream import CARRIES, DONE, LAST, LOADS, PARTIAL, STORES, Cue
+from keen_attn.kernels.common.weighting import Pending, Rows, TileWeights, Weighting
 from keen_attn.kernels.sm90.consumer import Consumer, Place
 from keen_attn.kernels.sm100 import memory
 from keen_attn.kernels.sm100.shared import Shared
@@ -120,7 +120,7 @@ class Compute:
             shared.gradients.release(job)
         self.hide(loaded[: len(bands)], step)
         tiles = [
-            own.open(Place(me, step, count), None if sweep.differentiates else scores)
+            _open(own, Place(me, step, count), scores, loaded[1] if sweep.differentiates else None)
             for own, (me, _), scores in zip(rows, bands, loaded, strict=False)
         ]
         for tile, (_, lanes), scores in zip(tiles, bands, loaded, strict=False):
@@ -136,6 +136,7 @@ class Compute:
         for tile, (_, lanes) in zip(tiles, bands, strict=True):
             if isinstance(tile, ForwardTile):
                 self.rescale(lanes, tile.moved & ~tile.first, tile.levels.decays)
+        ptx.choose(step.has(CARRIES), lambda: self.carry(rows, step))
         memory.await_stores()
         memory.before_barrier()
         shared.scores.release(job)
@@ -159,6 +160,27 @@ class Compute:
                 for address in cutlass.range(first, first + self.shared.sum_width(1), _CHUNK, unroll=1):
                     _scale(address, decays)
 
+    def carry(self, rows: list[Rows], step: Cue) -> None:
+        memory.await_stores()  # of the rescaled sums
+        for own, (me, lanes) in zip(rows, self.bands(), strict=True):
+            decays, feature = self.plan.carry.decays(own, me.first_row()), 0
+            for index, operand in enumerate(self.shared.sweep.summed):
+                width = self.shared.sum_width(operand)
+                self.exchange(lanes + self.shared.sums_at(self.part, index), width, me, feature, decays, step)
+                feature += width
+            assert feature <= self.plan.carry.width
+
+    @cute.jit
+    def exchange(
+        self, address: Int32, width: int, me: Consumer, feature: int, decays: Any, step: Cue
+    ) -> None:
+        for first in cutlass.range(0, width, _CHUNK, unroll=1):
+            (acc,) = memory.load([address + first], _CHUNK)
+            me.plan.carry.exchange(
+                acc, me.first_row(), feature + first, decays, step.has(LOADS), step.has(STORES)
+            )
+            memory.store(address + first, acc)
+
     def finish(self, rows: list[Rows], step: Cue, count: Int32) -> None:
         shared, sweep = self.shared, self.shared.sweep
         self.await_sums(count)
@@ -166,7 +188,7 @@ class Compute:
             place = Place(me, step, count)
             for index, out in enumerate(self.results.outputs):
                 of_scores, operand = sweep.differentiates and index == 0, sweep.summed[index]
-                scales = [self.weighting.score_scale] * 2 if of_scores else own.value_scales(place)
+                scales = self.weighting.score_scales(place) if of_scores else own.value_scales(place)
                 for first in range(0, shared.sum_width(operand), _CHUNK):
                     indices = range(index, index + 1 + own.needs_mean)
                     accs = memory.load(
@@ -192,6 +214,15 @@ class Compute:
                 me.write_part(dataclasses.replace(sums, address=sums.address + first * 4), acc, item, head)
 
 
+def _open(rows: Rows, place: Place, scores: cute.Tensor, weight_gradients: cute.Tensor | None) -> TileWeights:
+    if weight_gradients is None:
+        rows.adjust_if_needed(place, scores)
+        return rows.open(place, scores)
+    tile = rows.open(place, None)
+    rows.adjust_if_needed(place, scores, Pending(cute.arch.vote_all_sync, lambda: weight_gradients))
+    return tile
+
+
 def _pair(acc: cute.Tensor, i: int) -> Pair:
     return Pair(acc[i], acc[i + 1])
 
@@ -206,7 +237,6 @@ def _differentiate(
     tile: TileWeights, scores: cute.Tensor, weight_gradients: cute.Tensor, dtype: Any
 ) -> list[list[Int32]]:
     weights, gradients = [], []
-    tile.shift(scores)
     tile.centre(weight_gradients)
     for i in range(0, cute.size(scores), 2):
         weight, slope = tile.weigh(_pair(scores, i), i)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from keen_attn.kernels.common.call import Call, make_plans
+from keen_attn.kernels.common.call import Call
 from keen_attn.kernels.common.finish import Destination, PartSums
-from keen_attn.kernels.common.pages import Pages
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.sm100 import centres
 from keen_attn.kernels.sm100 import sweep as kernel
@@ -14,18 +13,11 @@ find_centres = centres.find
 
 
 def attend(
-    call: Call,
-    plan: Plan,
-    weighting: Any,
-    operands: Any,
-    out: Any,
-    sums: PartSums | None,
-    pages: Pages | None,
-    stream: Any,
+    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: PartSums | None, stream: Any
 ) -> None:
-    make_plans([plan], None, stream)
+    call.make_plans([plan], stream)
     kernel.launch(
-        call.spec, plan, weighting, Results((Destination.of(out),), sums), operands, pages, True, stream
+        call.spec, plan, weighting, Results((Destination.of(out),), sums), operands, call.pages, True, stream
     )
 
 
@@ -34,7 +26,7 @@ def differentiate(
 ) -> None:
     outputs = dict(zip(("dq", "dk", "dv"), map(Destination.of, gradients), strict=True))
     plans = [call.plan(sweep, index) for index, sweep in enumerate(sweeps)]
-    make_plans(plans, None, stream)
+    call.make_plans(plans, stream)
     for plan, sweep in zip(plans, sweeps, strict=True):
         rows, columns = operands[::-1] if sweep.by_keys else operands
         results = Results(tuple(outputs[name] for name in sweep.outputs), None)

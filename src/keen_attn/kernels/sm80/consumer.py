@@ -12,7 +12,7 @@ from keen_attn.kernels.common.boolean_table import BooleanTable
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.stream import FIRST, PARTIAL
-from keen_attn.kernels.common.weighting import Weighting
+from keen_attn.kernels.common.weighting import Rows, Weighting
 from keen_attn.kernels.sm80 import tiles
 from keen_attn.kernels.sm80.crew import Crew
 from keen_attn.kernels.sm80.loads import Loads
@@ -103,6 +103,22 @@ class Consumer:
         for place, own in zip(self.places(step, Int32(0)), scores, strict=True):
             place.hide_unseen(own, place.seen())
 
+    def adjust(self, rows: list[Rows], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
+        for own, place, band in zip(rows, self.places(step, stage), scores, strict=True):
+            own.adjust_if_needed(place, band)
+
+    def carry(self, rows: list[Rows], sums: Any, loads: Boolean, stores: Boolean) -> None:
+        """Warps that have the same rows each take their own part of those rows' `Carry`."""
+        carry, features = self.loads.plan.carry, sum(cute.size(accs[0]) * 2 for accs in sums)
+        member = Int32(self.weighs) if self.sweep.paired else self.crew.member
+        assert features * self.sweep.crew_size * (1 + self.sweep.paired) <= carry.width
+        for band, (own, *accs) in enumerate(zip(rows, *sums, strict=True)):
+            first_row, feature = (self.crew_index * self.sweep.bands + band) * BAND, member * features
+            decays = carry.decays(own, first_row, member)
+            for acc in accs:
+                carry.exchange(acc, first_row, feature, decays, loads, stores)
+                feature += cute.size(acc) * 2
+
     def write(self, out: Destination, place: "Place", acc: cute.Tensor, scales: list[Float32]) -> None:
         head = self.loads.steps.heads()[self.sweep.by_keys]
         own = out.from_feature(self.crew.member * (cute.size(acc) * 2))
@@ -129,6 +145,9 @@ class Place(Band):
 
     def queries(self) -> list[tuple[Int32, Int32, Boolean]]:
         return self.queries_in(self.loads.steps.item(), self.loads.steps.heads()[0])
+
+    def first_query(self) -> tuple[Int32, Int32]:
+        return self.loads.steps.heads()[0], self.loads.steps.item().sequence.q_start
 
     def seen(self) -> list[Int32]:
         item, step = self.loads.steps.item(), self.step

@@ -82,7 +82,7 @@ class GradientSweep:
     def finish(self, me: Consumer, rows: Rows, place: Place, accs: list[cute.Tensor]) -> None:
         if rows.needs_mean:
             rows.correct(place, *accs)
-        me.write(self.first, place, accs[0], [me.weighting.score_scale] * 2)
+        me.write(self.first, place, accs[0], me.weighting.score_scales(place))
         if self.dv is not None:
             me.write(self.dv, place, accs[1], rows.value_scales(place))
 
@@ -101,8 +101,7 @@ def _differentiate(
         me.crew.add_up(scores + weight_gradients)
     me.hide(scores, step)
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
-    for tile, own in zip(opened, scores, strict=True):
-        tile.shift(own)
+    me.adjust(rows, scores, step, stage)
     if alone:  # after the branches, so that the weighting can hide behind it
         weight_gradients = me.dot(1, held, stage)
     dtype = me.loads.dtype

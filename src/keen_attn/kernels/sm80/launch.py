@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from keen_attn.kernels.common.call import Call, make_plans
+from keen_attn.kernels.common.call import Call
 from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination, PartSums, QuerySums
-from keen_attn.kernels.common.pages import Pages
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.plane_sums import PlaneSums
 from keen_attn.kernels.sm80 import sweep as kernel
@@ -21,24 +20,19 @@ def query_sums(sweep: Any, *fields: Any) -> QuerySums:
 
 
 def attend(
-    call: Call,
-    plan: Plan,
-    weighting: Any,
-    operands: Any,
-    out: Any,
-    sums: PartSums | None,
-    pages: Pages | None,
-    stream: Any,
+    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: PartSums | None, stream: Any
 ) -> None:
-    make_plans([plan], None, stream)
-    kernel.launch(call.spec, plan, weighting, ValueSweep(Destination.of(out), sums), operands, pages, stream)
+    call.make_plans([plan], stream)
+    kernel.launch(
+        call.spec, plan, weighting, ValueSweep(Destination.of(out), sums), operands, call.pages, stream
+    )
 
 
 def differentiate(
     call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
     (dq, dk, dv), plans = map(Destination.of, gradients), [call.plan(x, i) for i, x in enumerate(sweeps)]
-    make_plans(plans, sums, stream)
+    call.make_plans(plans, stream, sums)
     for plan in plans:
         by_keys, kind = plan.sweep.by_keys, PairedSweep if plan.sweep.paired else GradientSweep
         work = kind(dk, dv, sums) if by_keys else kind(dq, None, None)

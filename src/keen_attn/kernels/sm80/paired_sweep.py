@@ -50,7 +50,7 @@ class PairedSweep(GradientSweep):
                 cute.arch.sync_warp()  # this takes the place of the slopes
                 self.offer_gradients(me, _words(products))
 
-        ptx.choose(me.weighs, lambda: _weigh(me, rows, products, step, stage), _idle if early else copy)
+        ptx.choose(me.weighs, lambda: _weigh(me, rows, products, step, stage), ptx.idle if early else copy)
         _meet(me)
         _unless(me.weighs, differentiate)
         tiles.add_product(sums[0], _words(products), me.either(columns[me.sweep.by_keys], columns[0]))
@@ -66,7 +66,7 @@ class PairedSweep(GradientSweep):
         (acc,), dv = accs, self.dv
 
         def write_first() -> None:
-            me.write(self.first, place, acc, [me.weighting.score_scale] * 2)
+            me.write(self.first, place, acc, me.weighting.score_scales(place))
 
         if dv is not None:
             return ptx.choose(
@@ -85,7 +85,7 @@ class PairedSweep(GradientSweep):
             write_first()
 
         tiles.await_copies()
-        ptx.choose(me.weighs, lambda: _give(addresses, [acc]), _idle)
+        ptx.choose(me.weighs, lambda: _give(addresses, [acc]))
         _meet(me)
         _unless(me.weighs, correct)
 
@@ -93,8 +93,7 @@ class PairedSweep(GradientSweep):
 def _weigh(me: Consumer, rows: list[Rows], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
     me.hide(scores, step)
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
-    for tile, own in zip(opened, scores, strict=True):
-        tile.shift(own)
+    me.adjust(rows, scores, step, stage)
     weights = [[Float32(0.0)] * cute.size(own) for own in scores]
     for tile, own, values in zip(opened, scores, weights, strict=True):
         for i in range(cute.size(own)):
@@ -152,9 +151,5 @@ def _take(addresses: list[Int32]) -> Any:
     return (value for address in addresses for value in ptx.load("shared", address, 4, Float32))
 
 
-def _idle() -> None:
-    pass
-
-
 def _unless(condition: Boolean, action: Any) -> None:
-    ptx.choose(condition, _idle, action)
+    ptx.choose(condition, ptx.idle, action)

@@ -6,7 +6,7 @@ The warps share out each phase of a step anew, and a barrier ends each.
 | --- | --- |
 | Dots | 16 heads and a slice of the features. Half of a crew finds scores, half the weights' gradients |
 | Weights | The crew's first warp adds those up, and writes the weights and the scores' gradients |
-| `dq` | 64 features of all the heads. Some warps also have 32 of the last 64, for 16 heads |
+| `dq` | 64 features of all the heads. Some warps also have 32 of the last 64, and their mean, for 16 heads |
 | `dkv` | Strips of 32 features, which it adds to the keys' sums |
 
 `q` and `dout` stay in shared memory, at 34 KiB for 16 heads, since `dkv` needs them transposed. That leaves
@@ -23,8 +23,7 @@ from cutlass import Constexpr, Float32, Int32
 
 from keen_attn.kernels.common import key_walk, ptx
 from keen_attn.kernels.common.key_walk import KeyWalk
-from keen_attn.kernels.common.softmax import pair
-from keen_attn.kernels.common.sparse_softmax import SparseCall, SparseGradients
+from keen_attn.kernels.common.sparse_softmax import SparseCall
 from keen_attn.kernels.sm80 import gather, tiles
 from keen_attn.kernels.sm80.gather import STRIP
 from keen_attn.kernels.sm80.sparse_rows import Band, slices
@@ -69,10 +68,13 @@ class _Block:
         # Warps four apart share a tensor core. They take opposite roles, as they already do in a crew of
         # eight, since the scores are more work.
         self.member = (self.warp ^ (self.warp >> 2) * (self.half % 4)) & (tiling.crew - 1)
-        self.slices = slices(self.width, self.member & (self.half - 1), self.half)
-        self.rows = SparseGradients(call.given, pair(), pair())
+        own_parts = tiling.score_parts // self.half
+        first_part = (self.member & (self.half - 1)) * own_parts
+        self.parts = [slices(self.width, first_part + i, tiling.score_parts) for i in range(own_parts)]
+        assert own_parts == 1 or not tiling.holds
+        self.rows = call.given.follow()
         self.dq = tiles.accumulators(tiling.rows // BAND, _SHARE)
-        self.last_dq = tiles.accumulators(1, STRIP)
+        self.last = tiles.accumulators(2, STRIP)  # of `dq`, and of the mean key
 
     @cute.jit
     def run(self) -> None:
@@ -83,17 +85,18 @@ class _Block:
         if self.member == 0:
             self.rows.begin(self.band)
         tiles.await_copies()
-        left = tiles.load_operand(self.left()) if cutlass.const_expr(self.tiling.holds) else self.left()
-        factor = self.sums.in_units(None)
+        held = tiles.load_operand(self.left(0)) if cutlass.const_expr(self.tiling.holds) else None
+        factor = self.sums.in_units(self.call.given.inverse_gain(walk.work.query))
         for step in cutlass.range(self.walk.steps, unroll=1):
-            ids = self.step(step, ids, left, factor)
+            ids = self.step(step, ids, held, factor)
         self.write()
 
-    def step(self, step: Int32, ids: list[Int32], left: Tile | list[Words], factor: Any) -> list[Int32]:
+    def step(self, step: Int32, ids: list[Int32], held: list[Words] | None, factor: Any) -> list[Int32]:
         """Returns the ids of the next."""
-        coming, dots = self.walk.read(step + 1), tiles.accumulators(1, self.tiling.columns)
-        tiles.dot_rows(dots, left, self.shared.keys.take_features(*self.slices[0]))
-        self.settle(dots[0], ids)
+        coming, dots = self.walk.read(step + 1), tiles.accumulators(len(self.parts), self.tiling.columns)
+        for part, (own, spans) in enumerate(zip(dots, self.parts, strict=True)):
+            tiles.dot_rows([own], held or self.left(part), self.shared.keys.take_features(*spans[0]))
+        self.settle(dots, ids)
         cute.arch.sync_threads()
         keys = self.shared.keys.take_features(self.warp * _SHARE, _SHARE)
         tiles.add_product(self.dq, tiles.load_operand(self.shared.gradients), keys)
@@ -107,22 +110,23 @@ class _Block:
     def own(self, tile: Tile) -> Tile:
         return tile.take_rows(self.band.index * BAND, BAND)
 
-    def left(self) -> Tile:
-        """The warp's slice of `q` or of `dout`."""
+    def left(self, part: int) -> Tile:
+        """One of the warp's slices of `q` or of `dout`."""
         address = ptx.select(self.member < self.half, self.shared.q.address, self.shared.dout.address)
         either = Tile.at(address, self.tiling.rows, VALUE_DIM, self.shared.q.dtype)
-        return self.own(either).take_features(*self.slices[0])
+        return self.own(either).take_features(*self.parts[part][0])
 
     def dots_at(self, member: Any, i: int) -> Int32:
         slot = self.band.index * (self.tiling.crew - 1) + member - 1
         return self.shared.dots + slot * (BAND * self.tiling.columns * 4) + i * 128 + ptx.lane() * 16
 
     @cute.jit
-    def settle(self, dots: cute.Tensor, ids: list[Int32]) -> None:
+    def settle(self, parts: list[cute.Tensor], ids: list[Int32]) -> None:
         """End the first phase, and do the second."""
         if cutlass.const_expr(self.width > VALUE_DIM):
             if self.member < self.half:
-                self.add_last_scores(dots)
+                self.add_last_scores(parts)
+        dots = _add_up(parts)
         if self.member != 0:
             for i in cutlass.range_constexpr(0, cute.size(dots), 4):
                 ptx.store("shared", self.dots_at(self.member, i), *[dots[i + j] for j in range(4)])
@@ -130,11 +134,10 @@ class _Block:
         if self.member == 0:
             self.weigh(dots, ids)
 
-    def add_last_scores(self, dots: cute.Tensor) -> None:
-        q, keys = (
-            tile.take_features(*self.slices[1]) for tile in (self.own(self.shared.q), self.shared.keys)
-        )
-        tiles.dot_rows([dots], q, keys)
+    def add_last_scores(self, parts: list[cute.Tensor]) -> None:
+        for dots, spans in zip(parts, self.parts, strict=True):
+            q, keys = (tile.take_features(*spans[1]) for tile in (self.own(self.shared.q), self.shared.keys))
+            tiles.dot_rows([dots], q, keys)
 
     def weigh(self, scores: cute.Tensor, ids: list[Int32]) -> None:
         rows, count, weight_gradients = self.rows, cute.size(scores), []
@@ -145,11 +148,14 @@ class _Block:
                 scores[i] = ptx.add_in_pairs([scores[i], *terms[: self.half - 1]])
                 weight_gradients.append(ptx.add_in_pairs(terms[self.half - 1 :]))
         gather.hide(scores, ids)
+        rows.adjust_if_needed(None, scores)
         weights = [rows.weigh(scores[i], i)[0] for i in range(count)]
         gradients = [rows.gradient(weights[i], weight_gradients[i], i) for i in range(count)]
         for tile, values in (self.shared.weights, weights), (self.shared.gradients, gradients):
             words = [ptx.pack(tile.dtype, *values[i : i + 2]) for i in range(0, count, 2)]
             tiles.store_operand(self.own(tile), [words])
+        for i, word in enumerate(words):
+            rows.tally(word, tile.dtype, 2 * i)
 
     @cute.jit
     def for_last_features(self, action: Any) -> None:
@@ -159,8 +165,11 @@ class _Block:
                 action(self.warp >> 1, VALUE_DIM + (self.warp & 1) * STRIP)
 
     def add_last_dq(self, band: Int32, first: Int32) -> None:
-        left = tiles.load_operand(self.shared.gradients.take_rows(band * BAND, BAND))
-        tiles.add_product(self.last_dq, left, self.shared.keys.take_features(first, STRIP))
+        gradients, weights = (
+            tiles.load_operand(tile.take_rows(band * BAND, BAND))
+            for tile in (self.shared.gradients, self.shared.weights)
+        )
+        tiles.add_product(self.last, gradients + weights, self.shared.keys.take_features(first, STRIP))
 
     @cute.jit
     def scatter(self, keys: list[Int32], factor: Any) -> None:
@@ -176,15 +185,36 @@ class _Block:
             tiles.dot_columns(accs, rows.take_features(first, STRIP), left)
         gather.add_strip(self.sums, keys, first, accs, factor)
 
+    def corrections_at(self, band: Any) -> Int32:
+        """They take the place of the dots."""
+        return self.shared.dots + band * 128 + (ptx.lane() >> 2) * 16
+
+    @cute.jit
+    def share_corrections(self) -> None:
+        if self.member == 0:
+            of_out, of_sums = self.rows.corrections(self.band)
+            address = self.corrections_at(self.band.index)
+            ptx.store("shared", address, *of_out, *of_sums, when=ptx.lane() & 3 == 0)
+        cute.arch.sync_threads()
+
     def write(self) -> None:
-        factors = self.rows.value_scales(self.band)
+        given = self.call.given
 
-        def write_band(band: Any, first: Int32, acc: cute.Tensor = self.last_dq[0]) -> None:
-            Band(self.walk, band).write(self.call, acc, first, factors)
+        def write_last(band: Int32, first: Int32) -> None:
+            leaks = ptx.load("shared", self.corrections_at(band) + 8, 2, Float32)
+            given.write_last(Band(self.walk, band), *self.last, first, leaks)
 
+        self.share_corrections()
         for band, acc in enumerate(self.dq):
-            write_band(band, self.warp * _SHARE, acc)
-        self.for_last_features(write_band)
+            leaks = ptx.load("shared", self.corrections_at(band), 2, Float32)
+            given.write(Band(self.walk, band), acc, self.warp * _SHARE, leaks)
+        self.for_last_features(write_last)
+
+
+def _add_up(parts: list[cute.Tensor]) -> cute.Tensor:
+    for i in range(cute.size(parts[0])):
+        parts[0][i] = ptx.add_in_pairs([part[i] for part in parts])
+    return parts[0]
 
 
 @cute.kernel

@@ -12,6 +12,7 @@ heads those take 72, 8 and 16 KiB.
 """
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import cutlass.cute as cute
@@ -20,8 +21,8 @@ from cutlass import Constexpr, Int32
 from keen_attn.kernels.common import key_walk, ptx
 from keen_attn.kernels.common.fragments import read_operand
 from keen_attn.kernels.common.key_walk import KeyWalk
-from keen_attn.kernels.common.softmax import NO_TOP, pair
-from keen_attn.kernels.common.sparse_softmax import SparseCall, SparseForward
+from keen_attn.kernels.common.softmax import NO_TOP
+from keen_attn.kernels.common.sparse_softmax import SparseCall
 from keen_attn.kernels.sm80 import gather, tiles
 from keen_attn.kernels.sm80.crew import Crew
 from keen_attn.kernels.sm80.sparse_rows import Band, slices
@@ -44,6 +45,7 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
     last_features, partial_scores, _ = _shared(tiling, width)
     first_stage, copies = Tile.at(base, tiling.columns, width, dtype), gather.WarpCopies(tiling.threads)
     walk = KeyWalk.of(call.selection, call.kv, first_stage, tiling.stages, copies, split=True)
+    assert tiling.crew == tiling.score_parts
     crew = Crew(tiling.crew, base + partial_scores)
     band = Band(walk, crew.index)
     own = slices(width, Int32(cute.arch.make_warp_uniform(crew.member)), crew.size)
@@ -55,7 +57,7 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
         rest = Tile.at(base + last_features, tiling.rows, width - VALUE_DIM, dtype)
         copies.copy_heads(rest, q.from_feature(VALUE_DIM), call.selection, work)
         lefts.append(crew.share(rest.take_rows(crew.index * BAND, BAND)))
-    rows = SparseForward(call.given.softmax, pair(), pair(), call.given.normalisers)
+    rows = call.given.follow()
     rows.top.fill(NO_TOP)
     sums = tiles.accumulators(1, own[0][1])
 
@@ -68,12 +70,16 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
         tile = rows.open(band, scores)
         tile.rescale(sums[0])
         weights = [tile.weigh(scores[i], i)[0] for i in range(cute.size(scores))]
-        tile.close()
         words = [ptx.pack(dtype, *weights[i : i + 2]) for i in range(0, len(weights), 2)]
+        for i, word in enumerate(words):
+            tile.tally(word, dtype, 2 * i)
+        tile.close()
         tiles.add_product(sums, [words], keys.take_features(*own[0]))
 
     walk.run(visit)
-    band.write(call, sums[0], own[0][0], rows.value_scales(band, saves=crew.member == 0))
+    # The same work, in a form that the compiler finds anew and does not keep in registers during the walk.
+    band = Band(replace(walk, work=walk.selection.work(ptx.least(walk.selection.blocks, 0))), crew.index)
+    call.given.write(band, sums[0], own[0][0], rows.value_scales(band, saves=crew.member == 0))
 
 
 @cute.kernel

@@ -6,10 +6,10 @@ from keen_attn.kernels.wide_specs import VALUE_DIM, SparseTiling
 _ROOMY = 163 * 1024
 
 # A crew of 4 keeps all four tensor cores of an SM busy with few heads. With 64 heads the registers allow only
-# eight warps. A block of 16 heads is short of warps, so it takes small tiles, and two blocks share an SM.
+# eight warps. Lower blocks are short of warps, so they take small tiles, and two share an SM.
 FORWARD = (
     SparseTiling(16, 16, crew=4, residents=2),
-    SparseTiling(32, 32, crew=4),
+    SparseTiling(32, 16, crew=2, residents=2),
     SparseTiling(64, 32, crew=2),
 )
 

@@ -12,7 +12,7 @@ from cutlass import Boolean, Int32
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.plan import Item
-from keen_attn.kernels.common.stream import DONE, FIRST
+from keen_attn.kernels.common.stream import DONE, FIRST, FLAG_BITS
 from keen_attn.kernels.common.walk import Walk
 from keen_attn.kernels.sm80.tiles import await_copies
 from keen_attn.kernels.specs import ITEM_BYTES
@@ -38,7 +38,7 @@ class Step:
     @property
     def valid(self) -> Int32:
         """How many columns exist."""
-        return self.word >> 4
+        return self.word >> FLAG_BITS
 
     def has(self, flag: int) -> Boolean:
         return self.word & flag != 0
@@ -88,7 +88,7 @@ class Steps(Walk):
 
     def claim(self) -> Int32:
         """Ask for more work. Thread 0 gets the answer, which takes a trip to L2."""
-        return ptx.fetch_add("global", self.plan.counter, 1, when=ptx.thread() == 0)
+        return ptx.take_ticket(self.plan.counter, when=ptx.thread() == 0)
 
     def close(self, claim: Int32) -> Int32:
         """For the whole block: leave the item, and learn the next piece of work."""
@@ -108,4 +108,4 @@ class Steps(Walk):
 
     def _step(self, at: Cursor, flags: Int32) -> Step:
         column, valid, partial = self.first_needed(self.address, at.base, at.needed, at.whole)
-        return Step(flags | partial | valid << 4, column, at.member)
+        return Step(flags | partial | valid << FLAG_BITS, column, at.member)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32
+from cutlass import Boolean, Constexpr, Int32
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination
@@ -42,11 +42,16 @@ class _Block:
         steps = me.loads.steps
         cursor, step = steps.open(work)
         held, rows = me.open_rows(step), self.follow()
-        sums, stage = self.work.begin(me, rows, step), Int32(0)
+        sums, count, carry = self.work.begin(me, rows, step), Int32(0), self.plan.carry
         while not step.has(DONE):
-            cursor = steps.advance(cursor)
-            step = self.work.step(me, rows, held, sums, step, cursor, stage)
-            stage ^= 1
+            going = Boolean(True)
+            while going:
+                cursor = steps.advance(cursor)
+                step = self.work.step(me, rows, held, sums, step, cursor, count & 1)
+                count += 1
+                going = ~(step.has(DONE) | carry.ends_chunk(count))
+            if carry.holds_sums(count) | ~step.has(DONE):
+                me.carry(rows, sums, carry.holds_sums(count), ~step.has(DONE))
         claim = steps.claim()
         self.finish(me, rows, sums, step)
         return steps.close(claim)

@@ -46,6 +46,7 @@ class ValueSweep:
             me.loads.start_columns([0, 1], following, stage ^ 1)
             me.crew.add_up(scores)
         me.hide(scores, step)
+        me.adjust(rows, scores, step, stage)
 
         # The branches of all bands come first, so that the exponentials can hide behind the last product.
         opened = [x.open(*rest) for x, *rest in zip(rows, me.places(step, stage), scores, strict=True)]

@@ -1,6 +1,7 @@
 """What every consumer warpgroup does besides its products: take steps, hide scores, and write results."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -11,8 +12,8 @@ from keen_attn.kernels.common.band import Band
 from keen_attn.kernels.common.boolean_table import BooleanTable
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.plan import Item, Plan
-from keen_attn.kernels.common.stream import FIRST, LAST, PARTIAL, Cue
-from keen_attn.kernels.common.weighting import Weighting
+from keen_attn.kernels.common.stream import FIRST, LAST, LOADS, PARTIAL, STORES, Cue
+from keen_attn.kernels.common.weighting import Rows, Weighting
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.shared import Shared
 from keen_attn.kernels.sm90.turns import Turns
@@ -95,6 +96,19 @@ class Consumer(Band):
         if step.has(PARTIAL):
             self.hide_unseen(scores, seen)
 
+    def hide_and_adjust(
+        self, scores: cute.Tensor, step: Cue, seen: list[Int32], needed: Boolean | None, adjust: Any
+    ) -> None:
+        """Behind one branch, since each that a step jumps over costs narrow heads about 2%."""
+        if needed is None:
+            return self.hide(scores, step, seen)
+
+        def both() -> None:
+            self.hide(scores, step, seen)
+            ptx.choose(needed, adjust)
+
+        ptx.choose(step.has(PARTIAL) | needed, both)
+
     def seen_in_step(self, step: Cue) -> list[Int32]:
         item, column = self.shared.stream.item(step.item), self.shared.stream.look_up(step).column
         return self._allowed(self.seen_in(item, column), item, step)
@@ -105,6 +119,14 @@ class Consumer(Band):
         step = self.shared.stream.look_up(cue)
         words = table.words(item.sequence, step.head, item.row, step.column, self.warp * 32 + ptx.lane())
         return [a & b for a, b in zip(seen, words, strict=True)]
+
+    def carry(self, step: Cue, rows: Rows, accs: list[cute.Tensor]) -> None:
+        """Do what the step asks of the `Carry`."""
+        carry, feature = self.plan.carry, 0
+        decays = carry.decays(rows, self.first_row())
+        for acc in accs:
+            carry.exchange(acc, self.first_row(), feature, decays, step.has(LOADS), step.has(STORES))
+            feature += cute.size(acc) * 2
 
     def write(self, out: Destination, acc: cute.Tensor, scales: list[Float32], step: Cue) -> None:
         item, whole = self.shared.stream.item(step.item), self.shared.stream.look_up(step)
@@ -127,6 +149,11 @@ class Place:
         stream = self.me.shared.stream
         return self.me.queries_in(stream.item(self.step.item), stream.look_up(self.step).head)
 
+    def first_query(self) -> tuple[Int32, Int32]:
+        """The step's head, and the packed row of its sequence's first query."""
+        stream = self.me.shared.stream
+        return stream.look_up(self.step).head, stream.item(self.step.item).sequence.q_start
+
     def _notes_at(self, index: int, which: int) -> Int32:
         return self.me.shared.notes[index].buffer(self.count) + which * self.me.plan.sweep.tile_columns * 4
 
@@ -139,8 +166,14 @@ class Place:
     def spread_notes(self, index: int, which: int) -> tuple[Int32, ...]:
         """The bits of the same notes, with each of the tile's columns in one lane of the warp."""
         count = self.me.plan.sweep.tile_columns // 32
-        words = ptx.load("shared", self._notes_at(index, which) + self.me.lane * count * 4, count)
+        words = ptx.load("shared", self._notes_at(index, which) + ptx.lane() * count * 4, count)
         return words if count > 1 else (words,)
+
+    def keys(self) -> tuple[Int32, Int32]:
+        """If rows are queries, packed rows of keys that cover all that the item sees."""
+        item = self.me.shared.stream.item(self.step.item)
+        start, end = self.me.plan.column_span(item.sequence, item.row)
+        return item.sequence.k_start + start, item.sequence.k_start + end
 
     def first_key(self) -> Int32:
         """The packed row of the warp's first key."""

@@ -5,15 +5,18 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.anchored import tile_sign
+from keen_attn.kernels.common.plan import ROW_OFFSET
+from keen_attn.kernels.common.stream import Step
 from keen_attn.kernels.sm90.shared import Shared
 from keen_attn.kernels.sm90.tiles import panel_width
 
 
 def _staging(shared: Shared, count: Int32, warpgroup: Any) -> tuple[Int32, Int32, int]:
-    """The use of the channel, its buffer, and the pitch of its 64 rows. Any leaks follow them."""
+    """The use of the channel, its buffer, and the pitch of its 64 rows. Any leaks and probes follow."""
     assert shared.dq is not None
     use = count * 2 + warpgroup
     return use, shared.dq.buffer(use), panel_width(shared.widths[0]) * 4
@@ -35,8 +38,8 @@ def stage(shared: Shared, count: Int32, warp: Int32, lane: Int32, q_start: Int32
         place = (offset ^ (group % 4 * 32)) + (group // 4 * 128 + half * 8 * pitch)
         ptx.store("shared", buffer + place, acc[i], acc[i + 1])
     if shared.ones is not None:
-        place = 64 * pitch + (warp & 3) * 64 + lane * 2
-        ptx.store("shared", buffer + place, acc[pitch // 8], acc[pitch // 8 + 2], when=lane & 3 == 0)
+        place = 64 * pitch + (warp & 3) * 128 + lane * 4
+        ptx.store("shared", buffer + place, *(acc[pitch // 8 + i] for i in range(4)), when=lane & 3 == 0)
     shared.dq.expect(use, 0)
 
 
@@ -67,12 +70,16 @@ class DqAdder:
         cute.arch.cp_async_bulk_commit_group()
         # With a panel each, both warpgroups have the same leaks.
         if cutlass.const_expr(shared.ones is not None and (by_queries or self.warpgroup == 0)):
-            self.add_leaks(buffer + 64 * pitch, step.head, row, valid)
+            self.add_leaks(buffer + 64 * pitch, step, row, valid)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         shared.dq.release(use)
 
-    def add_leaks(self, staged: Int32, head: Int32, row: Int32, valid: Int32) -> None:
+    def add_leaks(self, staged: Int32, step: Step, row: Int32, valid: Int32) -> None:
         own = (ptx.lane() >> 3) * 16 + (ptx.lane() & 7)
-        address = self.sums.leak_at(head, row + own)
-        for half, leak in enumerate(ptx.load("shared", staged + ptx.lane() * 8, 2, cutlass.Float32)):
-            ptx.asm("red.global.add.f32 [%0], %1;", address + half * 32, leak, when=own + half * 8 < valid)
+        address = self.sums.leak_at(step.head, row + own)
+        sign = tile_sign(ptx.load("shared", self.shared.stream.item_address(step.item) + ROW_OFFSET))
+        words = ptx.load("shared", staged + ptx.lane() * 16, 4)
+        for half in range(2):
+            leak, probe = (word.bitcast(Float32) for word in (words[half * 2], words[half * 2 + 1] ^ sign))
+            code = "red.global.add.v2.f32 [%0], { %1, %2 };"
+            ptx.asm(code, address + half * 64, leak, probe, when=own + half * 8 < valid)

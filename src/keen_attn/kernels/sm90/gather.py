@@ -15,7 +15,7 @@ from keen_attn.kernels.common.channel import Channel
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.fragments import read_operand
 from keen_attn.kernels.common.selection import Selection, Work
-from keen_attn.kernels.common.stream import DONE, FIRST, LAST
+from keen_attn.kernels.common.stream import DONE, FIRST, ITEM_SHIFT, LAST
 from keen_attn.kernels.sm90.tiles import Tile
 from keen_attn.kernels.sm90.wide_shared import WideShared
 from keen_attn.kernels.wide_specs import PANEL, ROWS
@@ -60,7 +60,8 @@ class Gatherer:
     selection: Selection
     shared: WideShared
     kv: Destination
-    rows: tuple[Destination, ...]  # the row operands, then whatever else the scorer reads of an item
+    rows: tuple[Destination, ...]
+    closing: Destination | None  # what the summers read when they end an item
 
     @cute.jit
     def run(self) -> None:
@@ -74,11 +75,14 @@ class Gatherer:
             for tile in cutlass.range(last + 1, unroll=1):
                 flags = ptx.select(tile == 0, FIRST, 0) | ptx.select(tile == last, LAST, 0)
                 following = self.read(work, work.start + (tile + 1) * columns)
-                self.load_keys(count, flags | item << 8, keys)
+                self.load_keys(count, flags | item << ITEM_SHIFT, keys)
                 if tile == 0:
                     self.load_rows(item, extent > 0)
-                if (tile == ptx.most(last - _WARNING, 0)) & (item + 1 < selection.items()):
-                    self.prefetch(selection.work(item + 1))
+                if tile == ptx.most(last - _WARNING, 0):
+                    if cutlass.const_expr(self.closing is not None):
+                        self.prefetch_heads(self.closing, selection.work(item))
+                    if item + 1 < selection.items():
+                        self.prefetch(selection.work(item + 1))
                 keys = following
                 count += 1
         self.shared.steps.acquire(count)
@@ -117,10 +121,14 @@ class Gatherer:
             _publish_copies(channel, item)
 
     @cute.jit
-    def prefetch(self, work: Work) -> None:
+    def prefetch_heads(self, x: Destination, work: Work) -> None:
         head = ptx.least(work.head + (ptx.thread() >> 1), self.selection.heads - 1)
+        for feature in cutlass.range((ptx.thread() & 1) * PANEL, x.width, 2 * PANEL, unroll=1):
+            ptx.asm("prefetch.global.L2 [%0];", x.at(work.query, head, feature))
+
+    @cute.jit
+    def prefetch(self, work: Work) -> None:
         for i in cutlass.range_constexpr(len(self.rows)):
-            for feature in cutlass.range((ptx.thread() & 1) * PANEL, self.rows[i].width, 2 * PANEL, unroll=1):
-                ptx.asm("prefetch.global.L2 [%0];", self.rows[i].at(work.query, head, feature))
+            self.prefetch_heads(self.rows[i], work)
         for index in cutlass.range(work.start + ptx.thread() * 32, work.end, THREADS * 32, unroll=1):
             ptx.asm("prefetch.global.L2 [%0];", self.selection.at(work.query, index))

@@ -13,15 +13,16 @@ Registers: the accumulators, a tile each of fp32 scores and weight gradients, an
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.finish import Destination, QuerySums
 from keen_attn.kernels.common.group_sums import GroupSums
 from keen_attn.kernels.common.leaks import LeakSums
-from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
-from keen_attn.kernels.common.weighting import Rows
+from keen_attn.kernels.common.softmax import Softmax, ungained
+from keen_attn.kernels.common.stream import CARRIES, DONE, FIRST, LAST, Cue
+from keen_attn.kernels.common.weighting import Pending, Rows
 from keen_attn.kernels.sm90 import dq_adder, tiles
 from keen_attn.kernels.sm90.consumer import Consumer, Place
 from keen_attn.kernels.sm90.turns import FREE_BARRIER
@@ -48,8 +49,11 @@ class GradientSweep:
         while not step.has(DONE):
             weights, score_gradients = self.differentiate(me, rows, step, count, held)
             following = self.accumulate(me, step, count, (first_acc, score_gradients), (second_acc, weights))
-            if step.has(LAST):
-                self.finish(rows, Place(me, step, count), first_acc, second_acc)
+            if step.has(LAST) | following.has(CARRIES):
+                if step.has(LAST):
+                    self.finish(rows, Place(me, step, count), first_acc, second_acc)
+                else:
+                    me.carry(following, rows, [acc for acc in (first_acc, second_acc) if acc is not None])
             count += 1
             step = following
         me.turns.close()
@@ -64,8 +68,8 @@ class GradientSweep:
     ) -> None:
         if not isinstance(self.dq_sums, LeakSums):
             self.write(rows, place, first_acc, second_acc)
-        elif self.dq_sums.groups is None:
-            self.dq_sums.store_leaks(place, rows.leaks())
+        elif self.dq_sums.groups is None or not place.me.plan.sweep.by_keys:
+            self.dq_sums.store_leaks(place, rows.leaks(place))
             self.dq_sums.store(place, first_acc)
         else:
             groups = self.dq_sums.groups
@@ -80,7 +84,7 @@ class GradientSweep:
         if rows.needs_mean:
             rows.correct(place, first_acc, second_acc)
         me.write(
-            self.first.from_feature(_features(me)[0]), first_acc, [me.weighting.score_scale] * 2, place.step
+            self.first.from_feature(_features(me)[0]), first_acc, me.weighting.score_scales(place), place.step
         )
         if self.dv is not None:
             me.write(self.dv, second_acc, rows.value_scales(place), place.step)
@@ -97,13 +101,18 @@ class GradientSweep:
         tiles.dot_rows(scores, me.own_rows(0, step), held[0], shared.column_tile(0, count))
         if not sweep.looks_ahead:
             shared.columns[1].wait(count)
-        tile = rows.open(Place(me, step, count), None)
+        tile = rows.open(place := Place(me, step, count), None)
         tiles.dot_rows(weight_gradients, me.own_rows(1, step), held[1], shared.column_tile(1, count))
         me.turns.hand_on()
-        seen = me.seen(step)
+        seen, needed = me.seen(step), rows.needs_adjusting(place)
         warpgroup.wait_group(1)
-        me.hide(scores, step, seen)
-        tile.shift(scores)
+
+        def await_weight_gradients() -> cute.Tensor:
+            warpgroup.wait_group(0)
+            return weight_gradients
+
+        pending = Pending(lambda condition: _unanimous(me, condition), await_weight_gradients)
+        me.hide_and_adjust(scores, step, seen, needed, lambda: rows.adjust(place, scores, pending))
 
         weights, score_gradients = (tiles.operand(sweep.tile_columns, shared.dtype) for _ in range(2))
 
@@ -168,7 +177,11 @@ class GradientSweep:
 
 
 def _add_to_group(groups: GroupSums, place: Place, dk: cute.Tensor, dv: cute.Tensor) -> None:
-    stream = place.me.shared.stream
+    stream, softmax = place.me.shared.stream, place.me.weighting
+    assert isinstance(softmax, Softmax)
+    if (gain := softmax.gain_in(place)) is not None:
+        for i in range(cute.size(dk)):
+            dk[i] = ungained(dk[i], gain)
     groups.add(dk, dv, stream.item(place.step.item), place.me.first_row(), stream.look_up(place.step).kv_head)
 
 
@@ -185,10 +198,16 @@ def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
     return FREE_BARRIER + (count & 1) * 2 + writer
 
 
+def _unanimous(me: Consumer, condition: Boolean) -> Boolean:
+    """In the warpgroup. A block whose barriers are not constants takes all 16, which limits residents."""
+    barrier = FREE_BARRIER + 4 + me.index if me.plan.sweep.warpgroups > 1 else 1
+    return cute.arch.vote_all_sync(ptx.at_barrier("and", condition, barrier, 128))  # known to be uniform
+
+
 def _start_dq(me: Consumer, step: Cue, count: Int32) -> cute.Tensor:
     """Each warpgroup takes 64 of the queries, or if there are only 64, one panel of their features.
 
-    For softmax eight more columns get the sum of the gradients of their scores.
+    For softmax eight more columns get, in turn, the leak and the probe of each.
 
     With two exchange tiles nobody has to wait before writing: the other warpgroup's arrival here shows that
     it has finished with the tile of the step before.

@@ -1,11 +1,16 @@
 """Launching the sweeps of a pass on Hopper. See `passes/family.py`."""
 
+import dataclasses
 from typing import Any
 
+from cutlass import Int32
+
+from keen_attn.kernels.common.anchored import Anchored
 from keen_attn.kernels.common.call import Call
 from keen_attn.kernels.common.centres import Centres
 from keen_attn.kernels.common.finish import Destination, PartSums, QuerySums
-from keen_attn.kernels.common.pages import Pages
+from keen_attn.kernels.common.leaks import LeakSums
+from keen_attn.kernels.common.mean_keys import Correction
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.sm90 import wide_dense
 from keen_attn.kernels.sm90.gradient_sweep import GradientSweep
@@ -20,24 +25,12 @@ def query_sums(sweep: Any, *fields: Any) -> QuerySums:
 
 
 def attend(
-    call: Call,
-    plan: Plan,
-    weighting: Any,
-    operands: Any,
-    out: Any,
-    sums: PartSums | None,
-    pages: Pages | None,
-    stream: Any,
+    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: PartSums | None, stream: Any
 ) -> None:
     if call.spec.wide:
         return wide_dense.attend(call, (plan.sweep,), weighting, operands, out, stream)
-    launch(
-        call.spec,
-        weighting,
-        [Job(plan, ValueSweep(Destination.of(out), sums), operands, pages)],
-        None,
-        stream,
-    )
+    job = Job(plan, ValueSweep(Destination.of(out), sums), operands, call.spec, call.pages)
+    launch(call, weighting, [job], None, stream)
 
 
 def differentiate(
@@ -52,7 +45,7 @@ def differentiate(
     if call.spec.wide:
         return wide_dense.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
     dq, dk, dv = map(Destination.of, gradients)
-    jobs, needs_remainders = [], call.spec.softmax and not call.spec.anchored
+    jobs, spec = [], call.spec
     for index, sweep in enumerate(sweeps):
         plan = call.plan(sweep, index)
         rows, columns = operands[::-1] if sweep.by_keys else operands
@@ -62,7 +55,13 @@ def differentiate(
                 dv if "dv" in sweep.outputs else None,
                 sums if "dq" in sweep.outputs else None,
             )
-            jobs.append(Job(plan, work, (rows, columns), waits=needs_remainders and sweep.by_keys))
+            needs_remainders = sweep.by_keys and spec.softmax and not isinstance(weighting, Anchored)
+            jobs.append(Job(plan, work, (rows, columns), spec, waits=needs_remainders))
+        elif sweep.by_keys:
+            jobs.append(Job(plan, ValueSweep(dv, None), (rows[:1], columns), spec))
         else:
-            jobs.append(Job(plan, ValueSweep(dv, None), (rows[:1], columns)))
-    launch(call.spec, weighting, jobs, None if call.spec.softmax else sums, stream)
+            assert isinstance(sums, LeakSums)
+            mean_keys = ValueSweep(Correction(sums, dq, Int32(call.q.shape[1])), None)
+            of_keys = dataclasses.replace(spec, value_dim=spec.head_dim)
+            jobs.append(Job(plan, mean_keys, (rows[:1], columns[:1] * 2), of_keys, waits=True))
+    launch(call, weighting, jobs, None if spec.softmax else sums, stream)

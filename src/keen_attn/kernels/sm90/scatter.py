@@ -18,13 +18,17 @@ from keen_attn.kernels.wide_specs import PANEL
 
 
 def add(
-    sums: KeySums, keys: list[Int32], start: Callable[[cute.Tensor, int], None], factor: Float32 | None = None
+    sums: KeySums,
+    keys: list[Int32],
+    start: Callable[[cute.Tensor, int], None],
+    factor: Float32 | None = None,
+    width: int = PANEL,
 ) -> None:
     """For a warpgroup. `keys` are the thread's two rows, or -1, and `start` begins a panel's product."""
     own = (ptx.lane() & 7) * sums.lane_bytes
     pairs = [[cute.arch.shuffle_sync(key, ptx.lane() & 27 | odd * 4) for odd in range(2)] for key in keys]
     factor = sums.in_units(factor)
-    panels = [tiles.accumulator(PANEL) for _ in range(sums.width // PANEL)]
+    panels = [tiles.accumulator(width) for _ in range(sums.width // width)]
     start(panels[0], 0)
     for panel, acc in enumerate(panels):
         follows = panel + 1 < len(panels)
@@ -32,12 +36,12 @@ def add(
             start(panels[panel + 1], panel + 1)
         warpgroup.wait_group(int(follows))
         for half, pair in enumerate(pairs):
-            values = [acc[i + j] for i in range(half * 2, PANEL // 2, 4) for j in range(2)]
+            values = [acc[i + j] for i in range(half * 2, width // 2, 4) for j in range(2)]
             if factor is not None:
                 values = [value * factor for value in values]
             for key, share in zip(pair, _trade(values), strict=True):
                 address = sums.row(key) + own
-                sums.add_if(key >= 0, address + panel * PANEL * sums.size, share)
+                sums.add_if(key >= 0, address + panel * width * sums.size, share)
 
 
 def _trade(values: list[Float32]) -> tuple[list[Float32], list[Float32]]:

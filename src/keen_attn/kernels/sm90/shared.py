@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from keen_attn.kernels.common import ptx
+from keen_attn.kernels.common.anchored import SIGNS
 from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.stream import LEAD, STREAM_BYTES, Stream
 from keen_attn.kernels.sm90.tiles import Tile, panel_width
@@ -26,7 +27,7 @@ class Shared:
     stream: Stream
     exchange: Int32  # two tiles of score gradients, keys by queries
     dq: Channel | None  # with a stage for each warpgroup
-    ones: Int32 | None  # 16 rows of a panel, for summing the gradients of scores
+    ones: Int32 | None  # 16 rows of a panel, for summing the gradients of scores. Odd columns have `SIGNS`
     notes: tuple[Channel, ...]  # the columns' `Notes`, which arrive with the column operand of their index
     end: Any
 
@@ -41,7 +42,7 @@ class Shared:
         buffers = [memory.take(stages * size) for stages, size in rings]
         exchange = memory.take(sweep.adds_dq * 2 * sweep.tile_rows * sweep.tile_columns * 2)
         ones = memory.take(_ONES_BYTES) if sweep.adds_dq and note_count else None
-        dq_bytes = 64 * (panel_width(widths[0]) + 1) * 4
+        dq_bytes = 64 * (panel_width(widths[0]) + 2) * 4
         dq_buffers = memory.take(sweep.adds_dq * 2 * dq_bytes)
         dq = Channel(memory.take(2 * 16), dq_buffers, 2, dq_bytes) if sweep.adds_dq else None
         channels = tuple(
@@ -69,7 +70,8 @@ class Shared:
     def fill_ones(self) -> None:
         """For every thread, before a block-wide barrier."""
         if self.ones is not None:
-            word, offset = ptx.pack(self.dtype, Float32(1.0), Float32(1.0)), ptx.thread() * 16
+            sign = ptx.select((Int32(SIGNS) >> (ptx.thread() >> 3 & 15)) & 1 == 0, 1.0, -1.0, Float32)
+            word, offset = ptx.pack(self.dtype, Float32(1.0), sign), ptx.thread() * 16
             ptx.store("shared", self.ones + offset, *[word] * 4, when=offset < _ONES_BYTES)
             cute.arch.fence_proxy("async.shared", space="cta")
 

@@ -21,7 +21,8 @@ def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Swee
         return (sweep,), long
     # What is weighed after the wait hides the rounding and the sums behind its exponentials: 3% faster.
     if max(head_dim, value_dim) > 128:
-        return (replace(sweep, overlap=0, held=(32 * (head_dim == 256), 0)),), ()
+        held = 32 if head_dim == 256 and mask != "intervals" else 0
+        return (replace(sweep, overlap=0, held=(held, 0)),), ()
     return (replace(sweep, overlap=32),), ()
 
 
@@ -50,3 +51,14 @@ def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
     registers = 40 if head_dim == value_dim == 64 and mask in ("band", "boolean") else 24
     overlap = 32 if head_dim == value_dim else 0
     return (replace(fused[0], row_stages=(2, 1), overlap=overlap, producer_registers=registers),)
+
+
+def redo(head_dim: int, value_dim: int) -> Sweeps:
+    """For the heads that fail the anchored backward's check: `dq` and `dk` again, then the mean key."""
+    if max(head_dim, value_dim) > 128:
+        gradients = replace(_WIDE_DK, outputs=("dq",)), _WIDE_DK
+    else:
+        by_queries, by_keys = centered_backward(head_dim, value_dim)
+        gradients = by_queries, replace(by_keys, outputs=("dk",))
+    sweeps, long = forward(head_dim, head_dim, "intervals")
+    return *gradients, *(long or sweeps)

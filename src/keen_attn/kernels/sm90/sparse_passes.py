@@ -1,7 +1,8 @@
 """Sparse MLA on Hopper: a wide sweep whose rows are the heads of one query.
 
 Keys and values are one gathered tile, so each step loads it once. The backward is one sweep too: the summers
-find `dq`, while the scorer multiplies out `dkv` for the step's keys and adds it to their sums.
+find `dq`, while the scorer multiplies out `dkv` for the step's keys and adds it to their sums. The scorer
+also has the features past the values', of `dq` and of the mean key.
 """
 
 import math
@@ -13,11 +14,10 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.common import ptx
-from keen_attn.kernels.common.fragments import write_row
 from keen_attn.kernels.common.selection import Selection, Work, own_rows
-from keen_attn.kernels.common.softmax import pair
-from keen_attn.kernels.common.sparse_softmax import Backward, SparseCall, SparseForward, SparseGradients
-from keen_attn.kernels.common.stream import FIRST, Cue
+from keen_attn.kernels.common.sparse_gradients import Backward, SparseGradients
+from keen_attn.kernels.common.sparse_softmax import SparseCall
+from keen_attn.kernels.common.stream import FIRST, LAST, Cue
 from keen_attn.kernels.common.weighting import Rows
 from keen_attn.kernels.sm90 import gather, scatter, tiles, wide_sweep
 from keen_attn.kernels.sm90.wide_shared import WideShared
@@ -39,6 +39,12 @@ class _Place:
 
 
 @dataclass(frozen=True)
+class _WithLastFeatures(SparseGradients):
+    dq: cute.Tensor
+    means: cute.Tensor
+
+
+@dataclass(frozen=True)
 class _Gathered(wide_sweep.Feed):
     shared: WideShared
     call: SparseCall
@@ -46,13 +52,17 @@ class _Gathered(wide_sweep.Feed):
     copies_need_fence = True
 
     def load(self) -> None:
-        gather.Gatherer(self.call.selection, self.shared, self.call.kv, self.call.rows).run()
+        call = self.call
+        out = call.given.out if isinstance(call.given, Backward) else None
+        gather.Gatherer(call.selection, self.shared, call.kv, call.rows, out).run()
 
     def follow(self) -> Rows:
-        given = self.call.given
-        if isinstance(given, Backward):
-            return SparseGradients(given, pair(), pair())
-        return SparseForward(given.softmax, pair(), pair(), given.normalisers)
+        rows, extra = self.call.given.follow(), self.shared.sweep.width - VALUE_DIM
+        if isinstance(rows, SparseGradients) and extra:
+            return _WithLastFeatures(
+                **vars(rows), dq=tiles.accumulator(extra), means=tiles.accumulator(extra)
+            )
+        return rows
 
     def place(self, step: Cue, count: Int32) -> _Place:
         return _Place(self.call.selection, step)
@@ -75,24 +85,42 @@ class _Gathered(wide_sweep.Feed):
             for i in cutlass.range_constexpr(cute.size(scores)):
                 scores[i] = ptx.select(own[i % 2] & (1 << i // 4 * 4) == 0, scores[i], -math.inf, Float32)
 
-    def scatter(self, step: Cue, count: Int32) -> None:
-        shared, sums = self.shared, self.call.sums
+    def close(self, rows: Rows, place: Any) -> list[Float32]:
+        return rows.corrections(place)[0] if isinstance(rows, SparseGradients) else rows.value_scales(place)
+
+    def scatter(self, rows: Rows, step: Cue, count: Int32) -> None:
+        shared, sums, width = self.shared, self.call.sums, PANEL
         assert sums is not None
         left = shared.handoff_tile(count), shared.weight_tile()
 
-        def start(acc: cute.Tensor, panel: int) -> None:
-            operands = range(2 if panel * PANEL < VALUE_DIM else 1)
-            pairs: Any = [(left[i], shared.row_tile(i, step.item).take_panel(panel)) for i in operands]
+        def start(acc: cute.Tensor, piece: int) -> None:
+            """The sums of the last features run behind the first additions, and have ended two pieces on."""
+            if isinstance(rows, _WithLastFeatures) and piece == 2:
+                keys = shared.kept_tile(1, count).take_features(HALF, PANEL)
+                for own, tile in zip((rows.dq, rows.means), left, strict=True):
+                    tiles.multiply(own, [(tile, keys)], (False, True), ~step.has(FIRST))
+            if isinstance(rows, _WithLastFeatures) and piece == 4:
+                shared.kept[1].release(count)
+            operands = range(2 if piece * width < VALUE_DIM else 1)
+            pairs: Any = [
+                (left[i], shared.row_tile(i, step.item).take_features(piece * width, width)) for i in operands
+            ]
             tiles.multiply(acc, pairs, (True, True), False)
 
         keys = [ptx.load("shared", shared.step_data(count) + row * 4) for row in own_rows()]
-        scatter.add(sums, keys, start)
+        factor = self.call.given.inverse_gain(self.call.selection.work(step.item).query)
+        scatter.add(sums, keys, start, factor, width)
+        if isinstance(rows, _WithLastFeatures):
+            _write_last_features_if(step.has(LAST), rows, self.place(step, count))
 
     def write(self, acc: cute.Tensor, first_feature: int, factors: list[Float32], step: Cue) -> None:
-        (work, heads), out = _Place(self.call.selection, step).heads(), self.call.result
-        for half, (head, exists) in enumerate(heads):
-            address = out.at(work.row, head, first_feature + (ptx.lane() & 3) * 8)
-            write_row(address, ptx.select(exists, HALF, 0), out.dtype, acc, half, factors[half])
+        self.call.given.write(_Place(self.call.selection, step), acc, first_feature, factors)
+
+
+@cute.jit
+def _write_last_features_if(ends: Boolean, rows: _WithLastFeatures, place: _Place) -> None:
+    if ends:
+        rows.given.write_last(place, rows.dq, rows.means, VALUE_DIM, rows.corrections(place)[1])
 
 
 @cute.kernel

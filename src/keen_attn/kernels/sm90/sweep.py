@@ -19,7 +19,7 @@ from cutlass import Constexpr, GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
 
 from keen_attn.kernels.common import ptx
-from keen_attn.kernels.common.call import make_plans
+from keen_attn.kernels.common.call import Call
 from keen_attn.kernels.common.finish import QuerySums
 from keen_attn.kernels.common.mask_table import MaskTable
 from keen_attn.kernels.common.pages import Pages
@@ -44,6 +44,7 @@ class Job:
     plan: Plan
     work: ValueSweep | GradientSweep
     operands: tuple[tuple[cute.Tensor, ...], ...]
+    spec: AttentionSpec  # with the widths of those
     pages: Pages | None = None
     waits: bool = False  # whether it reads what an earlier sweep writes
 
@@ -74,18 +75,16 @@ class _Arguments:
         return make_loaders(self.plan, shared, operands, self.pages, notes, adders)
 
 
-def launch(
-    spec: AttentionSpec, weighting: Weighting, jobs: list[Job], cleared: QuerySums | None, stream: Any
-) -> None:
+def launch(call: Call, weighting: Weighting, jobs: list[Job], cleared: QuerySums | None, stream: Any) -> None:
     """Run sweeps that write different outputs.
 
     The plans are made side by side, and a sweep starts on each SM as soon as the one before leaves it.
     So each of these kernels waits for its predecessor before it *ends*. The first sweep, and any that
     `waits`, does so before it starts.
     """
-    make_plans([job.plan for job in jobs], cleared, stream)
+    call.make_plans([job.plan for job in jobs], stream, cleared)
     for job in jobs:
-        sweep = job.plan.sweep
+        sweep, spec = job.plan.sweep, job.spec
         maps, sources = describe_operands(spec, sweep, job.operands)
         arguments = _Arguments(
             job.plan, weighting, job.work, job.pages, sources, spec, job.waits or job is jobs[0]
@@ -111,7 +110,7 @@ def _sweep(
     arguments: _Arguments,
 ) -> None:
     maps = map0, map1, map2, map3, map4
-    shared = arguments.shared(ptx.shared_base())
+    shared = arguments.shared(ptx.lone_shared_base())
     warp = Int32(cute.arch.make_warp_uniform(ptx.thread() >> 5))
     if ptx.thread() == 0:
         shared.initialise()

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.common.finish import Destination, PartSums
-from keen_attn.kernels.common.stream import DONE, FIRST, LAST, Cue
+from keen_attn.kernels.common.mean_keys import Correction
+from keen_attn.kernels.common.stream import CARRIES, DONE, FIRST, LAST, Cue
 from keen_attn.kernels.common.weighting import Rows, TileWeights
 from keen_attn.kernels.sm90 import tiles
 from keen_attn.kernels.sm90.consumer import Consumer, Place
@@ -21,7 +22,7 @@ from keen_attn.kernels.sm90.consumer import Consumer, Place
 
 @dataclass(frozen=True)
 class ValueSweep:
-    out: Destination
+    out: Destination | Correction
     part_sums: PartSums | None
 
     @cute.jit
@@ -42,39 +43,48 @@ class ValueSweep:
         me.turns.open()
 
         while not step.has(DONE):
-            me.open_rows(0, following, held)
-            me.turns.wait()
-            # After the last step this scores stale data, which costs less than a second copy of the loop.
-            tiles.dot_rows(scores, me.own_rows(0, following), held, shared.column_tile(0, count + 1))
-            tiles.add_product(acc, weights, shared.column_tile(1, count), ~step.has(FIRST))
-            me.turns.hand_on()
-            seen = me.seen(following)
-            if cutlass.const_expr(sweep.looks_ahead):
-                after = me.receive(count + 2, count + 1)
-            warpgroup.wait_group(1)
-            tile = _take_scores(me, rows, scores, following, count + 1, seen)
-            if cutlass.const_expr(early > 0):
-                _weigh(tile, scores, 0, early)
-                me.keep_order(count)
-            warpgroup.wait_group(0)
-            shared.columns[1].release(count)
-            if step.has(LAST):
-                self.finish(rows, Place(me, step, count), acc)
-            tile.rescale(acc)
-            _close(tile, scores, early, weights)
-            if cutlass.const_expr(not sweep.looks_ahead):
-                after = me.receive(count + 2, count + 1)
-            step, following = following, after
-            count += 1
+            if step.has(CARRIES):
+                me.carry(step, rows, [acc])
+            going = Boolean(True)  # a loop of its own spares each step the branch around that
+            while going:
+                me.open_rows(0, following, held)
+                me.turns.wait()
+                # After the last step this scores stale data, which costs less than a second copy of the loop.
+                tiles.dot_rows(scores, me.own_rows(0, following), held, shared.column_tile(0, count + 1))
+                tiles.add_product(acc, weights, shared.column_tile(1, count), ~step.has(FIRST))
+                me.turns.hand_on()
+                seen = me.seen(following)
+                if cutlass.const_expr(sweep.looks_ahead):
+                    after = me.receive(count + 2, count + 1)
+                warpgroup.wait_group(1)
+                tile = _take_scores(me, rows, scores, following, count + 1, seen)
+                if cutlass.const_expr(early > 0):
+                    _weigh(tile, scores, 0, early)
+                    me.keep_order(count)
+                warpgroup.wait_group(0)
+                shared.columns[1].release(count)
+                if step.has(LAST):
+                    self.finish(rows, Place(me, step, count), acc)
+                tile.rescale(acc)
+                _close(tile, scores, early, weights)
+                if cutlass.const_expr(not sweep.looks_ahead):
+                    after = me.receive(count + 2, count + 1)
+                step, following = following, after
+                count += 1
+                going = ~step.has(DONE | CARRIES)
         me.turns.close()
 
     @cute.jit
     def finish(self, rows: Rows, place: Place, acc: cute.Tensor) -> None:
         me, step, scales = place.me, place.step, rows.value_scales(place)
-        if cutlass.const_expr(self.part_sums is None):
+        if cutlass.const_expr(isinstance(self.out, Correction)):
+            assert isinstance(self.out, Correction)
+            self.out.write(place, acc, scales, me.weighting.score_scales(place)[0])
+        elif cutlass.const_expr(self.part_sums is None):
+            assert isinstance(self.out, Destination)
             me.write(self.out, acc, rows.save(place, acc, scales), step)
         else:
-            assert self.part_sums is not None
+            assert self.part_sums is not None and isinstance(self.out, Destination)
             item = me.shared.stream.item(step.item)
             if item.parts == 1:
                 me.write(self.out, acc, scales, step)
@@ -87,8 +97,9 @@ def _take_scores(
 ) -> TileWeights:
     me.shared.columns[0].release(count)
     me.close_rows(0, step)
-    me.hide(scores, step, seen)
-    return rows.open(Place(me, step, count), scores)
+    needed = rows.needs_adjusting(place := Place(me, step, count))
+    me.hide_and_adjust(scores, step, seen, needed, lambda: rows.adjust(place, scores, None))
+    return rows.open(place, scores)
 
 
 def _weigh(tile: TileWeights, scores: cute.Tensor, start: int, end: int) -> None:

@@ -6,13 +6,10 @@
 | 1 | the rows, and for the scorer each step with its notes |
 | 2, 3 | the passing columns, and the kept ones |
 
-The centered backward has no registers for the mean key beside `dq`. So a forward sweep, with the keys for its
-values, leaves that in `_MeanKeys`. The anchored backward needs no such sweep.
+The centered backward has no registers for the mean key beside `dq`, so it has the sweeps of `mean_keys`.
 """
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,15 +20,28 @@ from cutlass.experimental.cuda import TensorMap
 
 from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.anchored import Anchored
-from keen_attn.kernels.common.call import Call, make_plans
+from keen_attn.kernels.common.call import Call
+from keen_attn.kernels.common.carry import Carry
 from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.finish import Destination
 from keen_attn.kernels.common.leaks import LeakSums
 from keen_attn.kernels.common.mask_table import MaskTable
+from keen_attn.kernels.common.mean_keys import Correction
 from keen_attn.kernels.common.plan import Plan
 from keen_attn.kernels.common.scheduler import Scheduler
-from keen_attn.kernels.common.softmax import Notes, Softmax
-from keen_attn.kernels.common.stream import DONE, FIRST, LEAD, STREAM_BYTES, Cue, Step, Stream
+from keen_attn.kernels.common.softmax import Softmax
+from keen_attn.kernels.common.stream import (
+    CARRIES,
+    DONE,
+    FIRST,
+    LEAD,
+    LOADS,
+    STORES,
+    STREAM_BYTES,
+    Cue,
+    Step,
+    Stream,
+)
 from keen_attn.kernels.common.weighting import Rows
 from keen_attn.kernels.sm90 import tiles, wide_sweep, wide_tuning
 from keen_attn.kernels.sm90.consumer import Consumer, Place
@@ -39,7 +49,7 @@ from keen_attn.kernels.sm90.loaders import ColumnLoader, Operand, RowLoader
 from keen_attn.kernels.sm90.tiles import Source
 from keen_attn.kernels.sm90.wide_shared import WideShared
 from keen_attn.kernels.specs import NOTE_BYTES, Sweep
-from keen_attn.kernels.wide_specs import MEANS_ALIGNMENT, PANEL, ROWS, VALUE_DIM
+from keen_attn.kernels.wide_specs import PANEL, ROWS, VALUE_DIM
 
 _MAPS = 4
 
@@ -62,57 +72,17 @@ class _Shared(WideShared):
 
 
 @dataclass(frozen=True)
-class _MeanKeys:
-    """`[heads, rows, 512]`, with each 16 features in the order in which four lanes hold them.
-
-    They need fp32: where values share a large offset, the leak that multiplies them is far above `dq`.
-    """
-
-    address: Int64
-    rows: Int32
-
-    def at(self, head: Int32, row: Int32, feature: Any) -> Int64:
-        return self.address + ((ptx.wide(head, self.rows) + row) * VALUE_DIM + feature) * 4
-
-    def shares(self, place: Place, acc: cute.Tensor, first_feature: int) -> Iterator[tuple[Any, ...]]:
-        """For each of the thread's rows: whether it exists, and each address with four indices of `acc`."""
-        for half, (head, row, exists) in enumerate(place.queries()):
-            start = self.at(head, ptx.select(exists, row, 0), first_feature + (ptx.lane() & 3) * 4)
-            groups = range(0, cute.size(acc), 8)
-            yield exists, [(start + i * 8, [i + half * 2 + j for j in (0, 1, 4, 5)]) for i in groups]
-
-    def store(self, place: Place, acc: cute.Tensor, first_feature: int, factors: list[Float32]) -> None:
-        for factor, (exists, shares) in zip(factors, self.shares(place, acc, first_feature), strict=True):
-            for address, indices in shares:
-                ptx.store("global", address, *(acc[i] * factor for i in indices), when=exists)
-
-    def prefetch(self, place: Place) -> None:
-        """The summers lack the registers to ask for much at once."""
-        for (head, row, exists), first in itertools.product(place.queries(), range(0, VALUE_DIM, 128)):
-            ptx.asm(
-                "prefetch.global.L2 [%0];", self.at(head, row, first + (ptx.lane() & 3) * 32), when=exists
-            )
-
-    def add_to(self, place: Place, acc: cute.Tensor, first_feature: int, factors: list[Float32]) -> None:
-        for factor, (_, shares) in zip(factors, self.shares(place, acc, first_feature), strict=True):
-            for batch in (shares[:4], shares[4:]):
-                loaded = [value for address, _ in batch for value in ptx.load("global", address, 4, Float32)]
-                for i, value in zip((i for _, indices in batch for i in indices), loaded, strict=True):
-                    acc[i] = acc[i] + value * factor
-
-
-@dataclass(frozen=True)
 class _Arguments:
     plan: Plan
     softmax: Softmax
-    out: Destination
-    scratch: _MeanKeys | LeakSums | None  # in the centered backward, and in the anchored one
+    out: Destination | LeakSums | Correction  # the last two for `dq`, and for the mean key
     sources: tuple[Source, ...]  # the rows, then the columns
+    dtype: Constexpr[Any]
 
     def shared(self, base: Any) -> _Shared:
         sweep, note_count = self.plan.sweep, len(self.softmax.notes(self.plan.sweep))
-        tuning = wide_tuning.dense(sweep.differentiates, note_count)
-        wide = WideShared.at(base, tuning, self.out.dtype)
+        tuning = wide_tuning.dense(sweep.differentiates, note_count, isinstance(self.out, Correction))
+        wide = WideShared.at(base, tuning, self.dtype)
         memory = Allocator(wide.end)
         stream = Stream(Channel(memory.take(LEAD * 16), 0, LEAD, 0), memory.take(STREAM_BYTES))
         starts = (wide.step_data(0) + i * ROWS * NOTE_BYTES for i in range(note_count))
@@ -198,10 +168,6 @@ class _Dense(wide_sweep.Feed):
         shared: Any = self.shared
         return Consumer(self.call.plan, shared, self.call.softmax, (ptx.thread() >> 5) & 3, ptx.lane())
 
-    @property
-    def finds_dq(self) -> bool:
-        return self.call.plan.sweep.outputs == ("dq",)
-
     def follow(self) -> Rows:
         return self.call.softmax.follow(self.call.plan.sweep)
 
@@ -215,36 +181,51 @@ class _Dense(wide_sweep.Feed):
         self.me.hide(scores, step, seen)
 
     def close(self, rows: Rows, place: Any) -> list[Float32]:
-        """For `dq`, the factors of the mean key: what the correction makes of zeros, along a key of ones."""
-        if not self.finds_dq:
-            differentiates = self.shared.sweep.differentiates
-            return [self.call.softmax.score_scale] * 2 if differentiates else rows.value_scales(place)
-        scratch = self.call.scratch
-        if isinstance(scratch, LeakSums):
-            scratch.store_leaks(place, rows.leaks())
-            return [Float32(1.0)] * 2
-        assert scratch is not None
-        scratch.prefetch(place)
-        factors, ones = tiles.accumulator(8), tiles.accumulator(8)
-        factors.fill(0.0)
-        ones.fill(1.0)
-        rows.correct(place, factors, ones)
-        return [factors[0], factors[2]]
+        if not self.shared.sweep.differentiates:
+            return rows.value_scales(place)
+        if isinstance(self.call.out, LeakSums):
+            self.call.out.store_leaks(place, rows.leaks(place))
+        return self.call.softmax.score_scales(place)
+
+    @property
+    def rescales(self) -> bool:
+        return self.call.plan.sweep.outputs == ("out",)
+
+    def pass_on_decays(self, rows: Rows, step: Cue) -> None:
+        """Through a slot of the carry's marks. An item's last step may follow a chunk's first at once."""
+
+        def store() -> None:
+            carry, first_row = self.call.plan.carry, self.me.first_row()
+            ptx.store("global", _decays_at(carry, first_row, step), *(carry.decays(rows, first_row) or ()))
+
+        if self.rescales:
+            ptx.choose(step.has(CARRIES), store)
+
+    def carry(self, acc: cute.Tensor, first_feature: int, step: Cue) -> None:
+        ptx.choose(step.has(CARRIES), lambda: self.exchange(acc, first_feature, step))
+
+    def exchange(self, acc: cute.Tensor, first_feature: int, step: Cue) -> None:
+        carry, first_row = self.call.plan.carry, self.me.first_row()
+        decays = (
+            list(ptx.load("global", _decays_at(carry, first_row, step), 2, Float32))
+            if self.rescales
+            else None
+        )
+        carry.exchange(acc, first_row, first_feature, decays, step.has(LOADS), step.has(STORES))
 
     def write(self, acc: cute.Tensor, first_feature: int, factors: list[Float32], step: Cue) -> None:
-        scratch, softmax, place = self.call.scratch, self.call.softmax, self.place(step, Int32(0))
-        if self.call.plan.sweep.outputs == ("out",):
-            if isinstance(scratch, _MeanKeys):
-                return scratch.store(place, acc, first_feature, factors)
-            if isinstance(softmax, Anchored):
-                factors = softmax.save_rest(place, acc, factors, first_feature)
-        elif self.finds_dq:
-            if isinstance(scratch, LeakSums):
-                return scratch.store(place, acc, first_feature)
-            assert scratch is not None
-            scratch.add_to(place, acc, first_feature, factors)
-            factors = [softmax.score_scale] * 2
-        self.me.write(self.call.out.from_feature(first_feature), acc, factors, step)
+        out, softmax, place = self.call.out, self.call.softmax, self.place(step, Int32(0))
+        if isinstance(out, LeakSums):
+            return out.store(place, acc, first_feature)
+        if isinstance(out, Correction):
+            return out.write(place, acc, factors, softmax.score_scales(place)[0], first_feature)
+        if self.rescales and isinstance(softmax, Anchored):
+            factors = softmax.save_rest(place, acc, factors, first_feature)
+        self.me.write(out.from_feature(first_feature), acc, factors, step)
+
+
+def _decays_at(carry: Carry, first_row: Int32, step: Cue) -> Int64:
+    return carry.marks_at(first_row, 1 + Int32(step.has(STORES)))
 
 
 def _copy(channel: Channel, use: Int32, tile: tiles.Tile, operand: Operand, box: Any, feature: int) -> None:
@@ -262,7 +243,7 @@ def _sweep(
     map3: GridConstant[TensorMap],
     call: _Arguments,
 ) -> None:
-    shared = call.shared(ptx.shared_base())
+    shared = call.shared(ptx.lone_shared_base())
     if ptx.thread() == 0:
         shared.stream.channel.initialise(3, producer_threads=32)
         shared.initialise(1, 32 * (1 + len(shared.notes)))
@@ -271,13 +252,13 @@ def _sweep(
     wide_sweep.run(_Dense(shared, call, operands))
 
 
-def _launch(call: Call, sweeps: tuple[Sweep, ...], jobs: list[tuple], scratch: Any, stream: Any) -> None:
-    """Each job has its weighting, its output and its operands. They run one after another."""
+def _launch(call: Call, sweeps: tuple[Sweep, ...], softmax: Softmax, jobs: list[tuple], stream: Any) -> None:
+    """Each job has its output and its operands. They run one after another."""
     plans = [call.plan(sweep, index) for index, sweep in enumerate(sweeps)]
-    make_plans(plans, None, stream)
-    for plan, (softmax, out, tensors) in zip(plans, jobs, strict=True):
+    call.make_plans(plans, stream)
+    for plan, (out, tensors) in zip(plans, jobs, strict=True):
         maps, sources = zip(*(Source.of(tensor, ROWS, VALUE_DIM) for tensor in tensors), strict=True)
-        arguments = _Arguments(plan, softmax, Destination.of(out), scratch, sources)
+        arguments = _Arguments(plan, softmax, out, sources, call.q.element_type)
         _sweep(*maps, *maps[:1] * (_MAPS - len(maps)), arguments).launch(
             grid=[plan.problem.blocks, 1, 1],
             block=[wide_sweep.THREADS, 1, 1],
@@ -288,20 +269,18 @@ def _launch(call: Call, sweeps: tuple[Sweep, ...], jobs: list[tuple], scratch: A
 
 
 def attend(call: Call, sweeps: tuple[Sweep], softmax: Softmax, operands: Any, out: Any, stream: Any) -> None:
-    _launch(call, sweeps, [(softmax, out, (*operands[0], *operands[1]))], None, stream)
+    _launch(call, sweeps, softmax, [(Destination.of(out), (*operands[0], *operands[1]))], stream)
 
 
 def differentiate(
     call: Call, sweeps: Any, softmax: Softmax, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
     """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`."""
-    ((q, dout), (k, v)), (dq, dk, dv) = operands, gradients
+    ((q, dout), (k, v)), (dq, dk, dv) = operands, map(Destination.of, gradients)
     jobs = {
-        "dv": (softmax, dv, (k, q, dout)),
-        "out": (dataclasses.replace(softmax, stats=Notes(Int64(0), softmax.stats.rows)), dq, (q, k, k)),
-        "dq": (softmax, dq, (q, dout, k, v)),
-        "dk": (softmax, dk, (k, v, q, dout)),
+        "dv": (dv, (k, q, dout)),
+        "dq": (sums, (q, dout, k, v)),
+        "dk": (dk, (k, v, q, dout)),
+        "out": (Correction(sums, dq, Int32(q.shape[1])), (q, k, k)),
     }
-    after_centres = softmax.centres.at(Int32(q.shape[2]), Int32(0))
-    means = _MeanKeys((after_centres + (MEANS_ALIGNMENT - 1)) & -MEANS_ALIGNMENT, call.rows_q)
-    _launch(call, sweeps, [jobs[sweep.outputs[0]] for sweep in sweeps], sums or means, stream)
+    _launch(call, sweeps, softmax, [jobs[sweep.outputs[0]] for sweep in sweeps], stream)

@@ -10,7 +10,7 @@ from keen_attn.kernels.common import ptx
 from keen_attn.kernels.common.channel import Allocator, Channel
 from keen_attn.kernels.common.stream import Cue
 from keen_attn.kernels.sm90.tiles import Tile
-from keen_attn.kernels.wide_specs import PANEL, ROWS, WideSweep
+from keen_attn.kernels.wide_specs import PANEL, ROWS, VALUE_DIM, WideSweep
 
 CUE_BYTES = 16
 _WEIGHT_BYTES = ROWS * PANEL * 2
@@ -50,8 +50,9 @@ class WideShared:
     def initialise(self, tile_threads: int, step_threads: int) -> None:
         """The arguments say how many threads publish an operand, and a step."""
         for channel in (*self.rows, *self.kept, self.passing):
-            if channel is not None:
-                channel.initialise(4, tile_threads)
+            if channel is not None:  # a scorer that scatters may read the last features of the kept columns
+                shares = channel is self.kept[1] and self.sweep.scatters and self.sweep.width > VALUE_DIM
+                channel.initialise(8 if shares else 4, tile_threads)
         self.steps.initialise(4, step_threads)
         self.handoff.initialise(12 if self.sweep.scatters else 8, 128)
         cute.arch.mbarrier_init_fence()

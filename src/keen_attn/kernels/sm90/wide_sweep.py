@@ -65,7 +65,13 @@ class Feed:
         """End the scorer's two rows, and give a factor for each to `write`."""
         return rows.value_scales(place)
 
-    def scatter(self, step: Cue, count: Int32) -> None:
+    def pass_on_decays(self, rows: Rows, step: Cue) -> None:
+        """For the scorer, before it hands over a step: leave what `carry` needs to know of the rows."""
+
+    def carry(self, acc: cute.Tensor, first_feature: int, step: Cue) -> None:
+        """For a summer, before it adds a step: do what that asks of the `Carry`."""
+
+    def scatter(self, rows: Rows, step: Cue, count: Int32) -> None:
         """Find the gradients of the step's columns, from the tiles that the scorer has just written."""
         raise NotImplementedError
 
@@ -194,6 +200,7 @@ class _Scorer:
         warpgroup.wait_group(0)
         self.close_rows(step)
         feed.hide(scores, step, seen)
+        rows.adjust_if_needed(feed.place(step, count), scores)
 
         tile, weights = rows.open(feed.place(step, count), scores), _like(scores, shared.dtype)
         for i in range(0, cute.size(scores), 2):
@@ -227,7 +234,7 @@ class _Scorer:
         feed.hide(scores, step, seen)
 
         weights, score_gradients = (_like(scores, shared.dtype) for _ in range(2))
-        tile.shift(scores)
+        rows.adjust_if_needed(feed.place(step, count), scores)
         tile.centre(weight_gradients)
         for i in range(0, cute.size(scores), 2):
             pairs = [tile.weigh(scores[j], j) for j in (i, i + 1)]
@@ -240,7 +247,7 @@ class _Scorer:
         self.hand_over(rows, step, count, score_gradients, None, weights if sweep.scatters else None)
         if sweep.scatters:
             shared.handoff.wait(count)
-            feed.scatter(step, count)
+            feed.scatter(rows, step, count)
             shared.handoff.release(count)
             shared.steps.release(count)
             self.close_rows(step)
@@ -259,6 +266,7 @@ class _Scorer:
         if cutlass.const_expr(decays is not None):
             ptx.store("shared", shared.factors_at(count), *decays, when=leads)
         self.write_cue(step, count)
+        self.feed.pass_on_decays(rows, step)
         if cutlass.const_expr(self.fences_ahead):
             if not step.has(LAST):
                 self.await_kept(count + 1)
@@ -298,9 +306,7 @@ class _Summer:
 
         The assembler fits each instruction into the 128 registers that a thread has at launch.
         """
-        sweep = self.feed.shared.sweep
-        width = sweep.halves[self.half][1] if sweep.differentiates else HALF
-        return [(0, _PIECE), (_PIECE, width - _PIECE)]
+        return [(first, _PIECE) for first in range(0, HALF, _PIECE)]
 
     @cute.jit
     def run(self) -> None:
@@ -310,6 +316,7 @@ class _Summer:
         while not step.has(DONE):
             if cutlass.const_expr(not self.feed.shared.sweep.differentiates):
                 self.rescale(sums, step, count)
+            self.carry(sums, step)
             factors = self.add(sums, step, count)
             if step.has(LAST):
                 self.write(sums, factors, step)
@@ -338,6 +345,10 @@ class _Summer:
         shared.kept[self.half].release(count)
         shared.handoff.release(count)
         return list(factors)
+
+    def carry(self, sums: list[cute.Tensor], step: Cue) -> None:
+        for acc, (first, _) in zip(sums, self.pieces(), strict=True):
+            self.feed.carry(acc, self.half * HALF + first, step)
 
     def write(self, sums: list[cute.Tensor], factors: list[Float32], step: Cue) -> None:
         for acc, (first, _) in zip(sums, self.pieces(), strict=True):

@@ -19,7 +19,7 @@ def sparse_forward(width: int) -> WideSweep:
 
 def sparse_backward(width: int) -> WideSweep:
     """One stage of keys is enough, since the next ones load while the scorer scatters."""
-    registers = (40, 120, 160, 192) if width > VALUE_DIM else (40, 152, 160, 160)
+    registers = (24, 168, 160, 160) if width > VALUE_DIM else (40, 152, 160, 160)
     return WideSweep(width, True, registers, step_bytes=64 * _ID_BYTES, scatters=True)
 
 
@@ -32,15 +32,24 @@ INDEX_GRADIENTS = SparseTiling(ROWS, 64, stages=3, residents=2)
 
 def dense_sweeps(backward: bool, anchored: bool) -> tuple[Sweep, ...]:
     """As the plan and the masks see them. In the backward, "out" is the mean key."""
-    outputs: tuple[Output, ...] = ("out",)
-    if backward:
-        outputs = ("dv", "dq", "dk") if anchored else ("dv", "out", "dq", "dk")
+    if not backward:
+        return _sweeps("out")
+    return _sweeps("dv", "dq", "dk") if anchored else _sweeps("dv") + dense_redo()
+
+
+def dense_redo() -> tuple[Sweep, ...]:
+    return _sweeps("dq", "dk", "out")
+
+
+def _sweeps(*outputs: Output) -> tuple[Sweep, ...]:
     return tuple(Sweep((output,), 1, 64, (2, 2)) for output in outputs)
 
 
-def dense(differentiates: bool, note_count: int) -> WideSweep:
+def dense(differentiates: bool, note_count: int, corrects: bool) -> WideSweep:
+    """Summers that correct `dq` by their mean key need more registers to write it."""
     step_bytes = note_count * ROWS * NOTE_BYTES
-    sweep = WideSweep(VALUE_DIM, differentiates, (40, 136, 168, 168), step_bytes=step_bytes)
+    registers = (40, 120, 176, 176) if corrects else (40, 136, 168, 168)
+    sweep = WideSweep(VALUE_DIM, differentiates, registers, step_bytes=step_bytes)
     if not differentiates:
         return replace(sweep, passing_stages=8, handoff_stages=2, step_stages=3, lead=5)
     # Two row operands leave room for three panels. Bursts give their loads time, which is worth 20%.

@@ -1,0 +1,50 @@
+"""The kernels' carry and their jumps over hidden tiles, on inputs that are small enough to simulate."""
+
+import pytest
+import torch
+
+import keen_attn as ka
+from hstu_problems import Problem
+from softmax_problems import Packed
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_hstu_in_chunks(site, dim, short_chunks):
+    problem = Problem(site, [130, 3, 400], [640, 257, 400], heads=(2, 1), dims=(dim, dim))
+    expected = problem.expected()
+    for deterministic in (False, True):
+        problem.compare(problem.autograd(deterministic=deterministic), expected)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+def test_softmax_in_chunks_while_the_top_keeps_rising(site, dim, short_chunks):
+    problem = Packed(site, [70, 3, 270], [640, 257, 270], heads=(2, 1), dims=(dim, dim))
+    problem.q[..., 0], problem.k[..., 0] = 2, torch.linspace(0, 15 * dim**0.5, len(problem.k))[:, None]
+    problem.check()
+
+
+def test_split_keys_in_chunks(site, short_chunks):
+    problem = Problem(site, [5], [2100], dims=(128, 128))
+    problem.verify(problem.forward())
+
+
+def test_intervals_with_long_gaps(site):
+    """Five for each row, so two share a reach. The gaps are more than a walk sees at once."""
+    problem, p = Problem(site, [200], [14000], {}, heads=(1, 1)), torch.arange(200)[:, None]
+    starts = p * torch.tensor([0, 1, 3, 0, 1]) + torch.tensor([0, 13700, 4500, 9000, 200])
+    bounds = torch.stack([starts, starts + torch.tensor([4, 100, 9, 0, 30])], 2)
+    problem.options["mask"] = ka.Intervals(bounds.to(site.device))
+    problem.check()
+
+
+def test_few_keys_that_distant_queries_see(site):
+    problem, p = Problem(site, [9000], [300], {}, heads=(1, 1)), torch.arange(9000)[:, None]
+    ends = torch.cat([(p < 70) * 300, (p >= 8800) * (p - 8700)], 1)
+    problem.options["mask"] = ka.Intervals(torch.stack([0 * ends, ends], 2).to(site.device))
+    problem.check()
+
+
+@pytest.mark.parametrize("exempt", [0, 3])
+def test_a_narrow_window_among_many_tokens(site, exempt):
+    mask = ka.Targets(num_targets=20, num_contexts=2, max_attn_len=70, min_full_attn_len=exempt)
+    Problem(site, [4500], mask={"mask": mask}, heads=(1, 1)).check()

@@ -1,0 +1,34 @@
+"""A sample of what keeps results right on hard inputs and bad metadata, with each family in the simulator."""
+
+# ruff: noqa: F811
+import pytest
+
+from behaviour import bad_metadata, hstu_precision, long_walks, softmax_verdicts
+from keen_attn.kernels import attention
+from oracles.softmax import BF16
+from simulator.fixtures import simulation, site  # noqa: F401
+
+families = pytest.mark.parametrize("simulation", ["sm_90a", "sm_120a", "sm_100a"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def every_length_is_long(monkeypatch):
+    monkeypatch.setattr(attention, "_LONG_COLUMNS", 0)
+
+
+@families
+def test_sums_in_chunks(site, short_chunks):
+    long_walks.test_softmax_in_chunks_while_the_top_keeps_rising(site, 128, short_chunks)
+
+
+@pytest.mark.parametrize("simulation", ["sm_90a"], indirect=True)
+class TestHopper:
+    def test_redone_heads(self, site):
+        softmax_verdicts.test_only_the_heads_that_need_it_are_redone(site, 128, BF16)
+
+    def test_very_negative_logits(self, site):
+        hstu_precision.test_only_very_negative_logits(site, 128, -20)
+
+    @pytest.mark.filterwarnings("ignore::keen_attn.MetadataWarning")
+    def test_bad_offsets(self, site):
+        bad_metadata.test_bad_offsets_of_the_keys_alone(site)
