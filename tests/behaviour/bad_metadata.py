@@ -59,6 +59,16 @@ def test_bad_offsets(site, kind, mask, offsets, rows, sequence):
 
 
 @pytest.mark.filterwarnings("ignore::keen_attn.MetadataWarning")
+@pytest.mark.parametrize("offset", [2**31 - 1, 2**32 + 40, -(2**31)])
+def test_a_huge_offset_in_fp16(site, offset):
+    """The backward's first kernels walk each sequence's rows."""
+    problem = Packed(site, LENGTHS, dtype=torch.float16, index_dtype=torch.int64)
+    sound = problem.autograd(precision="highest")
+    problem.cu_q[2] = problem.cu_k[2] = offset
+    assert_spoiled(problem.autograd(precision="highest"), sound, slice(10, 175), slice(10, 175))
+
+
+@pytest.mark.filterwarnings("ignore::keen_attn.MetadataWarning")
 def test_bad_offsets_of_the_keys_alone(site):
     problem = Problem(site, LENGTHS, [20, 150, 30, 200], index_dtype=torch.int64)
     sound = problem.autograd()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hstu_problems import Problem
+from hstu_problems import Problem, assert_accurate
 
 
 def with_logits_near(problem, logit, rows=slice(None)):
@@ -38,12 +38,19 @@ def test_one_sequence_of_very_negative_logits_among_others(site):
     with_logits_near(Problem(site, [100, 150, 30]), -40, slice(100, 250)).check()
 
 
-@pytest.mark.parametrize("ordinary", [1, 128])
-def test_many_very_negative_logits_after_ordinary_ones(site, ordinary):
+@pytest.mark.parametrize(("ordinary", "logit"), [(1, 1), (8, 0.05), (8, 0.5), (128, 1)])
+def test_many_very_negative_logits_after_ordinary_ones(site, ordinary, logit):
     """The values have one sign, so that the errors of the many would add up."""
     problem = with_logits_near(Problem(site, [70], [4000], "full", heads=(1, 1)), -15)
-    problem.k[:ordinary, :, 0], problem.v = 0, problem.v + 2
+    problem.k[:ordinary], problem.v = 0, problem.v + 2
+    problem.k[:ordinary, :, 0] = logit / 4 / problem.options["alpha"]
     problem.check()
+
+
+def test_one_head_of_very_negative_logits_in_a_group(site):
+    problem = with_logits_near(Problem(site, [600], heads=(2, 1), dims=(128, 128)), -20)
+    problem.q[:, 0, 0] = 0
+    assert_accurate("dq", problem.autograd()[1][:, 1:], problem.expected()[1][:, 1:], problem.cu_q)
 
 
 def test_hidden_logits_that_are_ordinary(site):

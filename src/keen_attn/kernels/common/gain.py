@@ -91,7 +91,7 @@ def _choose(problem: Problem, dout: Sizes, v: Sizes, lift: Constexpr[int]) -> No
     index = ptx.divide(ptx.block(), v.heads)
     key_head, sequence = ptx.block() - index * v.heads, problem.sequence(index)
     first_head, start, end = key_head * problem.group, problem.cu_q.at(index), problem.cu_q.at(index + 1)
-    if (start >= 0) & (end <= problem.rows_q):  # or else its rows may be another's
+    if (start >= 0) & (start <= end) & (end <= problem.rows_q):  # or else its rows may be another's
         exponent = dout.largest(first_head, problem.group, start, sequence.len_q)
         exponent += v.largest(key_head, Int32(1), sequence.k_start, sequence.len_k) - 2 * 126 + 2
         gain = (127 + ptx.clamp(15 - ((exponent + 1) >> 1), 0, _MOST) - lift) << 23

@@ -21,9 +21,9 @@ from keen_attn.kernels.specs import Tiling
 # Logits between the first two are faint. Beyond the second, a weight is 0 in any case.
 _FAINT, _VANISHING, _HIDDEN = -7.0, -100.0, -256.0
 _ORDINARY = -4.0
-# A logit nearer to 0 than the first has no weight to speak of either. If every thread has one beyond the
+# A logit nearer to 0 than the first has no weight to speak of either. If most threads have one beyond the
 # second, their weights outweigh the errors of so many steps, which are not sampled.
-_LEAST, _AMPLE, _COVERED_STEPS = 2.0**-13, 2.0**-6, 8
+_LEAST, _AMPLE, _COVERED_STEPS = 2.0**-13, 2.0**-2, 8
 _BATCH = 8  # scores that are mended in one round
 
 
@@ -33,13 +33,14 @@ class Silu:
     hidden: Float32  # a score whose weight and gradient are exactly 0
     value_scale: Float32  # for sums of weights times values
     score_scale: Float32  # for sums of `gradient` times queries or keys
+    grouped: Boolean  # whether query heads share key heads
 
     @classmethod
-    def of(cls, alpha: Float32, scale: Float32) -> "Silu":
+    def of(cls, alpha: Float32, scale: Float32, grouped: Boolean) -> "Silu":
         # An alpha this small rounds every weight to 0, and every gradient of a score with it.
         vanishes = (alpha < 1e-34) & (alpha > -1e-34)
         hidden = ptx.select(vanishes, 0.0, Float32(_HIDDEN) / alpha, Float32)
-        return cls(alpha * 0.5, hidden, scale, alpha * scale * 0.5)
+        return cls(alpha * 0.5, hidden, scale, alpha * scale * 0.5, grouped)
 
     def notes(self, sweep: Tiling) -> tuple[Any, ...]:
         return ()
@@ -50,7 +51,8 @@ class Silu:
     def follow(self, sweep: Tiling) -> Rows:
         covered = cute.make_rmem_tensor(1, Int32)
         covered.fill(0)
-        return _Sampled(self, covered)
+        # By keys, the heads of a group take turns, and one head's weights say nothing of another's `dq`.
+        return _Sampled(self, covered, ptx.select(self.grouped & sweep.adds_dq, 0, _COVERED_STEPS))
 
 
 @dataclass(frozen=True)
@@ -85,15 +87,18 @@ class _Exact(Rows, TileWeights):
 @dataclass(frozen=True)
 class _Sampled(_Exact):
     covered: cute.Tensor  # how many steps the last sample still vouches for
+    coverage: Int32  # and how many it does at first
 
     def needs_adjusting(self, place: Any) -> Boolean:
         self.covered[0] = ptx.select(place.first, 0, self.covered[0] - 1)
         return self.covered[0] <= 0
 
     def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
-        unanimous = cute.arch.vote_all_sync if pending is None else pending.unanimous
-        ample = unanimous(_has_ordinary(self.silu, scores, _AMPLE))
-        self.covered[0] = ptx.select(ample, _COVERED_STEPS, 0)
+        lanes = cute.arch.vote_ballot_sync(_has_ordinary(self.silu, scores, _AMPLE))
+        ample = cute.arch.popc(lanes) >= 16
+        if pending is not None:
+            ample = pending.unanimous(ample)
+        self.covered[0] = ptx.select(ample, self.coverage, 0)
         ptx.choose(~ample, lambda: _mend_if_faint(self.silu, scores, pending and pending.wait()))
 
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:

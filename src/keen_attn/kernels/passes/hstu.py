@@ -7,7 +7,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.common.call import Call, fake_arguments
 from keen_attn.kernels.common.finish import Destination, PartSums
@@ -34,7 +34,7 @@ class _Passes:
     def forward(
         self, q: Any, k: Any, v: Any, out: Any, alpha: Float32, scale: Float32, numbers: tuple, stream: Any
     ) -> None:
-        arguments = Silu.of(alpha, scale), ((q,), (k, v)), out, stream
+        arguments = Silu.of(alpha, scale, _is_grouped(q, k)), ((q,), (k, v)), out, stream
         Call.of(self.spec, numbers, q, k).choose(partial(_attend, self.family), arguments)
 
     @cute.jit
@@ -55,7 +55,7 @@ class _Passes:
         beside = (k, v) if cutlass.const_expr(self.spec.beside) else ()
         call.choose(
             partial(_attend, self.family),
-            (Silu.of(alpha, scale), ((q,), columns, beside), out, stream),
+            (Silu.of(alpha, scale, _is_grouped(q, cache)), ((q,), columns, beside), out, stream),
         )
 
     @cute.jit
@@ -74,8 +74,12 @@ class _Passes:
         stream: Any,
     ) -> None:
         silu = ExactSilu if cutlass.const_expr(self.spec.sweeps[0].family == "sm80") else Silu
-        arguments = silu.of(alpha, scale), ((q, dout), (k, v)), (dq, dk, dv), stream
+        arguments = silu.of(alpha, scale, _is_grouped(q, k)), ((q, dout), (k, v)), (dq, dk, dv), stream
         Call.of(self.spec, numbers, q, k).choose(partial(_differentiate, self.family), arguments)
+
+
+def _is_grouped(q: cute.Tensor, k: cute.Tensor) -> Boolean:
+    return Int32(q.shape[-2]) > Int32(k.shape[-2])
 
 
 def _attend(
