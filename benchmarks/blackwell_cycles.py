@@ -15,13 +15,11 @@ from pathlib import Path
 import networkx as nx
 import torch
 
-from keen_attn.kernels import hstu, softmax
-from keen_attn.kernels.specs import AttentionSpec
+import disassembly
+from keen_attn.kernels.launch import hstu, softmax
+from keen_attn.kernels.launch.program import Program
+from keen_attn.kernels.specs.attention import AttentionSpec
 from measure import Table
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-sys.path.append(str(Path(__file__).parents[1] / "tests/compile"))
-import sass
 
 TARGET, DIMS = "sm_100a", [64, 128, 256, 512]
 UNITS = ("tensor", "exponential", "shared", "issue")
@@ -29,7 +27,7 @@ UNITS = ("tensor", "exponential", "shared", "issue")
 
 def weighting_loop(listing: str, scores: int) -> list[str]:
     """The shortest way round a loop in which a thread loads and weighs this many scores."""
-    graph, rounds = sass.control_flow(listing), []
+    graph, rounds = disassembly.control_flow(listing), []
     for start in (at for at, text in graph.nodes(data="text") if text.startswith("LDTM")):
         if nx.has_path(graph, start + 16, start):
             texts = [graph.nodes[at]["text"] for at in nx.shortest_path(graph, start + 16, start)]
@@ -44,7 +42,7 @@ def _exponentials(texts: list[str]) -> int:
 
 def products(listing: str) -> list[tuple[int, int, bool]]:
     """Of each instruction in the loop of products: its rows, its columns, and if its left side is shared."""
-    graph, constants, found = sass.control_flow(listing), {}, []
+    graph, constants, found = disassembly.control_flow(listing), {}, []
     looping = set().union(*(loop for loop in nx.strongly_connected_components(graph) if len(loop) > 1))
     for at, text in graph.nodes(data="text"):
         # Short of uniform registers, the assembler parks a shape in an ordinary one.
@@ -58,7 +56,10 @@ def products(listing: str) -> list[tuple[int, int, bool]]:
 
 def count(spec: AttentionSpec) -> dict[str, float]:
     """For a spec with one sweep."""
-    (sweep,), (listing,) = spec.sweeps, (x.sass for x in sass.kernels(spec, TARGET) if "STTM" in x.sass)
+    (sweep,), (listing,) = (
+        spec.sweeps,
+        (x.sass for x in disassembly.kernels(Program(spec), TARGET) if "STTM" in x.sass),
+    )
     threads = 32 * sweep.compute_warps
     scores = sweep.tile_rows * sweep.tile_columns // threads
     loop, instructions = weighting_loop(listing, scores), products(listing)
@@ -93,7 +94,7 @@ def main(arguments: list[str] | None = None) -> int:
                     tile = f"{sweep.tile_rows} x {sweep.tile_columns}"
                     table.row(name, str(dim), outputs, tile, limit, figures=row)
     if options.rival:
-        loop = weighting_loop(sass.run_tool("nvdisasm", "--print-code", options.rival), 128)
+        loop = weighting_loop(disassembly.run_tool("nvdisasm", "--print-code", options.rival), 128)
         print(f"\nThe rival has {len(loop) / 128:.2f} instructions a score, and {_exponentials(loop)} MUFU")
     return 0
 

@@ -7,7 +7,6 @@ import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -16,11 +15,9 @@ from torch import Tensor
 
 import keen_attn as ka
 import measure
-from keen_attn.kernels.softmax import tally_verdicts
+import softmax_oracle as oracles
+from keen_attn.kernels.launch.softmax import tally_verdicts
 from measure import Table
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from oracles import softmax as oracles
 
 DEVICE, BACKEND = "cuda", "cute"
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -13,10 +13,8 @@ from torch import Tensor
 
 import measure
 import softmax
+import softmax_oracle as oracles
 from measure import Table
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from oracles import softmax as oracles
 
 LENGTH, DIM, DTYPE = 4096, 128, torch.bfloat16
 LOGIT_SIZES = [10**power for power in range(7)]

@@ -3,11 +3,11 @@ import warnings
 import pytest
 import torch
 
-from keen_attn.kernels import hstu, softmax
-from keen_attn.kernels.faults import mailbox
-from keen_attn.kernels.targets import LIMITS
+from keen_attn.kernels.launch import hstu, softmax
+from keen_attn.kernels.launch.mailbox import mailbox
 from keen_attn.ops import repeats
 from keen_attn.runtime.devices import describe
+from keen_attn.runtime.targets import LIMITS
 
 pytest.register_assert_rewrite(
     "behaviour", "hstu_problems", "indexer_problems", "softmax_problems", "sparse_problems"

@@ -1,15 +1,13 @@
 """Seeded HSTU problems, and the comparison of their results with the oracle."""
 
 import random
-from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 
 import keen_attn as ka
 from oracles.hstu import hstu as oracle
+from sites import NAN, offsets
 
-NAN = float("nan")
 LIMITS = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 
 BANDS = ["full", "causal", "window", "lookback", "lookahead", "diagonal"]
@@ -17,20 +15,6 @@ TARGETS = ["targets", "groups", "meta", "meta_exempt"]
 INTERVALS = ["intervals", "intervals_in_window"]
 MASKS = BANDS + TARGETS + INTERVALS
 KINDS = ["causal", "groups", "intervals"]  # one mask for each kind of kernel
-
-
-class Site(NamedTuple):
-    """Where a test runs."""
-
-    device: str
-    backend: str
-
-
-CPU, GPU = Site("cpu", "torch"), Site("cuda", "cute")
-
-
-def offsets(lengths, device, first=0, dtype=torch.int32):
-    return torch.tensor(list(accumulate(lengths, initial=first)), dtype=dtype, device=device)
 
 
 class Problem:

@@ -7,8 +7,8 @@ import torch
 
 import keen_attn as ka
 from indexer_cases import PATTERNS, spell
-from keen_attn.kernels.targets import HOPPER
 from keen_attn.runtime.devices import describe
+from keen_attn.runtime.targets import HOPPER
 from oracles.dsa import best_keys, check_topk, index_scores
 
 E4M3 = torch.float8_e4m3fn

@@ -7,7 +7,7 @@ import torch
 import keen_attn as ka
 from hstu_problems import Problem
 from oracles.hstu import mask_of
-from oracles.softmax import dense
+from softmax_oracle import dense
 
 KINDS = ["causal", "intervals", "boolean"]  # one padded mask for each kind of kernel
 

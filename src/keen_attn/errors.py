@@ -1,5 +1,9 @@
 """The library's own exception and warnings."""
 
+import warnings
+
+_warned: set[str] = set()
+
 
 class UnsupportedError(NotImplementedError):
     """The call is valid, but the chosen backend cannot run it. The message gives every reason."""
@@ -11,3 +15,11 @@ class FallbackWarning(UserWarning):
 
 class MetadataWarning(RuntimeWarning):
     """An earlier call on a GPU had bad offsets, counts or pages, and gave NaN for the affected sequences."""
+
+
+def warn_once(fallback: str, reasons: list[str], stacklevel: int) -> None:
+    """Warn of each reason for a fallback, the first time that it comes up."""
+    for reason in reasons:
+        if reason not in _warned:
+            warnings.warn(f"keen_attn runs {fallback}: {reason}", FallbackWarning, stacklevel=stacklevel)
+            _warned.add(reason)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import KINDS, NAN, Problem
+from hstu_problems import KINDS, Problem
+from sites import NAN
 
 
 def reversed_axes(x):

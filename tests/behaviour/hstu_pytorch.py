@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import keen_attn as ka
-from hstu_problems import KINDS, NAN, Problem
+from hstu_problems import KINDS, Problem
+from sites import NAN
 
 
 @pytest.mark.parametrize("index", range(3))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import KINDS, MASKS, NAN, TARGETS, Problem, assert_accurate, offsets
+from hstu_problems import KINDS, MASKS, TARGETS, Problem, assert_accurate
+from sites import NAN, offsets
 
 RAGGED = [1, 0, 63, 64, 65, 3, 127, 129, 0, 193, 7, 385, 15, 16]
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import offsets
 from indexer_problems import Problem
+from sites import offsets
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "e4m3"])

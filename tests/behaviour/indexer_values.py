@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import NAN, offsets
 from indexer_cases import PATTERNS
 from indexer_problems import DTYPES, E4M3, Problem
+from sites import NAN, offsets
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

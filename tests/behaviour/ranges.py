@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import offsets
 from oracles.dsa import packed_ranges
+from sites import offsets
 
 
 def test_ranges_by_example(site):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import offsets
-from oracles.softmax import BF16, CASES, FP16, LIMITS, errors, oracle
+from sites import offsets
+from softmax_oracle import BF16, CASES, FP16, LIMITS, errors, oracle
 from softmax_problems import Packed, Padded, precisions
 
 dtypes = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])

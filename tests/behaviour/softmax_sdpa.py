@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import keen_attn as ka
-from oracles.softmax import LIMITS
+from softmax_oracle import LIMITS
 
 
 def operands(site, leading, lengths=(37, 50)):

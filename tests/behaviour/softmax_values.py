@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import BANDS, INTERVALS, MASKS, NAN, assert_accurate, offsets
+from hstu_problems import BANDS, INTERVALS, MASKS, assert_accurate
+from sites import NAN, offsets
 from softmax_problems import KINDS, Packed, Padded, precisions
 
 RAGGED = [1, 0, 63, 64, 65, 3, 127, 129, 0, 193, 7, 257, 15, 16]

@@ -5,9 +5,9 @@ import torch
 
 import keen_attn as ka
 from behaviour.softmax_precision import assert_within_limits, dtypes
-from hstu_problems import offsets
-from keen_attn.kernels.softmax import tally_verdicts
-from oracles.softmax import BF16, CASES, oracle
+from keen_attn.kernels.launch.softmax import tally_verdicts
+from sites import offsets
+from softmax_oracle import BF16, CASES, oracle
 
 
 def outlying_anchor(length, dim, dtype, seed):

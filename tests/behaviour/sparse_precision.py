@@ -7,8 +7,8 @@ import torch
 
 import keen_attn as ka
 from behaviour.softmax_precision import dtypes
-from oracles.softmax import BF16, FP16, LIMITS
 from oracles.sparse import CASES, SCALE, oracle
+from softmax_oracle import BF16, FP16, LIMITS
 from sparse_problems import Loss
 
 

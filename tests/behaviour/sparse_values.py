@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import NAN, offsets
+from sites import NAN, offsets
 from sparse_problems import Attention, Loss, assert_same, both
 
 

@@ -1,66 +1,19 @@
-"""Read what the compiler made of a spec, out of its cached object and with no GPU.
+"""What the tests ask of the code that the compiler makes."""
 
-To look at one by hand: `for kernel in sass.kernels(spec, "sm_90a"): print(kernel, kernel.sass)`.
-"""
-
-import importlib.metadata
 import re
-import struct
-import subprocess
-import tempfile
-from dataclasses import dataclass, field
 
-import networkx as nx
+import disassembly
+from simulator.building import program, ptx
 
-from keen_attn.runtime.compile import object_code
-from simulator.building import ptx
-
-# HMMA, HGMMA, UTCHMMA and their kin, and loads of their results. "HFMA2.MMA" merely borrows that pipe.
-TENSOR_CORE = re.compile(r"(@\S+ )?([A-Z]*MMA|LDTM)\b")
-LOCAL_MEMORY = re.compile(r"(@\S+ )?(LDL|STL)\b")
-BRANCH = re.compile(r"(@\S+ )?(BRA|BRX|JMP|JMX)")
-NO_FALL_THROUGH = re.compile(r"BRA `|EXIT$|RET\b|BRX|JMX|BPT\.TRAP")
-CUDA_MACHINE = 190
 # PTX that Ampere lacks. Compiled for a later GPU, the warp-level family must still do without it.
 LATER_INSTRUCTIONS = re.compile(
     r"[\s;{](wgmma|mbarrier|cp\.async\.bulk|stmatrix|elect|griddepcontrol|fence|mapa|cvt\.f32\.bf16|cvt\S*e4m3x2)\b"
 )
 
 
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    sass: str = field(repr=False)
-    registers: int  # a thread's at launch, before any setmaxnreg
-    stack_bytes: int  # spilled registers, and arrays indexed at run time
-    too_much_shared_memory: bool
-    # LDL and STL instructions in any loop that holds a tensor-core instruction, a loop over tiles included,
-    spills_in_mma_loops: tuple[str, ...]
-    # and those of them in the innermost such loops.
-    spills_in_main_loops: tuple[str, ...]
-
-    @property
-    def serialises_products(self):
-        """Short of registers, the assembler waits after each wgmma instead of each group."""
-        products = re.findall(r"[HQ]GMMA\.[^;]*", self.sass)
-        return len(products) > 1 and all("gsb0" in product for product in products)
-
-    @property
-    def overwritten_operands(self):
-        """Roundings, in a loop of products, into registers that the loop fills with ldmatrix.
-
-        Hopper's kernels keep such registers from one step to the next. The assembler has been seen to reuse
-        them for a later operand of the same size, which gives wrong results from the second step on.
-        """
-        if "GMMA" not in self.sass:
-            return []
-        graph, found = control_flow(self.sass), []
-        for loop, _ in mma_loops(graph, set(graph)):
-            texts = [graph.nodes[address]["text"] for address in sorted(loop)]
-            loaded = [int(match[1]) for text in texts if (match := re.search(r"LDSM\S*\.4 R(\d+)", text))]
-            held = {f"R{first + i}," for first in loaded for i in range(4)}
-            found += [text for text in texts if text.startswith("F2FP") and text.split()[1] in held]
-        return found
+def kernels(spec, target):
+    ptx(spec, target)  # so that one compilation serves the simulator too
+    return disassembly.kernels(program(spec), target)
 
 
 def assert_sound(kernel):
@@ -76,86 +29,3 @@ def warp_level_kernels(spec, target):
     for kernel in found:
         assert_sound(kernel)
     return found
-
-
-def kernels(spec, target):
-    """Describe each GPU kernel of `spec`, compiling it only if the cache lacks it."""
-    ptx(spec, target)  # so that one compilation serves the simulator too
-    code = object_code(spec, target)
-    # The launcher compares its shared memory with the target's limit. Both are constants, so the optimiser
-    # leaves the complaint in the object only if every launch would fail.
-    too_large = re.findall(rb"@(\w+)' launch shared memory exceeds", code)
-    found = []
-    for cubin in cubins(code):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(cubin)
-            file.flush()
-            usage = run_tool("cuobjdump", "--dump-resource-usage", file.name)
-            listing = run_tool("nvdisasm", "--print-code", file.name)
-        _, *parts = re.split(r"^//-+ (\S+) -+$", listing, flags=re.MULTILINE)
-        sections = dict(zip(parts[::2], parts[1::2], strict=True))
-        for name, registers, stack in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", usage):
-            text = sections[f".text.{name}"]
-            overflows = name.encode() in too_large
-            found.append(Kernel(name, text, int(registers), int(stack), overflows, *spills_in_loops(text)))
-    if not found:
-        raise LookupError(f"found no GPU kernel in the object of {spec}")
-    return found
-
-
-def cubins(code):
-    """The GPU's ELF files in a host object. They lie in its data, where cuobjdump does not look."""
-    for match in re.finditer(rb"\x7fELF\x02\x01", code):
-        header = struct.unpack_from("<18xH12xQQ6xHHHH", code, match.start())
-        machine, segments_at, sections_at, segment_size, segments, section_size, sections = header
-        if machine == CUDA_MACHINE:
-            size = max(segments_at + segment_size * segments, sections_at + section_size * sections)
-            yield code[match.start() : match.start() + size]
-
-
-def run_tool(name, *arguments):
-    program = next(file for file in importlib.metadata.files(f"nvidia-cuda-{name}") if file.name == name)
-    return subprocess.run([program.locate(), *arguments], check=True, capture_output=True, text=True).stdout
-
-
-def spills_in_loops(text):
-    """Local-memory instructions in all loops with a tensor-core instruction, and in the innermost ones."""
-    graph = control_flow(text)
-    anywhere, innermost = set(), set()
-    for loop, is_innermost in mma_loops(graph, set(graph)):
-        spills = {address for address in loop if LOCAL_MEMORY.match(graph.nodes[address]["text"])}
-        anywhere |= spills
-        if is_innermost:
-            innermost |= spills
-    return [tuple(f"{at:04x} {graph.nodes[at]['text']}" for at in sorted(s)) for s in (anywhere, innermost)]
-
-
-def control_flow(text):
-    """A graph of instructions by address.
-
-    A backward branch need not be a loop: barrier waits are moved to the end, and jump back from there.
-    """
-    graph, labels = nx.DiGraph(), {}
-    for label, address in re.findall(r"^(\.L\w+):(?=[^/]*/\*([0-9a-f]+)\*/)", text, flags=re.MULTILINE):
-        labels[label] = int(address, 16)
-    for address, instruction in re.findall(r"/\*([0-9a-f]+)\*/\s+(.*?)\s*;", text):
-        graph.add_node(int(address, 16), text=" ".join(instruction.split()))
-    addresses = list(graph)
-    for address, following in zip(addresses, [*addresses[1:], None], strict=True):
-        instruction = graph.nodes[address]["text"]
-        if BRANCH.match(instruction):
-            graph.add_edges_from((address, labels[label]) for label in re.findall(r"\.L\w+", instruction))
-        if following is not None and not NO_FALL_THROUGH.match(instruction):
-            graph.add_edge(address, following)
-    return graph
-
-
-def mma_loops(graph, addresses):
-    """Yield each loop with a tensor-core instruction, and whether it has no such loop inside it."""
-    for loop in nx.strongly_connected_components(graph.subgraph(addresses).copy()):
-        if len(loop) > 1 and any(TENSOR_CORE.match(graph.nodes[address]["text"]) for address in loop):
-            # Without its entry a loop falls apart into the loops nested in it.
-            entries = {address for address in loop if not loop.issuperset(graph.predecessors(address))}
-            inner = list(mma_loops(graph, loop - (entries or {min(loop)})))
-            yield loop, not inner
-            yield from inner

@@ -11,9 +11,9 @@ import torch
 
 import blackwell_cycles
 import sass
-from keen_attn.kernels import hstu, softmax
-from keen_attn.kernels.sm100.memory import BAND
-from keen_attn.kernels.sm100.shared import Shared
+from keen_attn.kernels.attention.sm100.shared import Shared
+from keen_attn.kernels.device.sm100.memory import BAND
+from keen_attn.kernels.launch import hstu, softmax
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))

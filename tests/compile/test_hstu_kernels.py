@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import sass
-from keen_attn.kernels.attention import HEAD_SIZES
-from keen_attn.kernels.hstu import make_spec
-from keen_attn.kernels.specs import AttentionSpec, Sweep
+from keen_attn.kernels.launch.attention import HEAD_SIZES
+from keen_attn.kernels.launch.hstu import make_spec
+from keen_attn.kernels.specs.attention import AttentionSpec, Sweep
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))

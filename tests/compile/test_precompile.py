@@ -16,6 +16,7 @@ def test_it_fills_the_cache_and_outlives_a_failure(tmp_path, monkeypatch, capsys
         status = cli.main(["precompile", "--arch", "sm_80", "--operators", "hstu", "--jobs", "2"])
         return status, capsys.readouterr().out
 
+    monkeypatch.setattr("keen_attn.cli.precompile.Program", lambda spec: spec)  # these build themselves
     monkeypatch.setenv("KEEN_ATTN_CACHE_DIR", str(tmp_path))
     status, out = run(NeedsHopper(), HostFill(1), HostFill(2))
     assert status == 1 and f"{NeedsHopper()} for sm_80: FAILED" in out and "2 of 3 kernels are ready" in out

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import disassembly
 import sass
 from keen_attn.runtime import compile
 from tiny_kernels import HostFill, NeedsHopper, Products
@@ -72,9 +73,9 @@ assert cutlass.cutlass_dsl.CuTeDSL._get_dsl().get_arch_enum() == cutlass.Arch.sm
 
 def test_one_process_compiles_for_several_targets(tmp_path):
     for target in ("sm_80", "sm_90a", "sm_100a"):
-        [cubin] = sass.cubins(compile.object_code(Products(), target))
+        [cubin] = disassembly.cubins(compile.object_code(Products(), target))
         (tmp_path / "kernel.cubin").write_bytes(cubin)
-        assert f".target\t{target}\n" in sass.run_tool("nvdisasm", tmp_path / "kernel.cubin")
+        assert f".target\t{target}\n" in disassembly.run_tool("nvdisasm", tmp_path / "kernel.cubin")
 
 
 def test_an_unknown_target():
@@ -86,5 +87,5 @@ def test_an_unknown_target():
 def test_the_launcher_does_not_use_this_cpus_extensions():
     vzeroupper = bytes.fromhex("c5f877")  # ends every function that used an AVX register
     code = compile.object_code(Products(), "sm_90a")
-    [cubin] = sass.cubins(code)
+    [cubin] = disassembly.cubins(code)
     assert vzeroupper not in code.replace(cubin, b"")

@@ -2,6 +2,7 @@
 
 import pytest
 
+import disassembly
 import sass
 from keen_attn.runtime.compile import missing_toolchain
 from tiny_kernels import HostFill, Products, Staging
@@ -67,7 +68,7 @@ def test_tells_the_main_loop_from_the_loop_around_it():
         "@P1 BRA `(.L_x_0)",
         "EXIT",
     )
-    anywhere, innermost = sass.spills_in_loops(text)
+    anywhere, innermost = disassembly.spills_in_loops(text)
     assert anywhere == ("0020 STL [R1], R2", "0050 @P2 LDL.64 R2, [R1]")
     assert innermost == anywhere[1:]
 
@@ -84,4 +85,4 @@ def test_a_wait_moved_to_the_end_is_not_a_loop_around_the_kernel():
         "@!P0 BRA `(.L_x_1)",
         "BRA `(.L_x_0)",
     )
-    assert sass.spills_in_loops(text) == [(), ()]
+    assert disassembly.spills_in_loops(text) == [(), ()]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import sass
-from keen_attn.kernels.attention import HEAD_SIZES
-from keen_attn.kernels.softmax import make_spec
+from keen_attn.kernels.launch.attention import HEAD_SIZES
+from keen_attn.kernels.launch.softmax import make_spec
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import sass
-from keen_attn.kernels import hstu, softmax
-from keen_attn.kernels.attention import HEAD_SIZES
-from keen_attn.kernels.targets import LIMITS, is_warp_level
+from keen_attn.kernels.launch import hstu, softmax
+from keen_attn.kernels.launch.attention import HEAD_SIZES
 from keen_attn.runtime.compile import missing_toolchain
+from keen_attn.runtime.targets import LIMITS, is_warp_level
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
 

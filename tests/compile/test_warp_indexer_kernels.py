@@ -3,7 +3,7 @@
 import pytest
 
 import sass
-from keen_attn.kernels.indexer_specs import WarpIndexerSpec
+from keen_attn.kernels.specs.indexer import WarpIndexerSpec
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))

@@ -5,9 +5,9 @@ import torch
 
 import sass
 from keen_attn.cli.catalog import KERNELS, Variant
-from keen_attn.kernels import indexer_loss, sparse
-from keen_attn.kernels.targets import HOPPER, LIMITS
+from keen_attn.kernels.launch import indexer_loss, sparse
 from keen_attn.runtime.compile import missing_toolchain
+from keen_attn.runtime.targets import HOPPER, LIMITS
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import sass
-from keen_attn.kernels import indexer_loss, softmax, sparse
-from keen_attn.kernels.wide_specs import DivergenceSpec
+from keen_attn.kernels.launch import indexer_loss, softmax, sparse
+from keen_attn.kernels.specs.wide import DivergenceSpec
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import CPU, Problem
+from hstu_problems import Problem
 from keen_attn.masks import FlatMask
 from keen_attn.ops import backends, hstu_dispatch
 from keen_attn.runtime import devices
+from sites import CPU
 
 ON_GPU = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0), get_device=lambda: 0)
 HOPPER = devices.Device("sm_90a", 132, "sm_90a")
@@ -26,7 +27,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(backends, "describe", lambda index: HOPPER)
     monkeypatch.setattr(backends, "is_capturing", lambda device: False)
     monkeypatch.setattr(backends.compiler, "missing_toolchain", lambda: None)
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr("keen_attn.errors._warned", set())
     backends._examine.cache_clear()
     yield
     backends._examine.cache_clear()

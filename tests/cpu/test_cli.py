@@ -13,7 +13,7 @@ from keen_attn import cli
 from keen_attn.cli import bench, cases, catalog, precompile, site
 from keen_attn.eager import hstu as eager_hstu
 from keen_attn.eager import indexer as eager_indexer
-from keen_attn.kernels import hstu, indexer, indexer_loss, ranges, softmax, sparse
+from keen_attn.kernels.launch import hstu, indexer, indexer_loss, ranges, softmax, sparse
 from keen_attn.ops import (
     hstu_dispatch,
     indexer_dispatch,
@@ -119,7 +119,7 @@ def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
     for launcher in (hstu, indexer, indexer_loss, ranges, softmax, sparse):
         if hasattr(launcher, "_kernel"):
             monkeypatch.setattr(launcher, "_kernel", launcher._kernel.__wrapped__)
-        monkeypatch.setattr(launcher, "load", lambda spec, target: loaded.add(spec) or (lambda *_: None))
+        monkeypatch.setattr(launcher, "load", lambda spec, device: loaded.add(spec) or (lambda *_: None))
     # Only CUDA tensors get room for what the anchored backward needs.
     width = softmax.stats_width(128, 128, False)
     monkeypatch.setattr(softmax_dispatch, "_empty_stats", lambda q, *_: torch.empty(*q.shape[:3], width))

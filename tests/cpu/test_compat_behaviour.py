@@ -7,7 +7,7 @@ from behaviour.compat_hstu import *  # noqa: F403
 from behaviour.compat_kohaku import *  # noqa: F403
 from behaviour.compat_xtuner import *  # noqa: F403
 from compat_tools import backend_of_site  # noqa: F401
-from hstu_problems import CPU
+from sites import CPU
 
 
 @pytest.fixture

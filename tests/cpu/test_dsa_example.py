@@ -7,7 +7,7 @@ import torch
 
 import documents
 import train_dsa
-from keen_attn.kernels import indexer
+from keen_attn.kernels.launch import indexer
 
 
 def make_model(device="cpu"):

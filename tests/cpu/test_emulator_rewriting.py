@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.kernels import hstu, targets
+from keen_attn.kernels.launch import hstu
+from keen_attn.kernels.launch.loading import runnable
+from keen_attn.kernels.launch.program import Program
 from keen_attn.runtime import compile as compiler
+from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 from keen_attn.testing import emulator
 from keen_attn.testing.lowerings import UnsupportedInstruction
@@ -60,18 +63,18 @@ def test_only_hopper_and_blackwell_take_blackwells_kernels():
 def test_only_blackwells_kernels_are_emulated_and_it_is_said_once(tools, caplog):
     emulator._announce.cache_clear()
     warp_level = hstu.make_spec(torch.bfloat16, 64, 64, "band", arch="sm_120a")
-    assert EMULATING.runnable(warp_level) is warp_level
-    assert Device("sm_103a", 148, "sm_100a").runnable(SPEC) is SPEC
+    assert runnable(warp_level, EMULATING) == Program(warp_level)
+    assert runnable(SPEC, Device("sm_103a", 148, "sm_100a")) == Program(SPEC)
     assert not caplog.messages
-    assert EMULATING.runnable(SPEC) == EMULATING.runnable(SPEC) != SPEC
+    assert runnable(SPEC, EMULATING) == runnable(SPEC, EMULATING) != Program(SPEC)
     assert ["emulating the kernels of sm_100a" in line for line in caplog.messages] == [True]
 
 
 def test_the_key_holds_the_arch_the_settings_the_tools_and_the_source(tools, monkeypatch, tmp_path):
     def name(device=EMULATING):
-        return compiler._symbol(device.runnable(SPEC), "sm_90a")
+        return compiler._symbol(runnable(SPEC, device), "sm_90a")
 
-    names = [compiler._symbol(SPEC, "sm_90a"), name(), name(EMULATING._replace(arch="sm_103a"))]
+    names = [compiler._symbol(Program(SPEC), "sm_90a"), name(), name(EMULATING._replace(arch="sm_103a"))]
     for setting in ("TIMEOUT_S", "STALL_MS"):
         monkeypatch.setenv(f"KEEN_ATTN_EMULATOR_{setting}", "7")
         names.append(name())
@@ -87,7 +90,7 @@ def test_the_key_holds_the_arch_the_settings_the_tools_and_the_source(tools, mon
 def test_a_bad_setting(monkeypatch):
     monkeypatch.setenv("KEEN_ATTN_EMULATOR_TIMEOUT_S", "soon")
     with pytest.raises(ValueError, match="TIMEOUT_S must be a whole number from 1, got 'soon'"):
-        EMULATING.runnable(SPEC)
+        runnable(SPEC, EMULATING)
 
 
 def test_absent_tools_are_named(monkeypatch, tmp_path):
@@ -95,4 +98,4 @@ def test_absent_tools_are_named(monkeypatch, tmp_path):
     for name in ("PATH", "CUDA_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     with pytest.raises(UnsupportedError, match="needs the CUDA toolkit's nvcc and ptxas"):
-        EMULATING.runnable(SPEC)
+        runnable(SPEC, EMULATING)

@@ -10,14 +10,15 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import CPU, Problem
+from hstu_problems import Problem
 from keen_attn import cli
 from keen_attn.cli import bench, catalog, check, report, site
 from keen_attn.first_use import gate, process, verdicts
 from keen_attn.first_use.trial import Gpu, Trial, Verdict
-from keen_attn.kernels import hstu, softmax
-from keen_attn.ops import backends, hstu_dispatch, softmax_dispatch
+from keen_attn.kernels.launch import hstu, softmax
+from keen_attn.ops import hstu_dispatch, softmax_dispatch
 from keen_attn.runtime.devices import Device
+from sites import CPU
 
 B200 = Device("sm_100a", 148, "sm_100a")
 PASSED, FAILED = Verdict("passed", "small errors"), Verdict("failed", "a large error")
@@ -34,15 +35,17 @@ def world(monkeypatch, tmp_path):
         world.checked.append(trial)
         return world.verdict(trial)
 
-    def load(spec, target):
-        assert target == world.device.target
-        return lambda *_: world.ran.append(getattr(spec, "blackwell", "emulated"))
+    def load(spec, device):
+        assert device.target == world.device.target
+        return lambda *_: world.ran.append(
+            "emulated" if device.emulates and spec.blackwell else spec.blackwell
+        )
 
     def restart():
         """As a new process would."""
         monkeypatch.setattr(gate, "_choices", {})
         monkeypatch.setattr(verdicts, "_met", {})
-        monkeypatch.setattr(backends, "_warned", set())
+        monkeypatch.setattr("keen_attn.errors._warned", set())
 
     monkeypatch.setenv("KEEN_ATTN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv(process.SWITCH, raising=False)

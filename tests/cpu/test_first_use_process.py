@@ -6,10 +6,12 @@ import signal
 import pytest
 import torch
 
+from keen_attn.cli import trial as child
+from keen_attn.cli import trial_problems as problems
 from keen_attn.cli.catalog import KERNELS, Variant
-from keen_attn.first_use import child, problems, process
+from keen_attn.first_use import process
 from keen_attn.first_use.trial import Gpu, Trial
-from keen_attn.kernels.targets import BLACKWELL
+from keen_attn.runtime.targets import BLACKWELL
 
 TRIAL, GPU = Trial(False, "bfloat16", 64, 64, "band"), Gpu("made up", "sm_100a", 148, "sm_100a", "580")
 START = "import json, os, sys; print('started', file=open(json.loads(sys.argv[1])[3], 'a'), flush=True)\n"
@@ -22,13 +24,13 @@ def verdict_of(monkeypatch, program):
 
 def with_kernel(monkeypatch, prepare):
     """The real child, with that text as the body of its preparation."""
-    stand_in = f"import time\ndef prepare(*_): {prepare}\nchild._prepare = prepare\nchild.main"
+    stand_in = f"import time\ndef prepare(*_): {prepare}\ntrial._prepare = prepare\ntrial.main"
     monkeypatch.setattr(process, "_KERNEL_LIMIT", 1)
-    return verdict_of(monkeypatch, process._PROGRAM.replace("; child.main", f"\n{stand_in}"))
+    return verdict_of(monkeypatch, process._PROGRAM.replace("; trial.main", f"\n{stand_in}"))
 
 
 def test_compiling_does_not_count_as_a_hang(monkeypatch):
-    prepare = "time.sleep(1.2); return lambda: child.Verdict('passed', 'right')"
+    prepare = "time.sleep(1.2); return lambda: trial.Verdict('passed', 'right')"
     assert with_kernel(monkeypatch, prepare) == ("passed", "right")
 
 

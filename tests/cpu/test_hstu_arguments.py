@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import CPU, Problem
+from hstu_problems import Problem
+from sites import CPU
 
 FUNCTIONS = [
     ka.hstu_attention,

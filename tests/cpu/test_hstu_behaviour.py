@@ -6,7 +6,7 @@ from behaviour.hstu_layouts import *  # noqa: F403
 from behaviour.hstu_precision import *  # noqa: F403
 from behaviour.hstu_pytorch import *  # noqa: F403
 from behaviour.hstu_values import *  # noqa: F403
-from hstu_problems import CPU
+from sites import CPU
 
 
 @pytest.fixture

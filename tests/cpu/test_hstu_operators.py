@@ -8,9 +8,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import keen_attn as ka
-from hstu_problems import CPU, Problem
+from hstu_problems import Problem
 from keen_attn.masks import FlatMask
 from keen_attn.ops import hstu_dispatch
+from sites import CPU
 
 
 def test_operators_pass_pytorchs_own_checks():

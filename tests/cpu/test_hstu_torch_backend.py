@@ -7,10 +7,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import keen_attn as ka
-from hstu_problems import CPU, MASKS, Problem, offsets
+from hstu_problems import MASKS, Problem
 from keen_attn.eager import hstu as eager
 from keen_attn.masks import FlatMask
 from oracles.hstu import hstu as oracle
+from sites import CPU, offsets
 from watcher import Watcher
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import CPU
 from indexer_problems import E4M3, Problem
 from keen_attn.ops import indexer_dispatch
 from keen_attn.runtime.devices import Device
+from sites import CPU
 
 
 def ints(*shape, **keywords):

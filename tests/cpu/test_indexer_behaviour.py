@@ -6,8 +6,8 @@ from behaviour.indexer_layouts import *  # noqa: F403
 from behaviour.indexer_pytorch import *  # noqa: F403
 from behaviour.indexer_values import *  # noqa: F403
 from behaviour.ranges import *  # noqa: F403
-from hstu_problems import CPU
 from indexer_problems import FEW
+from sites import CPU
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import keen_attn as ka
-from hstu_problems import CPU
 from indexer_problems import Problem
+from sites import CPU
 
 
 class Layer(torch.nn.Module):

@@ -5,9 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from hstu_problems import CPU, NAN
 from indexer_problems import Problem
 from keen_attn.eager import indexer as eager
+from sites import CPU, NAN
 
 
 def run(problem):

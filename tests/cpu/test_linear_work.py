@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import CPU, Problem
+from hstu_problems import Problem
 from keen_attn.eager import hstu, softmax, strips
 from keen_attn.masks import FlatMask
+from sites import CPU
 from softmax_problems import Packed
 from watcher import Watcher
 

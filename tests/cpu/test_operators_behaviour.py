@@ -6,8 +6,8 @@ from torch.utils import _pytree as pytree
 
 from behaviour.second_derivatives import *  # noqa: F403
 from behaviour.tensor_kinds import *  # noqa: F403
-from hstu_problems import CPU
 from keen_attn.eager import hstu, indexer, indexer_loss, softmax, sparse
+from sites import CPU
 
 
 @pytest.fixture

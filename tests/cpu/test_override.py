@@ -8,10 +8,9 @@ from torch.nn.attention.bias import causal_lower_right
 import keen_attn as ka
 from behaviour.override import *  # noqa: F403
 from behaviour.override import STOCK, layer
-from hstu_problems import CPU
 from keen_attn.integrations import sdpa
-from keen_attn.ops import backends
 from override_tools import no_override_outlives_a_test, passes  # noqa: F401
+from sites import CPU
 from softmax_problems import Padded
 
 
@@ -99,7 +98,7 @@ def test_pytorchs_own_modules_come_here(passes):  # noqa: F811
 
 def pretend_gpu(monkeypatch, target, missing=None):
     monkeypatch.setattr(sdpa, "_gpu", torch.compiler.assume_constant_result(lambda device: (target, missing)))
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr("keen_attn.errors._warned", set())
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from keen_attn.kernels import hstu as kernels
-from keen_attn.kernels.specs import Numbers
+from keen_attn.kernels.launch import hstu as kernels
+from keen_attn.kernels.specs.attention import Numbers
 from keen_attn.ops import hstu, hstu_dispatch, repeats
 from keen_attn.runtime.devices import Device
 

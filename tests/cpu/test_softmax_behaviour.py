@@ -7,7 +7,7 @@ from behaviour.softmax_precision import *  # noqa: F403
 from behaviour.softmax_pytorch import *  # noqa: F403
 from behaviour.softmax_sdpa import *  # noqa: F403
 from behaviour.softmax_values import *  # noqa: F403
-from hstu_problems import CPU
+from sites import CPU
 
 
 @pytest.fixture

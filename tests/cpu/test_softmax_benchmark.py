@@ -11,7 +11,7 @@ import softmax as benchmark
 import softmax_errors
 import warp_level
 from benchmark_tools import pretend_cuda, table_rows
-from oracles.softmax import CASES
+from softmax_oracle import CASES
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from keen_attn.kernels.softmax import _splits_groups
+from keen_attn.kernels.launch.softmax import _splits_groups
 from keen_attn.masks import FlatMask
 
 CAUSAL, FULL = FlatMask(right=0), FlatMask()

@@ -8,9 +8,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import keen_attn as ka
 from behaviour.hstu_layouts import every_other, odd_row_stride, reversed_axes
-from hstu_problems import CPU
 from keen_attn.masks import FlatMask
 from keen_attn.ops import softmax_dispatch
+from sites import CPU
 from softmax_problems import Packed, Padded
 
 SMALL = {"heads": (4, 2), "dims": (6, 3), "dtype": torch.float32}

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import keen_attn as ka
-from keen_attn.ops import backends, sdpa
+from keen_attn.ops import sdpa
 
 BIAS = torch.arange(35.0).view(5, 7).sin()
 HANDED_OVER = [({"dropout_p": 0.5}, "no dropout"), ({"attn_mask": BIAS}, "not additive ones")]
@@ -95,7 +95,7 @@ def test_only_auto_hands_over(changes, reason, fresh_compiler):
 
 
 def test_fp32_on_a_gpu_goes_to_pytorch_with_one_warning(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr("keen_attn.errors._warned", set())
     monkeypatch.setattr(sdpa, "pytorch_attention", lambda *_, **__: "PyTorch")
     monkeypatch.setattr(sdpa, "attention", lambda *_, **__: "ours")
     with FakeTensorMode():

@@ -6,10 +6,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import keen_attn as ka
 from behaviour.softmax_precision import one_head
-from hstu_problems import CPU, MASKS, offsets
+from hstu_problems import MASKS
 from keen_attn.eager import softmax as eager
 from keen_attn.masks import FlatMask
-from oracles.softmax import BF16, CASES, errors, oracle
+from sites import CPU, offsets
+from softmax_oracle import BF16, CASES, errors, oracle
 from softmax_problems import Packed, Padded
 from watcher import Watcher
 

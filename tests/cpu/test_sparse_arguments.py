@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import CPU
+from sites import CPU
 from sparse_problems import Attention, Loss, both
 
 zeros = torch.zeros

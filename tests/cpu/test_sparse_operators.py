@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import keen_attn as ka
 from behaviour.indexer_layouts import spread, transposed
-from hstu_problems import CPU
 from keen_attn.eager import indexer_loss, sparse
+from sites import CPU
 from sparse_problems import Attention, Loss, both
 
 # The fourth check compiles, which the behaviour tests do with real values.

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from hstu_problems import CPU, Site
 from keen_attn.eager import selection
 from keen_attn.ops import indexer_loss_dispatch, sparse_dispatch
+from sites import CPU, Site
 from sparse_problems import Attention, Loss, assert_same, both
 from watcher import Watcher
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from keen_attn.kernels.staging import readable_in_eights, readable_with_room
+from keen_attn.kernels.launch.staging import readable_in_eights, readable_with_room
 
 PROBED = 128 << 10
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from keen_attn.kernels.sums import Sums, reach
+from keen_attn.kernels.launch.sums import Sums, reach
 
 
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from keen_attn.kernels import attention
+from keen_attn.kernels.launch import attention
 from keen_attn.ops import repeats
 
 

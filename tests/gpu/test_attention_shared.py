@@ -4,7 +4,7 @@ import pytest
 
 from behaviour.bad_metadata import *  # noqa: F403
 from behaviour.long_walks import *  # noqa: F403
-from hstu_problems import GPU
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -8,8 +8,9 @@ from behaviour.compat_hstu import *  # noqa: F403
 from behaviour.compat_kohaku import *  # noqa: F403
 from behaviour.compat_xtuner import *  # noqa: F403
 from compat_tools import backend_of_site, impose_function  # noqa: F401
-from hstu_problems import GPU, Problem
+from hstu_problems import Problem
 from keen_attn.compat import cudnn
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 _TRIAL = """
 import torch
-from keen_attn.first_use import problems
+from keen_attn.cli import trial_problems as problems
 from keen_attn.first_use.trial import Trial
 print(*problems.prepare(Trial{}, torch.device("cuda", 0))())
 """

@@ -10,7 +10,8 @@ import random
 import pytest
 import torch
 
-from hstu_problems import BANDS, GPU, INTERVALS, MASKS, TARGETS, Problem
+from hstu_problems import BANDS, INTERVALS, MASKS, TARGETS, Problem
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import GPU, KINDS, Problem
-from keen_attn.ops import backends
+from hstu_problems import KINDS, Problem
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +23,7 @@ def test_auto_takes_the_kernel():
 
 
 def test_auto_falls_back_with_one_warning_a_reason(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr("keen_attn.errors._warned", set())
     problem = Problem(GPU, [100, 30], dtype=torch.float32, dims=(288, 64))
     with pytest.warns(ka.FallbackWarning) as caught:
         problem.check(backend="auto")
@@ -53,7 +53,8 @@ def test_a_capture_refuses_the_torch_backend(backend):
 
 SCRIPT = """
 import sys
-from hstu_problems import GPU, Problem
+from hstu_problems import Problem
+from sites import GPU
 
 Problem(GPU, [300, 70]).check()
 print("other lengths", file=sys.stderr, flush=True)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import GPU, KINDS, NAN, Problem, assert_accurate, offsets
+from hstu_problems import KINDS, Problem, assert_accurate
+from sites import GPU, NAN, offsets
 
 pytestmark = pytest.mark.gpu
 

@@ -9,9 +9,10 @@ oracle runs on the CPU, where the sanitizer does not slow it.
 import pytest
 
 from behaviour.hstu_precision import with_logits_near
-from hstu_problems import CPU, GPU, Problem
+from hstu_problems import Problem
 from keen_attn.ops import backends
 from keen_attn.runtime.devices import describe
+from sites import CPU, GPU
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
 

@@ -6,8 +6,8 @@ from behaviour.hstu_layouts import *  # noqa: F403
 from behaviour.hstu_precision import *  # noqa: F403
 from behaviour.hstu_pytorch import *  # noqa: F403
 from behaviour.hstu_values import *  # noqa: F403
-from hstu_problems import GPU
-from keen_attn.kernels import attention
+from keen_attn.kernels.launch import attention
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from hstu_problems import GPU
 from indexer_cases import PATTERNS
 from indexer_problems import FEW, MANY, Problem
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

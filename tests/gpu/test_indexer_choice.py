@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import keen_attn as ka
-from hstu_problems import GPU
 from indexer_problems import FEW, MANY, Problem
-from keen_attn.ops import backends
 from keen_attn.runtime import compile as compiler
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 
@@ -17,14 +16,14 @@ TORCH = GPU._replace(backend="torch")
 
 
 def test_auto_takes_the_kernel(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr("keen_attn.errors._warned", set())
     with warnings.catch_warnings():
         warnings.simplefilter("error", ka.FallbackWarning)
         Problem(GPU, FEW, 5000, 4096, heads=64).check(backend="auto")
 
 
 def test_auto_falls_back_with_one_warning_a_reason(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr("keen_attn.errors._warned", set())
     problem = Problem(GPU, 3, 5000, 4097, heads=65, dim=136, dtype=torch.float32)
     with pytest.warns(ka.FallbackWarning) as caught:
         problem.check(backend="auto")

@@ -5,8 +5,8 @@ import torch
 from test_hstu_limits import extra_memory, garbage_like
 
 import keen_attn as ka
-from hstu_problems import GPU
 from indexer_problems import FEW, MANY, Problem
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -8,8 +8,8 @@ Inputs are made and results checked on the CPU, where the sanitizer does not slo
 import pytest
 import torch
 
-from hstu_problems import CPU, GPU
 from indexer_problems import MANY, Problem
+from sites import CPU, GPU
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
 

@@ -5,8 +5,8 @@ import torch
 from test_hstu_streams import capture
 
 import keen_attn as ka
-from hstu_problems import GPU, offsets
 from indexer_problems import FEW, MANY, Problem
+from sites import GPU, offsets
 
 pytestmark = pytest.mark.gpu
 

@@ -7,8 +7,9 @@ from test_hstu_streams import capture
 import keen_attn as ka
 from behaviour.softmax_precision import assert_within_limits, dtypes
 from behaviour.sparse_precision import check_case
-from hstu_problems import GPU, Problem
-from oracles.softmax import BF16, FP16, long_oracle, with_offsets
+from hstu_problems import Problem
+from sites import GPU
+from softmax_oracle import BF16, FP16, long_oracle, with_offsets
 from sparse_problems import Attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]

@@ -4,7 +4,7 @@ import pytest
 
 from behaviour.second_derivatives import *  # noqa: F403
 from behaviour.tensor_kinds import *  # noqa: F403
-from hstu_problems import GPU
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -6,9 +6,9 @@ import torch
 import keen_attn as ka
 from behaviour import softmax_precision
 from behaviour.softmax_precision import assert_within_limits, dtypes, one_head
-from hstu_problems import GPU
 from keen_attn.runtime import compile as compiler
-from oracles.softmax import BF16, CASES, FP16, oracle
+from sites import GPU
+from softmax_oracle import BF16, CASES, FP16, oracle
 from softmax_problems import Packed, Padded, precisions
 
 pytestmark = pytest.mark.gpu

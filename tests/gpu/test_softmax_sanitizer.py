@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from behaviour import softmax_verdicts
-from hstu_problems import CPU, GPU
+from sites import CPU, GPU
 from softmax_problems import Packed, Padded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]

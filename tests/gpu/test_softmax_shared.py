@@ -7,7 +7,7 @@ from behaviour.softmax_precision import *  # noqa: F403
 from behaviour.softmax_pytorch import *  # noqa: F403
 from behaviour.softmax_sdpa import *  # noqa: F403
 from behaviour.softmax_values import *  # noqa: F403
-from hstu_problems import GPU
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -3,9 +3,9 @@
 import pytest
 
 from behaviour.softmax_verdicts import *  # noqa: F403
-from hstu_problems import GPU
-from keen_attn.kernels.targets import HOPPER
 from keen_attn.runtime.devices import describe
+from keen_attn.runtime.targets import HOPPER
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -6,8 +6,8 @@ from test_hstu_limits import extra_memory
 from test_hstu_streams import capture
 
 import keen_attn as ka
-from hstu_problems import GPU, NAN
 from keen_attn.runtime import compile as compiler
+from sites import GPU, NAN
 from sparse_problems import Attention, Loss, assert_same, both
 
 pytestmark = pytest.mark.gpu

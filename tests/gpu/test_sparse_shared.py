@@ -6,7 +6,7 @@ from behaviour.sparse_layouts import *  # noqa: F403
 from behaviour.sparse_precision import *  # noqa: F403
 from behaviour.sparse_pytorch import *  # noqa: F403
 from behaviour.sparse_values import *  # noqa: F403
-from hstu_problems import GPU
+from sites import GPU
 
 pytestmark = pytest.mark.gpu
 

@@ -7,8 +7,8 @@ from test_softmax_accuracy import EDGES, truth_of
 
 import keen_attn as ka
 from behaviour.softmax_precision import assert_within_limits, dtypes, one_head
-from hstu_problems import GPU
-from oracles.softmax import BF16, CASES, FP16
+from sites import GPU
+from softmax_oracle import BF16, CASES, FP16
 from softmax_problems import Packed, Padded, precisions
 
 pytestmark = pytest.mark.gpu

@@ -3,7 +3,7 @@
 import pytest
 from test_softmax_sanitizer import check
 
-from hstu_problems import CPU, GPU
+from sites import CPU, GPU
 from softmax_problems import Packed
 from sparse_problems import both
 

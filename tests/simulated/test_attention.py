@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from behaviour.softmax_precision import assert_within_limits, one_head
-from hstu_problems import Problem, Site
-from keen_attn.kernels import attention
+from hstu_problems import Problem
+from keen_attn.kernels.launch import attention
 from keen_attn.runtime.compile import missing_toolchain
-from oracles.softmax import BF16, CASES, FP16, oracle
 from simulator import simulate
+from sites import Site
+from softmax_oracle import BF16, CASES, FP16, oracle
 from softmax_problems import Packed, Padded
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from keen_attn.first_use import problems
+from keen_attn.cli import trial_problems as problems
 from keen_attn.first_use.trial import Trial
 from keen_attn.runtime.compile import missing_toolchain
 from simulator import simulate

@@ -3,10 +3,11 @@
 import pytest
 
 import sparse_problems
-from hstu_problems import Problem, Site
-from keen_attn.kernels import attention
+from hstu_problems import Problem
+from keen_attn.kernels.launch import attention
 from keen_attn.runtime.compile import missing_toolchain
 from simulator import simulate
+from sites import Site
 from softmax_problems import Packed
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from behaviour import indexer_values
-from hstu_problems import NAN, Site
 from indexer_problems import Problem
 from keen_attn.runtime.compile import missing_toolchain
 from simulator import simulate
+from sites import NAN, Site
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason="needs the toolchain")
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from keen_attn.kernels.sparse import selection
-from keen_attn.kernels.wide_specs import DivergenceSpec
+from keen_attn.kernels.launch.sparse import selection
+from keen_attn.kernels.specs.wide import DivergenceSpec
 from keen_attn.runtime.compile import missing_toolchain
 from simulator import SimulationError, simulate
 from tiny_kernels import Staging

@@ -4,9 +4,9 @@
 import pytest
 
 from behaviour import bad_metadata, hstu_precision, long_walks, softmax_verdicts
-from keen_attn.kernels import attention
-from oracles.softmax import BF16
+from keen_attn.kernels.launch import attention
 from simulator.fixtures import simulation, site  # noqa: F401
+from softmax_oracle import BF16
 
 families = pytest.mark.parametrize("simulation", ["sm_90a", "sm_120a", "sm_100a"], indirect=True)
 

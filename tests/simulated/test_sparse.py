@@ -12,9 +12,9 @@ from behaviour.sparse_values import (  # noqa: F401
     test_rows_with_no_key_may_hold_nan,
     test_the_deterministic_backward_keeps_nan_to_its_keys,
 )
-from hstu_problems import Site
 from keen_attn.runtime.compile import missing_toolchain
 from simulator import simulate
+from sites import Site
 from sparse_problems import Attention, both
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason="needs the toolchain")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+from keen_attn.kernels.launch.program import Program
 from keen_attn.runtime import cache, dsl
 from keen_attn.runtime import compile as compiler
 from simulator.errors import SimulationError
@@ -15,10 +16,16 @@ NATIVE = Path(__file__).parent / "native"
 _FLAGS = "-std=c++20 -O2 -fwrapv -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wno-psabi".split()
 
 
+def program(spec):
+    """The tests' own specs have their own `build`."""
+    return spec if hasattr(spec, "build") else Program(spec)
+
+
 def ptx(spec, target):
     """The PTX of `spec`. Its object enters the kernel cache too, so `object_code` need not compile again."""
     import cutlass.cute as cute
 
+    spec = program(spec)
     symbol, real_compile = compiler._symbol(spec, target), cute.compile
     entry = compiler._entry(symbol)
 
@@ -40,7 +47,7 @@ def ptx(spec, target):
 
 
 def ptx_path(spec, target):
-    return cache.directory() / f"{compiler._entry(compiler._symbol(spec, target))}.ptx"
+    return cache.directory() / f"{compiler._entry(compiler._symbol(program(spec), target))}.ptx"
 
 
 def _run(*command):
@@ -81,6 +88,7 @@ def launcher(spec, target, folder):
     """Link the object of `spec` to the stand-in runtime in `folder`. Returns the library and its function."""
     import tvm_ffi.libinfo
 
+    spec = program(spec)
     symbol = compiler._symbol(spec, target)
     Path(folder, "launcher.o").write_bytes(compiler.object_code(spec, target))
     runtime = _cached(["gcc", "-fPIC", "-c", "{}/runtime.c"], [NATIVE / "runtime.c", NATIVE / "tensor_map.h"])

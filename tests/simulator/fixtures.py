@@ -2,9 +2,9 @@
 
 import pytest
 
-from hstu_problems import Site
 from keen_attn.runtime.compile import missing_toolchain
 from simulator import simulate
+from sites import Site
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import importlib
 import pkgutil
 from unittest import mock
 
-import keen_attn.kernels
+import keen_attn.kernels.launch
 import keen_attn.ops
+from keen_attn.kernels.launch import loading
 from keen_attn.ops import backends, repeats
-from keen_attn.runtime import compile as compiler
 from keen_attn.runtime.devices import Device
 from simulator import memory
 from simulator.interpreter import Settings
@@ -23,9 +23,9 @@ class Simulation:
         self.device, self.settings = device, settings
         self.launches = []
 
-    def load(self, spec, target=None):
-        """As `runtime.compile.load`, for CPU tensors."""
-        launcher = _launcher(spec, target or self.device.target)
+    def load(self, spec, device=None):
+        """As `loading.load`, for CPU tensors."""
+        launcher = _launcher(spec, self.device.target)
         return lambda *arguments: self.launches.extend(launcher.run(arguments, self.settings))
 
     def choose(self, backend, x, unsupported, *facts):
@@ -57,11 +57,11 @@ def _forget_kernels(modules):
 def simulate(arch="sm_120a", sm_count=3, **settings):
     """Within this, calls with `backend="cute"` on CPU tensors run the kernels compiled for `arch`."""
     simulation = Simulation(Device(arch, sm_count, arch), Settings(sm_count, **settings))
-    launchers = _modules(keen_attn.kernels)
+    launchers = _modules(keen_attn.kernels.launch)
     with contextlib.ExitStack() as stack:
         for module in launchers + _modules(keen_attn.ops):
-            for name, real in (("choose", backends.choose), ("load", compiler.load)):
-                if vars(module).get(name) is real and module is not backends:
+            for name, real in (("choose", backends.choose), ("load", loading.load)):
+                if vars(module).get(name) is real and module not in (backends, loading):
                     stack.enter_context(mock.patch.object(module, name, getattr(simulation, name)))
         stack.enter_context(memory.watched())
         _forget_kernels(launchers)

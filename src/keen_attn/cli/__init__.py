@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from keen_attn import __version__
-from keen_attn.kernels import targets
+from keen_attn.runtime import targets
 
 OPERATORS = ("hstu", "hstu-paged", "softmax", "indexer", "sparse-mla", "indexer-loss")
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from keen_attn.kernels import hstu, indexer, indexer_loss, softmax, sparse
-from keen_attn.kernels.indexer_specs import HEAD_DIM
-from keen_attn.kernels.ranges import RangesSpec
-from keen_attn.kernels.targets import HOPPER
-from keen_attn.kernels.wide_specs import INDEX_DIM, VALUE_DIM, DivergenceSpec
-from keen_attn.runtime.compile import Spec, missing_toolchain
+from keen_attn.kernels.launch import hstu, indexer, indexer_loss, softmax, sparse
+from keen_attn.kernels.specs import KernelSpec
+from keen_attn.kernels.specs.indexer import HEAD_DIM, RangesSpec
+from keen_attn.kernels.specs.wide import INDEX_DIM, VALUE_DIM, DivergenceSpec
+from keen_attn.runtime.compile import missing_toolchain
+from keen_attn.runtime.targets import HOPPER
 
 _BOTH = False, True
 
@@ -30,7 +30,7 @@ class Kernels(NamedTuple):
     """Both functions take a target first."""
 
     unsupported: Callable[[str, Variant], list[str]]
-    specs: Callable[[str, Variant], list[Spec]]  # of every pass, for a variant that is supported
+    specs: Callable[[str, Variant], list[KernelSpec]]  # of every pass, for a variant that is supported
 
 
 def obstacles(operator: str, target: str, variant: Variant) -> list[str]:
@@ -48,18 +48,18 @@ def _paged_unsupported(target: str, v: Variant) -> list[str]:
     return _hstu_unsupported(target, v) + ([] if v.sizes[0] == v.sizes[1] else ["pages need Dv equal to D"])
 
 
-def _hstu(arch: str, v: Variant) -> list[Spec]:
+def _hstu(arch: str, v: Variant) -> list[KernelSpec]:
     return [hstu.make_spec(v.dtype, *v.sizes, v.mask, back, arch=arch) for back in _BOTH]
 
 
-def _paged(arch: str, v: Variant) -> list[Spec]:
+def _paged(arch: str, v: Variant) -> list[KernelSpec]:
     besides = _BOTH if v.mask == "targets" else (False,)
     return [
         hstu.make_spec(v.dtype, *v.sizes, v.mask, False, v.page_size, beside, arch=arch) for beside in besides
     ]
 
 
-def _softmax(arch: str, v: Variant) -> list[Spec]:
+def _softmax(arch: str, v: Variant) -> list[KernelSpec]:
     anchors = _BOTH if arch == HOPPER and softmax.stats_width(*v.sizes, False) > 2 else (False,)
     return [
         softmax.make_spec(v.dtype, *v.sizes, v.mask, back, anchor, arch=arch)
@@ -68,17 +68,17 @@ def _softmax(arch: str, v: Variant) -> list[Spec]:
     ]
 
 
-def _indexer(arch: str, v: Variant) -> list[Spec]:
+def _indexer(arch: str, v: Variant) -> list[KernelSpec]:
     scalings = _BOTH if v.dtype == torch.float8_e4m3fn else (False,)
     return [*(indexer.make_spec(arch, v.dtype, v.index_heads, scaled) for scaled in scalings), RangesSpec()]
 
 
-def _sparse(arch: str, v: Variant) -> list[Spec]:
+def _sparse(arch: str, v: Variant) -> list[KernelSpec]:
     backwards = (sparse.make_spec(v.dtype, v.latent_dim, True, exact, arch=arch) for exact in _BOTH)
     return [*(sparse.make_spec(v.dtype, v.latent_dim, saves=saves, arch=arch) for saves in _BOTH), *backwards]
 
 
-def _loss(arch: str, v: Variant) -> list[Spec]:
+def _loss(arch: str, v: Variant) -> list[KernelSpec]:
     sums = (indexer_loss.head_sums_spec(v.dtype, width, arch=arch) for width in (v.latent_dim, INDEX_DIM))
     return [
         *sums,

@@ -12,8 +12,10 @@ import torch
 
 from keen_attn.cli.catalog import KERNELS, Variant
 from keen_attn.cli.worker import compile_quietly
+from keen_attn.kernels.launch.program import Program
+from keen_attn.kernels.specs import KernelSpec
 from keen_attn.runtime import cache
-from keen_attn.runtime.compile import Spec, missing_toolchain
+from keen_attn.runtime.compile import missing_toolchain
 
 _MOST_JOBS = (
     8  # a compiler's process is large, and a container may see many more cores than it has memory for
@@ -38,7 +40,9 @@ def run(options: Namespace) -> int:
     start, failures = time.monotonic(), 0
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
     try:
-        futures = {pool.submit(compile_quietly, *each): each for each in work}
+        futures = {
+            pool.submit(compile_quietly, Program(spec), target): (spec, target) for spec, target in work
+        }
         for done, future in enumerate(as_completed(futures), 1):
             spec, target = futures[future]
             error = future.exception()
@@ -51,7 +55,7 @@ def run(options: Namespace) -> int:
     return 1 if failures else 0
 
 
-def select(options: Namespace) -> tuple[list[tuple[Spec, str]], list[str]]:
+def select(options: Namespace) -> tuple[list[tuple[KernelSpec, str]], list[str]]:
     """The distinct kernels that the options name, each with its target, and why others were left out."""
     dtypes = [getattr(torch, name) for name in options.dtypes]
     axes = dtypes, options.head_dims, options.masks, options.page_sizes, options.index_heads

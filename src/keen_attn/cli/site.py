@@ -5,10 +5,11 @@ import torch
 from keen_attn.cli.catalog import KERNELS, Variant, obstacles
 from keen_attn.first_use import gate, verdicts
 from keen_attn.first_use.trial import Trial
-from keen_attn.kernels.specs import AttentionSpec
-from keen_attn.kernels.targets import HOPPER
-from keen_attn.runtime.compile import Spec, missing_toolchain
+from keen_attn.kernels.specs import KernelSpec
+from keen_attn.kernels.specs.attention import AttentionSpec
+from keen_attn.runtime.compile import missing_toolchain
 from keen_attn.runtime.devices import describe
+from keen_attn.runtime.targets import HOPPER
 
 
 def find_device(name: str | None) -> torch.device:
@@ -35,7 +36,7 @@ def reasons_against_kernel(operator: str, device: torch.device) -> list[str]:
     return obstacles(operator, describe(device.index).arch, Variant())
 
 
-def kernels_of(operator: str, device: torch.device) -> list[Spec]:
+def kernels_of(operator: str, device: torch.device) -> list[KernelSpec]:
     return KERNELS[operator].specs(describe(device.index).arch, Variant())
 
 

@@ -5,17 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from keen_attn.errors import UnsupportedError
+from keen_attn.errors import UnsupportedError, warn_once
 from keen_attn.first_use import verdicts
 from keen_attn.first_use.process import SWITCH
 from keen_attn.first_use.trial import Trial
-from keen_attn.kernels import hstu, softmax
-from keen_attn.kernels.attention import mask_kind
-from keen_attn.kernels.targets import BLACKWELL
+from keen_attn.kernels.launch import hstu, softmax
+from keen_attn.kernels.launch.attention import mask_kind
 from keen_attn.masks import FlatMask
-from keen_attn.ops.backends import warn_once
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.streams import is_capturing
+from keen_attn.runtime.targets import BLACKWELL
 
 _WARP_LEVEL = "sm_120a"  # its kernels use nothing that a datacenter Blackwell lacks
 

@@ -23,9 +23,7 @@ _SETUP_LIMIT, _KERNEL_LIMIT = 600, 60
 _GRACE = 10  # for a process to end
 
 # It must import this very copy of the library, wherever that was found.
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; from keen_attn.first_use import child; child.main(sys.argv[1])"
-)
+_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from keen_attn.cli import trial; trial.main(sys.argv[1])"
 
 
 def check(trial: Trial, index: int, gpu: Gpu) -> Verdict:

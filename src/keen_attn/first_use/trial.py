@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from keen_attn.kernels import hstu, softmax
-from keen_attn.kernels.specs import AttentionSpec, MaskKind
+from keen_attn.kernels.launch import hstu, softmax
+from keen_attn.kernels.specs.attention import AttentionSpec, MaskKind
 from keen_attn.runtime.devices import describe, driver_version
 
 

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from keen_attn.kernels import softmax as kernels
+from keen_attn.errors import warn_once
+from keen_attn.kernels.launch import softmax as kernels
 from keen_attn.ops import context_parallel
-from keen_attn.ops.backends import Backend, warn_once
+from keen_attn.ops.backends import Backend
 from keen_attn.ops.causal_bias import pytorch_attention, recognise_stock_function
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.sdpa import local_attention

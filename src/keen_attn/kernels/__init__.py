@@ -1,1 +1,1 @@
-"""GPU kernels. The modules at this level, and each family's `tuning`, load without CuTe DSL."""
+"""GPU kernels. Only `launch/` and `specs/` load without CuTe DSL."""

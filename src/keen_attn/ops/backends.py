@@ -1,13 +1,12 @@
 """Choosing between a GPU kernel and the torch backend."""
 
-import warnings
 from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Literal
 
 from torch import Tensor
 
-from keen_attn.errors import FallbackWarning, UnsupportedError
+from keen_attn.errors import UnsupportedError, warn_once
 from keen_attn.runtime import compile as compiler
 from keen_attn.runtime.devices import Device, describe
 from keen_attn.runtime.streams import is_capturing
@@ -16,8 +15,6 @@ Backend = Literal["auto", "cute", "torch"]
 
 # Takes a target and a call's facts, and returns every reason why no kernel serves them.
 Unsupported = Callable[..., list[str]]
-
-_warned: set[str] = set()
 
 
 def check_backend(backend: object, name: str = "backend") -> None:
@@ -53,14 +50,6 @@ def choose(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) 
         )
     warn_once("the slower torch backend", reasons, stacklevel=5)
     return None
-
-
-def warn_once(fallback: str, reasons: list[str], stacklevel: int) -> None:
-    """Warn of each reason for a fallback, the first time that it comes up."""
-    for reason in reasons:
-        if reason not in _warned:
-            warnings.warn(f"keen_attn runs {fallback}: {reason}", FallbackWarning, stacklevel=stacklevel)
-            _warned.add(reason)
 
 
 @cache

@@ -62,14 +62,14 @@ class Shards(NamedTuple):
 
     def gather(self, x: Tensor) -> Tensor:
         """`[B, S]` of every rank's tokens, in the sequence's order."""
-        from keen_attn.integrations.distributed import gather_keys
+        from keen_attn.ops.sequence_parallel import gather_keys
 
         whole = gather_keys(x.T, self.group).T
         return whole if self.order is None else whole[:, self.order]
 
     def attend(self, operator: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """This rank's rows of `operator` over whole sequences. Operands are `[B, H, S, D]`."""
-        from keen_attn.integrations.distributed import sequence_parallel
+        from keen_attn.ops.sequence_parallel import sequence_parallel
 
         if (order := self.order) is None:
             return sequence_parallel(operator, q, k, v, group=self.group)

@@ -11,8 +11,7 @@ from torch import Tensor
 from keen_attn.eager import hstu as eager
 from keen_attn.errors import UnsupportedError
 from keen_attn.first_use.gate import admit_hstu
-from keen_attn.kernels import hstu as kernels
-from keen_attn.kernels.targets import BLACKWELL
+from keen_attn.kernels.launch import hstu as kernels
 from keen_attn.masks import FlatMask
 from keen_attn.ops.backends import choose
 from keen_attn.ops.derivatives import first_order
@@ -21,6 +20,7 @@ from keen_attn.ops.metadata import check_packed, check_paged, checks_requested
 from keen_attn.ops.modes import has_tangent, needs_operator
 from keen_attn.ops.outputs import claim, deliver
 from keen_attn.ops.repeats import Slot
+from keen_attn.runtime.targets import BLACKWELL
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 GivenGradients = tuple[Tensor | None, Tensor | None, Tensor | None]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager import indexer as eager
-from keen_attn.kernels import indexer as kernels
+from keen_attn.kernels.launch import indexer as kernels
 from keen_attn.ops.arguments import MOST_KEYS
 from keen_attn.ops.backends import choose
 from keen_attn.ops.modes import needs_operator

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from keen_attn.eager import indexer_loss as eager
 from keen_attn.errors import UnsupportedError
-from keen_attn.kernels import indexer_loss as kernels
+from keen_attn.kernels.launch import indexer_loss as kernels
 from keen_attn.ops.backends import choose
 from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.modes import has_tangent, needs_operator

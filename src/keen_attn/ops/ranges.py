@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager import ranges as eager
-from keen_attn.kernels import ranges as kernels
-from keen_attn.kernels import targets
+from keen_attn.kernels.launch import ranges as kernels
 from keen_attn.ops.arguments import MOST_KEYS, check_int, check_offsets
 from keen_attn.ops.backends import choose
 from keen_attn.ops.metadata import check_rising, checks_requested
 from keen_attn.ops.modes import needs_operator
+from keen_attn.runtime import targets
 
 
 def causal_ranges(cu_seqlens: Tensor, num_queries: int, *, offset: int = 0) -> tuple[Tensor, Tensor]:

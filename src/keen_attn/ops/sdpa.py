@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from keen_attn.errors import UnsupportedError
-from keen_attn.kernels import softmax as kernels
+from keen_attn.errors import UnsupportedError, warn_once
+from keen_attn.kernels.launch import softmax as kernels
 from keen_attn.ops import context_parallel
-from keen_attn.ops.backends import Backend, choose, warn_once
+from keen_attn.ops.backends import Backend, choose
 from keen_attn.ops.causal_bias import aligns_last, is_causal_bias, pytorch_attention
 from keen_attn.ops.modes import any_autocast, autocast, transformed
 from keen_attn.ops.sdpa_arguments import check_operands, check_types

@@ -13,8 +13,7 @@ from torch import Tensor
 from keen_attn.eager import softmax as eager
 from keen_attn.errors import UnsupportedError
 from keen_attn.first_use.gate import admit_softmax
-from keen_attn.kernels import softmax as kernels
-from keen_attn.kernels.targets import BLACKWELL, HOPPER
+from keen_attn.kernels.launch import softmax as kernels
 from keen_attn.masks import FlatMask
 from keen_attn.ops.backends import choose, may_run_kernel
 from keen_attn.ops.derivatives import first_order
@@ -23,6 +22,7 @@ from keen_attn.ops.metadata import check_packed, check_padded, checks_requested
 from keen_attn.ops.modes import has_tangent, needs_operator
 from keen_attn.ops.outputs import empty_in_order
 from keen_attn.runtime.devices import Device, describe
+from keen_attn.runtime.targets import BLACKWELL, HOPPER
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keen_attn.eager import sparse as eager
 from keen_attn.errors import UnsupportedError
-from keen_attn.kernels import sparse as kernels
+from keen_attn.kernels.launch import sparse as kernels
 from keen_attn.ops.backends import choose, may_run_kernel
 from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.modes import has_tangent, needs_operator

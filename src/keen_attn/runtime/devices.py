@@ -10,9 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from keen_attn.kernels import targets
-from keen_attn.kernels.specs import AttentionSpec
-from keen_attn.runtime.compile import Spec
+from keen_attn.runtime import targets
 
 
 class Device(NamedTuple):
@@ -24,14 +22,6 @@ class Device(NamedTuple):
     def emulates(self) -> bool:
         """Whether it is a Hopper that stands in for a Blackwell."""
         return self.target == targets.HOPPER and self.arch in targets.BLACKWELL
-
-    def runnable(self, spec: AttentionSpec) -> Spec:
-        """What to load for a spec of its `arch`."""
-        if not (self.emulates and spec.blackwell):
-            return spec
-        from keen_attn.testing.emulator import emulated
-
-        return emulated(spec, self.arch)
 
 
 @cache

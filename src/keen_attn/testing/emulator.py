@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.kernels.targets import HOPPER
 from keen_attn.runtime.cache import logger
 from keen_attn.runtime.compile import Spec
+from keen_attn.runtime.targets import HOPPER
 from keen_attn.testing.rewrite import Options, rewrite
 
 _FOLDER = Path(__file__).parent

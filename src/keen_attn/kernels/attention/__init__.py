@@ -1,0 +1,1 @@
+"""The kernels of HSTU and softmax attention."""

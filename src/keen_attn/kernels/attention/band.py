@@ -1,0 +1,92 @@
+"""What a warp does with 16 rows of a tile besides its products: hide scores, and write results."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from keen_attn.kernels.attention.schedule.masks import score_bits
+from keen_attn.kernels.attention.schedule.plan import Item, Plan
+from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.weights.weighting import Weighting
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.fragments import write_row
+from keen_attn.kernels.device.tensors import Destination
+
+
+class Band:
+    plan: Plan
+    weighting: Weighting
+
+    def first_row(self) -> Int32:
+        """In the tile."""
+        raise NotImplementedError
+
+    def queries_in(self, item: Item, head: Int32) -> list[tuple[Int32, Int32, Boolean]]:
+        """If rows are queries, for each of the thread's two: its head, its packed row, and if it exists."""
+        rows = (item.row + self.first_row() + (ptx.lane() >> 2) + 8 * half for half in range(2))
+        return [(head, item.sequence.q_start + row, row < item.sequence.len_q) for row in rows]
+
+    def seen_in(self, item: Item, column: Int32) -> list[Int32]:
+        """Two words with a bit for each of this thread's scores. They take no account of a boolean mask."""
+        return (self._seen_by_column if self.plan.sweep.by_keys else self._seen_by_row)(item, column)
+
+    def hide_unseen(self, scores: cute.Tensor, seen: list[Int32]) -> None:
+        for word, bit, i in score_bits(self.plan.sweep):
+            keep = seen[word] & Int32(cutlass.Uint32(1 << bit)) != 0
+            scores[i] = ptx.select(keep, scores[i], self.weighting.hidden, Float32)
+
+    def _seen_by_row(self, item: Item, column: Int32) -> list[Int32]:
+        """A word for each of the thread's two queries, straight from its intervals."""
+        lane = ptx.lane()
+
+        def columns_below(key: Int32) -> Int32:
+            distance = ptx.most(key - column - (lane & 3) * 2, 0)
+            return (distance >> 3) * 2 + ptx.least(distance & 7, 2)
+
+        def encode(start: Int32, end: Int32) -> Int32:
+            return ptx.bits_between(columns_below(start), columns_below(end))
+
+        row = item.row + self.first_row() + (lane >> 2)
+        return [self.plan.mask.bits(item.sequence, row + 8 * half, encode) for half in range(2)]
+
+    def _seen_by_column(self, item: Item, column: Int32) -> list[Int32]:
+        """A word for each 64 queries. Each lane works out which of the warp's 16 keys two of them see."""
+        lane = ptx.lane()
+        first_key, words = item.row + self.first_row(), [Int32(0), Int32(0)]
+
+        def encode(start: Int32, end: Int32) -> Int32:
+            return ptx.bits_between(ptx.most(start - first_key, 0), ptx.clamp(end - first_key, 0, 16))
+
+        for group in range(self.plan.sweep.tile_columns // 8):
+            if group % 8 == 0:
+                query = column + group * 8 + lane * 2
+                even, odd = (self.plan.mask.bits(item.sequence, query + i, encode) for i in range(2))
+                pair = even | (odd << 16)
+            bits = cute.arch.shuffle_sync(pair, group % 8 * 4 + (lane & 3)) >> (lane >> 2)
+            words[group // 8] |= (bits & 0x01010101) << (group % 8)
+        return words
+
+    def write_rows(
+        self, out: Destination, acc: cute.Tensor, scales: list[Float32], item: Item, head: Int32
+    ) -> None:
+        """Scale a thread's two rows into `out`. Four lanes trade words, so that each stores 16 bytes."""
+        lane = ptx.lane()
+        start, length = self.plan.rows(item.sequence)
+        feature = (lane & 3) * 8
+        for half, scale in enumerate(scales):
+            row = item.row + self.first_row() + (lane >> 2) + 8 * half
+            address = out.at(start + row, head, feature, item.sequence.index)
+            write_row(address, ptx.select(row < length, out.width - feature, 0), out.dtype, acc, half, scale)
+
+    def write_part(self, sums: PartSums, acc: cute.Tensor, item: Item, head: Int32) -> None:
+        for half in range(2):
+            row = self.first_row() + (ptx.lane() >> 2) + 8 * half
+            address = sums.at(item.slot, head, row, (ptx.lane() & 3) * 2)
+            for i in range(half * 2, cute.size(acc), 4):
+                ptx.store(
+                    "global",
+                    address + i // 4 * 32,
+                    acc[i],
+                    acc[i + 1],
+                    when=item.row + row < item.sequence.len_q,
+                )

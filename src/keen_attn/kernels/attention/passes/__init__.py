@@ -1,0 +1,1 @@
+"""The compiled functions of HSTU and softmax attention. A *family* launches their sweeps."""

@@ -1,0 +1,44 @@
+"""What a GPU family's `launch` module does for the passes."""
+
+from typing import Any, Protocol
+
+from keen_attn.kernels.attention.call import Call
+from keen_attn.kernels.attention.schedule.plan import Plan
+from keen_attn.kernels.attention.stages.centres import Centres
+from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
+
+
+class Family(Protocol):
+    def query_sums(self, sweep: Any, *fields: Any) -> QuerySums:
+        """With the layout in which that sweep adds to them. Only a family with such sweeps has this."""
+
+    def find_centres(self, centres: Centres, stream: Any) -> None:
+        """By products that round as its sweeps' do."""
+
+    def attend(
+        self,
+        call: Call,
+        plan: Plan,
+        weighting: Any,
+        operands: Any,
+        out: Any,
+        sums: PartSums | None,
+        stream: Any,
+    ) -> None:
+        """`operands` are `(q,)`, `(k, v)`, and any two beside the cache. The caller merges `sums`."""
+
+    def differentiate(
+        self,
+        call: Call,
+        sweeps: Any,
+        weighting: Any,
+        operands: Any,
+        gradients: Any,
+        sums: QuerySums | None,
+        stream: Any,
+    ) -> None:
+        """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`.
+
+        `sums` are for a `dq` in fp32. HSTU's are cleared here, and the caller rounds them.
+        An "out" among the sweeps finds the mean key: see `mean_keys`.
+        """

@@ -1,0 +1,1 @@
+"""Which tiles a call needs, and in which order blocks take them."""

@@ -1,0 +1,77 @@
+"""The steps of the forward pass: `acc += weights(rows @ columns.T) @ values`.
+
+With two stages, a step copies the next one's operands and has one barrier. With one, it has two: the values
+arrive while the scores are found, and the next keys while the values are summed.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, Place
+from keen_attn.kernels.attention.sm80.steps import Cursor, Step
+from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.sm80 import tiles
+from keen_attn.kernels.device.tensors import Destination
+
+Sums = list[list[cute.Tensor]]  # for each output, an accumulator for each band
+
+
+@dataclass(frozen=True)
+class ValueSweep:
+    out: Destination
+    part_sums: PartSums | None
+
+    def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
+        me.loads.start_columns(range(me.sweep.column_stages[1]), step, Int32(0))
+        return [tiles.accumulators(me.sweep.bands, me.loads.own_width(1))]
+
+    def step(
+        self, me: Consumer, rows: list[Rows], held: Held, sums: Sums, step: Step, ahead: Cursor, stage: Int32
+    ) -> Step:
+        """Returns the next one. Its addresses are worked out behind the first product."""
+        tiles.await_copies()
+        if me.sweep.column_stages[1] == 1:
+            me.loads.start_columns([1], step, stage)
+        scores, following = me.dot(0, held, stage), me.loads.steps.step(ahead)
+        if me.sweep.column_stages[1] == 1:
+            me.crew.offer(scores)
+            tiles.await_copies()
+            me.loads.start_columns([0], following, stage)
+            me.crew.collect(scores)
+        else:
+            me.loads.start_columns([0, 1], following, stage ^ 1)
+            me.crew.add_up(scores)
+        me.hide(scores, step)
+        me.adjust(rows, scores, step, stage)
+
+        # The branches of all bands come first, so that the exponentials can hide behind the last product.
+        opened = [x.open(*rest) for x, *rest in zip(rows, me.places(step, stage), scores, strict=True)]
+        for tile, acc in zip(opened, sums[0], strict=True):
+            tile.rescale(acc)
+        values, weights = me.own_columns(1, stage), []
+        for tile, own in zip(opened, scores, strict=True):
+            weighed = [tile.weigh(own[i], i)[0] for i in range(cute.size(own))]
+            weights.append([ptx.pack(values.dtype, *weighed[i : i + 2]) for i in range(0, len(weighed), 2)])
+            tile.close()
+        tiles.add_product(sums[0], weights, values)
+        return following
+
+    def finish(self, me: Consumer, rows: Rows, place: Place, accs: list[cute.Tensor]) -> None:
+        self._write(me, place, accs[0], rows.value_scales(place))
+
+    @cute.jit
+    def _write(self, me: Consumer, place: Place, acc: cute.Tensor, scales: list[Float32]) -> None:
+        if cutlass.const_expr(self.part_sums is None):
+            me.write(self.out, place, acc, scales)
+        else:
+            assert self.part_sums is not None and me.sweep.crew_size == 1
+            item = me.loads.steps.item()
+            if item.parts == 1:
+                me.write(self.out, place, acc, scales)
+            else:
+                place.write_part(self.part_sums, acc, item, me.loads.steps.heads()[0])

@@ -1,0 +1,1 @@
+"""Hopper's sweeps: TMA loads and wgmma products."""

@@ -1,0 +1,184 @@
+"""What every consumer warpgroup does besides its products: take steps, hide scores, and write results."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from keen_attn.kernels.attention.band import Band
+from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
+from keen_attn.kernels.attention.schedule.plan import Item, Plan
+from keen_attn.kernels.attention.schedule.stream import FIRST, LAST, LOADS, PARTIAL, STORES, Cue
+from keen_attn.kernels.attention.sm90.shared import Shared
+from keen_attn.kernels.attention.weights.weighting import Rows, Weighting
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.sm90 import tiles
+from keen_attn.kernels.device.sm90.turns import Turns
+from keen_attn.kernels.device.tensors import Destination
+
+
+@dataclass(frozen=True)
+class Consumer(Band):
+    plan: Plan
+    shared: Shared
+    weighting: Weighting
+    warp: Int32  # among the consumers
+    lane: Int32
+
+    @property
+    def thread(self) -> Int32:
+        return self.warp * 32 + self.lane
+
+    @property
+    def index(self) -> Int32:
+        """Which warpgroup this is."""
+        return self.warp >> 2
+
+    @property
+    def turns(self) -> Turns:
+        return Turns(self.index, self.plan.sweep.warpgroups * self.plan.sweep.take_turns)
+
+    def first_row(self) -> Int32:
+        return self.warp * 16
+
+    def receive(self, count: Int32, second: Int32 | None = None) -> Cue:
+        """Wait for a step and its first column operand, and for the second operand of step `second`."""
+        first_channel, second_channel = self.shared.columns
+        if second is None:
+            first_channel.wait(count)
+        else:
+            first_channel.wait_with(count, second_channel, second)
+        return self.shared.stream.cue(count)
+
+    def held_registers(self, operand: int) -> cute.Tensor | None:
+        held = self.plan.sweep.held[operand]
+        return tiles.operand(held, self.shared.dtype) if held else None
+
+    def own_rows(self, operand: int, step: Cue) -> tiles.Tile:
+        tile = self.shared.row_tile(operand, self.row_use(step))
+        return tile.take_rows(self.index * 64, 64) if tile.rows > 64 else tile
+
+    def row_use(self, step: Cue) -> Int32:
+        parts = self.plan.sweep.row_parts
+        return step.item * parts + self.index if parts > 1 else step.item
+
+    @cute.jit
+    def open_rows(self, operand: cutlass.Constexpr[int], step: Cue, held: cute.Tensor | None) -> None:
+        if step.has(FIRST):
+            self.shared.rows[operand].wait(self.row_use(step))
+            if cutlass.const_expr(held is not None):
+                tiles.load_operand(held, self.own_rows(operand, step))
+
+    def close_rows(self, operand: int, step: Cue) -> None:
+        """Once the step's last product with that operand has finished, and so every load that fed it."""
+        once = self.plan.sweep.reads_rows_once(operand, self.shared.widths)
+        self.shared.rows[operand].release(self.row_use(step), when=step.has(FIRST if once else LAST))
+
+    def keep_order(self, count: Int32) -> None:
+        """Wait again for a step's second column operand, which must not have been released yet.
+
+        The assembler moves a wait for products above the arithmetic meant to hide it, but not above a loop.
+        """
+        self.shared.columns[1].wait(count)
+
+    @cute.jit
+    def seen(self, step: Cue) -> list[Int32]:
+        """Two words with a bit for each of this thread's scores, if the step is a partial one."""
+        words = [Int32(0), Int32(0)]
+        if step.has(PARTIAL):
+            words = self.seen_in_step(step)
+        return words
+
+    @cute.jit
+    def hide(self, scores: cute.Tensor, step: Cue, seen: list[Int32]) -> None:
+        if step.has(PARTIAL):
+            self.hide_unseen(scores, seen)
+
+    def hide_and_adjust(
+        self, scores: cute.Tensor, step: Cue, seen: list[Int32], needed: Boolean | None, adjust: Any
+    ) -> None:
+        """Behind one branch, since each that a step jumps over costs narrow heads about 2%."""
+        if needed is None:
+            return self.hide(scores, step, seen)
+
+        def both() -> None:
+            self.hide(scores, step, seen)
+            ptx.choose(needed, adjust)
+
+        ptx.choose(step.has(PARTIAL) | needed, both)
+
+    def seen_in_step(self, step: Cue) -> list[Int32]:
+        item, column = self.shared.stream.item(step.item), self.shared.stream.look_up(step).column
+        return self._allowed(self.seen_in(item, column), item, step)
+
+    def _allowed(self, seen: list[Int32], item: Item, cue: Cue) -> list[Int32]:
+        if (table := BooleanTable.of(self.plan)) is None:
+            return seen
+        step = self.shared.stream.look_up(cue)
+        words = table.words(item.sequence, step.head, item.row, step.column, self.warp * 32 + ptx.lane())
+        return [a & b for a, b in zip(seen, words, strict=True)]
+
+    def carry(self, step: Cue, rows: Rows, accs: list[cute.Tensor]) -> None:
+        """Do what the step asks of the `Carry`."""
+        carry, feature = self.plan.carry, 0
+        decays = carry.decays(rows, self.first_row())
+        for acc in accs:
+            carry.exchange(acc, self.first_row(), feature, decays, step.has(LOADS), step.has(STORES))
+            feature += cute.size(acc) * 2
+
+    def write(self, out: Destination, acc: cute.Tensor, scales: list[Float32], step: Cue) -> None:
+        item, whole = self.shared.stream.item(step.item), self.shared.stream.look_up(step)
+        self.write_rows(out, acc, scales, item, whole.kv_head if self.plan.sweep.by_keys else whole.head)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A consumer thread in one step, as a weighting sees it."""
+
+    me: Consumer
+    step: Cue
+    count: Int32
+
+    @property
+    def first(self) -> Boolean:
+        return self.step.has(FIRST)
+
+    def queries(self) -> list[tuple[Int32, Int32, Boolean]]:
+        stream = self.me.shared.stream
+        return self.me.queries_in(stream.item(self.step.item), stream.look_up(self.step).head)
+
+    def first_query(self) -> tuple[Int32, Int32]:
+        """The step's head, and the packed row of its sequence's first query."""
+        stream = self.me.shared.stream
+        return stream.look_up(self.step).head, stream.item(self.step.item).sequence.q_start
+
+    def _notes_at(self, index: int, which: int) -> Int32:
+        return self.me.shared.notes[index].buffer(self.count) + which * self.me.plan.sweep.tile_columns * 4
+
+    def notes(self, index: int, which: int, group: int) -> tuple[Float32, ...]:
+        """If columns are queries: the first or second note of the thread's four in a group of sixteen."""
+        return ptx.load(
+            "shared", self._notes_at(index, which) + (self.me.lane & 3) * 16 + group * 64, 4, Float32
+        )
+
+    def spread_notes(self, index: int, which: int) -> tuple[Int32, ...]:
+        """The bits of the same notes, with each of the tile's columns in one lane of the warp."""
+        count = self.me.plan.sweep.tile_columns // 32
+        words = ptx.load("shared", self._notes_at(index, which) + ptx.lane() * count * 4, count)
+        return words if count > 1 else (words,)
+
+    def keys(self) -> tuple[Int32, Int32]:
+        """If rows are queries, packed rows of keys that cover all that the item sees."""
+        item = self.me.shared.stream.item(self.step.item)
+        start, end = self.me.plan.column_span(item.sequence, item.row)
+        return item.sequence.k_start + start, item.sequence.k_start + end
+
+    def first_key(self) -> Int32:
+        """The packed row of the warp's first key."""
+        stream = self.me.shared.stream
+        item = stream.item(self.step.item)
+        if self.me.plan.sweep.by_keys:
+            return item.sequence.k_start + item.row + self.me.first_row()
+        return item.sequence.k_start + stream.look_up(self.step).column

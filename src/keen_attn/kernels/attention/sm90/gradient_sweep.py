@@ -1,0 +1,228 @@
+"""The consumer of the backward pass. It is symmetric in queries and keys, so one loop gives `dq` or `dk`.
+
+    scores = rows[0] @ columns[0].T        weight gradients = rows[1] @ columns[1].T
+    first += score gradients @ columns[0]  (dq, or dk by keys)
+    dv    += weights @ columns[1]          (by keys, where registers allow)
+    mean  += weights @ columns[0]          (by queries, for softmax)
+    dq    += score gradients.T @ rows[0]   (by keys; through shared memory and a bulk add to fp32 sums)
+
+A warpgroup has two turns in a step: one for the first line, and one for the rest.
+Registers: the accumulators, a tile each of fp32 scores and weight gradients, and the held rows.
+"""
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, Cue
+from keen_attn.kernels.attention.sm90 import dq_adder
+from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
+from keen_attn.kernels.attention.stages.finish import QuerySums
+from keen_attn.kernels.attention.stages.group_sums import GroupSums
+from keen_attn.kernels.attention.stages.leaks import LeakSums
+from keen_attn.kernels.attention.weights.softmax import Softmax, ungained
+from keen_attn.kernels.attention.weights.weighting import Pending, Rows
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.sm90 import tiles
+from keen_attn.kernels.device.sm90.turns import FREE_BARRIER
+from keen_attn.kernels.device.tensors import Destination
+
+Product = tuple[cute.Tensor, cute.Tensor]
+Held = tuple[cute.Tensor | None, cute.Tensor | None]
+
+
+@dataclass(frozen=True)
+class GradientSweep:
+    first: Destination
+    dv: Destination | None
+    dq_sums: QuerySums | None
+
+    @cute.jit
+    def run(self, me: Consumer) -> None:
+        rows = me.weighting.follow(me.plan.sweep)
+        first_acc, second_acc = tiles.accumulator(_features(me)[1]), self.second_accumulator(me, rows)
+        held = me.held_registers(0), me.held_registers(1)
+
+        count = Int32(0)
+        step = _receive(me, count)
+        me.turns.open()
+        while not step.has(DONE):
+            weights, score_gradients = self.differentiate(me, rows, step, count, held)
+            following = self.accumulate(me, step, count, (first_acc, score_gradients), (second_acc, weights))
+            if step.has(LAST) | following.has(CARRIES):
+                if step.has(LAST):
+                    self.finish(rows, Place(me, step, count), first_acc, second_acc)
+                else:
+                    me.carry(following, rows, [acc for acc in (first_acc, second_acc) if acc is not None])
+            count += 1
+            step = following
+        me.turns.close()
+
+    def second_accumulator(self, me: Consumer, rows: Rows) -> cute.Tensor | None:
+        if self.dv is not None:
+            return tiles.accumulator(me.shared.widths[1])
+        return tiles.accumulator(_features(me)[1]) if rows.needs_mean else None
+
+    def finish(
+        self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None
+    ) -> None:
+        if not isinstance(self.dq_sums, LeakSums):
+            self.write(rows, place, first_acc, second_acc)
+        elif self.dq_sums.groups is None or not place.me.plan.sweep.by_keys:
+            self.dq_sums.store_leaks(place, rows.leaks(place))
+            self.dq_sums.store(place, first_acc)
+        else:
+            groups = self.dq_sums.groups
+            ptx.choose(
+                groups.in_use,
+                lambda: _add_to_group(groups, place, first_acc, second_acc),
+                lambda: self.write(rows, place, first_acc, second_acc),
+            )
+
+    def write(self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None) -> None:
+        me = place.me
+        if rows.needs_mean:
+            rows.correct(place, first_acc, second_acc)
+        me.write(
+            self.first.from_feature(_features(me)[0]), first_acc, me.weighting.score_scales(place), place.step
+        )
+        if self.dv is not None:
+            me.write(self.dv, second_acc, rows.value_scales(place), place.step)
+
+    def differentiate(
+        self, me: Consumer, rows: Rows, step: Cue, count: Int32, held: Held
+    ) -> tuple[cute.Tensor, cute.Tensor]:
+        """The step's weights and the gradients of its scores, in 16 bits."""
+        shared, sweep = me.shared, me.plan.sweep
+        scores, weight_gradients = (tiles.accumulator(sweep.tile_columns) for _ in range(2))
+        me.open_rows(1, step, held[1])
+        me.open_rows(0, step, held[0])
+        me.turns.wait()
+        tiles.dot_rows(scores, me.own_rows(0, step), held[0], shared.column_tile(0, count))
+        if not sweep.looks_ahead:
+            shared.columns[1].wait(count)
+        tile = rows.open(place := Place(me, step, count), None)
+        tiles.dot_rows(weight_gradients, me.own_rows(1, step), held[1], shared.column_tile(1, count))
+        me.turns.hand_on()
+        seen, needed = me.seen(step), rows.needs_adjusting(place)
+        warpgroup.wait_group(1)
+
+        def await_weight_gradients() -> cute.Tensor:
+            warpgroup.wait_group(0)
+            return weight_gradients
+
+        pending = Pending(lambda condition: _unanimous(me, condition), await_weight_gradients)
+        me.hide_and_adjust(scores, step, seen, needed, lambda: rows.adjust(place, scores, pending))
+
+        weights, score_gradients = (tiles.operand(sweep.tile_columns, shared.dtype) for _ in range(2))
+
+        def weigh(pairs: range) -> None:
+            """This leaves the slopes in `scores`."""
+            for i in pairs:
+                (low, scores[i]), (high, scores[i + 1]) = (tile.weigh(scores[j], j) for j in (i, i + 1))
+                if self.dv is not None or rows.needs_mean:
+                    tiles.round_pair(weights, i, low, high)
+
+        def chain(i: int) -> None:
+            pair = (tile.gradient(scores[j], weight_gradients[j], j) for j in (i, i + 1))
+            tile.tally(tiles.round_pair(score_gradients, i, *pair), shared.dtype, i)
+
+        early = sweep.overlap // 2
+        if early:
+            weigh(range(0, early, 2))
+            me.keep_order(count)
+        warpgroup.wait_group(0)
+        me.close_rows(1, step)
+        if not sweep.adds_dq:
+            me.close_rows(0, step)
+        tile.centre(weight_gradients)
+        if self.dv is None:
+            shared.columns[1].release(count)
+        for i in range(0, cute.size(scores), 2):
+            weigh(range(max(i, early), i + 1))
+            chain(i)
+        if sweep.adds_dq:
+            tiles.store_operand(
+                shared.exchange_tile(count).take_rows(me.index * 64, 64), score_gradients, me.thread
+            )
+            cute.arch.fence_proxy("async.shared", space="cta")
+            cute.arch.barrier_arrive(barrier_id=_exchange_barrier(count, me.index), number_of_threads=256)
+        return weights, score_gradients
+
+    def accumulate(self, me: Consumer, step: Cue, count: Int32, first: Product, second: Product) -> Cue:
+        """Run the remaining products, each given as (accumulator, left operand). Returns the next step."""
+        shared, sweep = me.shared, me.plan.sweep
+        me.turns.wait()
+        columns = shared.column_tile(0, count).take_features(*_features(me))
+        if second[0] is not None:
+            weighted = columns if self.dv is None else shared.column_tile(1, count)
+            tiles.add_product(*second, weighted, ~step.has(FIRST))
+        tiles.add_product(*first, columns, ~step.has(FIRST))
+        if sweep.adds_dq:
+            dq_acc = _start_dq(me, step, count)
+        me.turns.hand_on()
+        following = _receive(me, count + 1)
+        if sweep.adds_dq:
+            q_start = shared.stream.item(step.item).sequence.q_start
+        warpgroup.wait_group(int(sweep.adds_dq))
+        shared.columns[0].release(count)
+        if self.dv is not None:
+            shared.columns[1].release(count)
+        if sweep.adds_dq:
+            dq_adder.reserve(shared, count, me.index)
+            warpgroup.wait_group(0)
+            me.close_rows(0, step)
+            dq_adder.stage(shared, count, me.warp, me.lane, q_start, dq_acc)
+        return following
+
+
+def _add_to_group(groups: GroupSums, place: Place, dk: cute.Tensor, dv: cute.Tensor) -> None:
+    stream, softmax = place.me.shared.stream, place.me.weighting
+    assert isinstance(softmax, Softmax)
+    if (gain := softmax.gain_in(place)) is not None:
+        for i in range(cute.size(dk)):
+            dk[i] = ungained(dk[i], gain)
+    groups.add(dk, dv, stream.item(place.step.item), place.me.first_row(), stream.look_up(place.step).kv_head)
+
+
+def _features(me: Consumer) -> tuple[int, int]:
+    return me.plan.sweep.features or (0, me.shared.widths[0])
+
+
+def _receive(me: Consumer, count: Int32) -> Cue:
+    return me.receive(count, count if me.plan.sweep.looks_ahead else None)
+
+
+def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
+    """For each exchange tile, one named barrier for each writer."""
+    return FREE_BARRIER + (count & 1) * 2 + writer
+
+
+def _unanimous(me: Consumer, condition: Boolean) -> Boolean:
+    """In the warpgroup. A block whose barriers are not constants takes all 16, which limits residents."""
+    barrier = FREE_BARRIER + 4 + me.index if me.plan.sweep.warpgroups > 1 else 1
+    return cute.arch.vote_all_sync(ptx.at_barrier("and", condition, barrier, 128))  # known to be uniform
+
+
+def _start_dq(me: Consumer, step: Cue, count: Int32) -> cute.Tensor:
+    """Each warpgroup takes 64 of the queries, or if there are only 64, one panel of their features.
+
+    For softmax eight more columns get, in turn, the leak and the probe of each.
+
+    With two exchange tiles nobody has to wait before writing: the other warpgroup's arrival here shows that
+    it has finished with the tile of the step before.
+    """
+    cute.arch.barrier(barrier_id=_exchange_barrier(count, 1 - me.index), number_of_threads=256)
+    exchange, keys = me.shared.exchange_tile(count), me.shared.row_tile(0, step.item)
+    a, b = (
+        (exchange.take_panel(me.index), keys)
+        if exchange.width > 64
+        else (exchange, keys.take_panel(me.index))
+    )
+    if me.shared.ones is None:
+        tiles.dot_columns(acc := tiles.accumulator(b.width), a, b)
+    else:
+        tiles.dot_columns_and_ones(acc := tiles.accumulator(b.width + 8), a, b, me.shared.ones)
+    return acc

@@ -1,0 +1,68 @@
+"""Launching the sweeps of a pass on Hopper. See `passes/family.py`."""
+
+import dataclasses
+from typing import Any
+
+from cutlass import Int32
+
+from keen_attn.kernels.attention.call import Call
+from keen_attn.kernels.attention.schedule.plan import Plan
+from keen_attn.kernels.attention.sm90 import wide_dense
+from keen_attn.kernels.attention.sm90.gradient_sweep import GradientSweep
+from keen_attn.kernels.attention.sm90.sweep import Job, launch
+from keen_attn.kernels.attention.sm90.value_sweep import ValueSweep
+from keen_attn.kernels.attention.stages.centres import Centres
+from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
+from keen_attn.kernels.attention.stages.leaks import LeakSums
+from keen_attn.kernels.attention.stages.mean_keys import Correction
+from keen_attn.kernels.attention.weights.anchored import Anchored
+from keen_attn.kernels.device.tensors import Destination
+
+find_centres = Centres.find
+
+
+def query_sums(sweep: Any, *fields: Any) -> QuerySums:
+    return QuerySums(*fields)
+
+
+def attend(
+    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: PartSums | None, stream: Any
+) -> None:
+    if call.spec.wide:
+        return wide_dense.attend(call, (plan.sweep,), weighting, operands, out, stream)
+    job = Job(plan, ValueSweep(Destination.of(out), sums), operands, call.spec, call.pages)
+    launch(call, weighting, [job], None, stream)
+
+
+def differentiate(
+    call: Call,
+    sweeps: Any,
+    weighting: Any,
+    operands: Any,
+    gradients: Any,
+    sums: QuerySums | None,
+    stream: Any,
+) -> None:
+    if call.spec.wide:
+        return wide_dense.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
+    dq, dk, dv = map(Destination.of, gradients)
+    jobs, spec = [], call.spec
+    for index, sweep in enumerate(sweeps):
+        plan = call.plan(sweep, index)
+        rows, columns = operands[::-1] if sweep.by_keys else operands
+        if sweep.differentiates:
+            work = GradientSweep(
+                dk if sweep.by_keys else dq,
+                dv if "dv" in sweep.outputs else None,
+                sums if "dq" in sweep.outputs else None,
+            )
+            needs_remainders = sweep.by_keys and spec.softmax and not isinstance(weighting, Anchored)
+            jobs.append(Job(plan, work, (rows, columns), spec, waits=needs_remainders))
+        elif sweep.by_keys:
+            jobs.append(Job(plan, ValueSweep(dv, None), (rows[:1], columns), spec))
+        else:
+            assert isinstance(sums, LeakSums)
+            mean_keys = ValueSweep(Correction(sums, dq, Int32(call.q.shape[1])), None)
+            of_keys = dataclasses.replace(spec, value_dim=spec.head_dim)
+            jobs.append(Job(plan, mean_keys, (rows[:1], columns[:1] * 2), of_keys, waits=True))
+    launch(call, weighting, jobs, None if spec.softmax else sums, stream)

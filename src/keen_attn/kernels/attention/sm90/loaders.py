@@ -1,0 +1,217 @@
+"""The loader warps: one for the row operands and one for each column operand, so none waits for another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+from cutlass.experimental.cuda import TensorMap
+
+from keen_attn.kernels.attention.schedule.pages import Pages
+from keen_attn.kernels.attention.schedule.plan import Plan
+from keen_attn.kernels.attention.schedule.problem import Sequence
+from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, Step
+from keen_attn.kernels.attention.sm90.dq_adder import DqAdder
+from keen_attn.kernels.attention.sm90.shared import Shared
+from keen_attn.kernels.attention.weights.softmax import Notes, note_place
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.sm90.tiles import Source
+from keen_attn.kernels.specs.attention import AttentionSpec
+
+Operand = tuple[TensorMap, Source]
+
+
+def describe_operands(spec: AttentionSpec, sweep: Any, operands: Any) -> tuple[Any, Any]:
+    """For the rows, the columns and any beside the cache: five tensor maps, some spare, and the sources."""
+    boxes = sweep.tile_rows // sweep.row_parts, spec.page_rows or sweep.tile_columns, sweep.tile_columns
+    described = [
+        Source.of(tensor, box, width)
+        for tensors, box in zip(operands, boxes, strict=False)
+        for tensor, width in zip(tensors, (spec.head_dim, spec.value_dim), strict=False)
+    ]
+    maps, sources = zip(*described, strict=True)
+    return maps + maps[:1] * (5 - len(maps)), sources
+
+
+def make_loaders(
+    plan: Plan,
+    shared: Shared,
+    operands: tuple[Operand, ...],
+    pages: Pages | None,
+    notes: tuple[Notes, ...],
+    adders: tuple[DqAdder | None, ...] = (None, None),
+    features: tuple[Any, Any] = (0, 0),
+) -> tuple[Any, ...]:
+    """For the rows, and for each column operand. `operands` are in the order of `describe_operands`."""
+    rows = len(shared.rows)
+    beside, own = operands[rows + 2 :] or (None, None), (*notes, None, None)
+    columns = (
+        ColumnLoader(plan, shared, i, operands[rows + i], pages, beside[i], own[i], adders[i], features[i])
+        for i in range(2)
+    )
+    return RowLoader(plan, shared, operands[:rows]), *columns
+
+
+def _page(plan: Plan, sequence: Sequence) -> tuple[Int32, ...]:
+    """A `Source` takes the sequences of a padded tensor for its pages."""
+    return (sequence.index,) if plan.problem.padded else ()
+
+
+@dataclass(frozen=True)
+class RowLoader:
+    plan: Plan
+    shared: Shared
+    operands: tuple[Operand, ...]
+
+    @cute.jit
+    def run(self) -> None:
+        count = Int32(0)
+        step = self.shared.stream.take(count)
+        while not step.has(DONE):
+            if step.has(FIRST):
+                self.load(step)
+            count += 1
+            step = self.shared.stream.take(count)
+
+    @cute.jit
+    def load(self, step: Step) -> None:
+        for part in cutlass.range(self.plan.sweep.row_parts, unroll=1):
+            self.prefetch(self.box(step, part))
+        for part in cutlass.range(self.plan.sweep.row_parts, unroll=1):
+            self.copy(step.item * self.plan.sweep.row_parts + part, self.box(step, part))
+
+    def prefetch(self, box: tuple[Int32, ...]) -> None:
+        sweep, widths = self.plan.sweep, self.shared.widths
+        for i, (tensor_map, source) in enumerate(self.operands):
+            if sweep.row_stages[i] == 1 and not sweep.reads_rows_once(i, widths):
+                with cute.arch.elect_one():
+                    source.prefetch(tensor_map, widths[i], *box)
+
+    def copy(self, use: Int32, box: tuple[Int32, ...]) -> None:
+        # The second operand's buffer comes free first.
+        for i, (tensor_map, source) in reversed(list(enumerate(self.operands))):
+            channel = self.shared.rows[i]
+            channel.acquire(use)
+            with cute.arch.elect_one():
+                channel.expect(use, channel.stage_bytes)
+                source.load(tensor_map, self.shared.row_tile(i, use), channel.full_barrier(use), *box)
+
+    def box(self, step: Step, part: Int32) -> tuple[Int32, ...]:
+        item = self.shared.stream.item(step.item)
+        (start, length), row = self.plan.rows(item.sequence), item.row + part * self.operands[0][1].box_rows
+        head = step.kv_head if self.plan.sweep.by_keys else step.head
+        # Rows that need no columns may be spare ones that hold NaN, so they are not read.
+        return (
+            start + row,
+            ptx.select(step.valid == 0, 0, length - row),
+            head,
+            *_page(self.plan, item.sequence),
+        )
+
+
+@dataclass(frozen=True)
+class ColumnLoader:
+    plan: Plan
+    shared: Shared
+    index: int
+    operand: Operand  # the cache, if there are `pages`
+    pages: Pages | None
+    beside: Operand | None  # the targets, if they are not in the cache
+    notes: Notes | None
+    adder: DqAdder | None
+    feature: Any = 0  # the first that is loaded
+
+    @cute.jit
+    def run(self) -> None:
+        channel, count = self.shared.columns[self.index], Int32(0)
+        step = self.shared.stream.take(count)
+        while not step.has(DONE):
+            sequence = self.shared.stream.item(step.item).sequence
+            if cutlass.const_expr(self.pages is None):
+                page = _page(self.plan, sequence)
+                if cutlass.const_expr(self.plan.sweep.by_keys):
+                    self.load(
+                        count, self.operand, (sequence.q_start + step.column, step.valid, step.head, *page)
+                    )
+                else:
+                    self.load(
+                        count, self.operand, (sequence.k_start + step.column, step.valid, step.kv_head, *page)
+                    )
+            elif cutlass.const_expr(self.beside is None):
+                self.load_pages(count, step, sequence)
+            else:
+                if step.column < sequence.first_beside:
+                    self.load_pages(count, step, sequence)
+                else:
+                    row = sequence.q_start + sequence.len_q - sequence.len_k + step.column
+                    self.load(count, self.beside, (row, step.valid, step.kv_head))
+            self.add_dq(count)
+            count += 1
+            step = self.shared.stream.take(count)
+        for closing in cutlass.range(count, count + channel.stages, unroll=1):
+            if closing < count + 2:
+                channel.acquire(closing)
+                self.arrive_after_notes(closing)
+                with cute.arch.elect_one():
+                    channel.expect(closing, 0)
+            self.add_dq(closing)
+        if cutlass.const_expr(self.adder is not None):
+            cute.arch.cp_async_bulk_wait_group(0)
+
+    @cute.jit
+    def add_dq(self, count: Int32) -> None:
+        """The step whose buffer has just been filled again is the one that is about to stage its `dq`."""
+        if cutlass.const_expr(self.adder is not None):
+            assert self.adder is not None
+            earlier = count - self.shared.columns[self.index].stages
+            if earlier >= 0:
+                self.adder.add(earlier)
+
+    @cute.jit
+    def load(self, count: Int32, operand: Operand, box: tuple[Int32, ...]) -> None:
+        channel, (tensor_map, source) = self.shared.columns[self.index], operand
+        tile = self.shared.column_tile(self.index, count)
+        channel.acquire(count)
+        if cutlass.const_expr(self.notes is not None):
+            self.load_notes(count, *box[:3])
+        with cute.arch.elect_one():
+            channel.expect(count, channel.stage_bytes)
+            source.load(tensor_map, tile, channel.full_barrier(count), *box, feature=self.feature)
+
+    def load_notes(self, count: Int32, row: Int32, valid: Int32, head: Int32) -> None:
+        """They are too finely aligned for TMA. As in the tile, what is past the sequence's end is zero."""
+        assert self.notes is not None
+        columns = self.plan.sweep.tile_columns
+        for first in range(0, columns, 32):
+            column = first + ptx.lane()
+            source = self.notes.at(head, ptx.select(column < valid, row + column, 0))
+            target = self.shared.notes[self.index].buffer(count) + note_place(column) * 4
+            for which in range(2):
+                code, size = "cp.async.ca.shared.global [%0], [%1], 4, %2;", ptx.select(column < valid, 4, 0)
+                ptx.asm(code, target + which * columns * 4, source + which * 4, size)
+        self.arrive_after_notes(count)
+
+    def arrive_after_notes(self, count: Int32) -> None:
+        if self.notes is not None:
+            barrier = self.shared.columns[self.index].full_barrier(count)
+            ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", barrier)
+
+    @cute.jit
+    def load_pages(self, count: Int32, step: Step, sequence: Sequence) -> None:
+        """Lane `i` looks up the page of the tile's box `i`, while the buffer is still in use."""
+        channel, (tensor_map, source) = self.shared.columns[self.index], self.operand
+        tile = self.shared.column_tile(self.index, count)
+        assert self.pages is not None
+        pages = self.pages.of(sequence, step.column + ptx.lane() * source.box_rows)
+        channel.acquire(count)
+        with cute.arch.elect_one():
+            channel.expect(count, channel.stage_bytes)
+        for box in cutlass.range(tile.rows // source.box_rows, unroll_full=True):
+            first, page = box * source.box_rows, cute.arch.shuffle_sync(pages, box)
+            row = (step.column + first) & ((Int32(1) << self.pages.size_log2) - 1)
+            with cute.arch.elect_one():
+                part = tile.take_rows(first, source.box_rows)
+                source.load(
+                    tensor_map, part, channel.full_barrier(count), row, step.valid - first, step.kv_head, page
+                )

@@ -1,0 +1,116 @@
+"""The consumer of the forward pass: `acc += weights(rows @ columns.T) @ values`. By keys, it gives `dv`.
+
+The loop runs over steps and ignores where items end: the scores of the next step are always started
+together with the product of this one, so the tensor cores stay busy while a finished tile is written.
+Registers: the accumulator, one tile of fp32 scores, one of 16-bit weights, and the held rows.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, Cue
+from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
+from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.stages.mean_keys import Correction
+from keen_attn.kernels.attention.weights.weighting import Rows, TileWeights
+from keen_attn.kernels.device.sm90 import tiles
+from keen_attn.kernels.device.tensors import Destination
+
+
+@dataclass(frozen=True)
+class ValueSweep:
+    out: Destination | Correction
+    part_sums: PartSums | None
+
+    @cute.jit
+    def run(self, me: Consumer) -> None:
+        shared, sweep = me.shared, me.plan.sweep
+        acc, scores = tiles.accumulator(shared.widths[1]), tiles.accumulator(sweep.tile_columns)
+        weights, held = tiles.operand(sweep.tile_columns, shared.dtype), me.held_registers(0)
+        early, rows = sweep.overlap // 2, me.weighting.follow(sweep)
+
+        count = Int32(0)
+        step = me.receive(count)
+        me.open_rows(0, step, held)
+        tiles.dot_rows(scores, me.own_rows(0, step), held, shared.column_tile(0, count))
+        seen = me.seen(step)
+        warpgroup.wait_group(0)
+        _close(_take_scores(me, rows, scores, step, count, seen), scores, 0, weights)
+        following = me.receive(count + 1, count)
+        me.turns.open()
+
+        while not step.has(DONE):
+            if step.has(CARRIES):
+                me.carry(step, rows, [acc])
+            going = Boolean(True)  # a loop of its own spares each step the branch around that
+            while going:
+                me.open_rows(0, following, held)
+                me.turns.wait()
+                # After the last step this scores stale data, which costs less than a second copy of the loop.
+                tiles.dot_rows(scores, me.own_rows(0, following), held, shared.column_tile(0, count + 1))
+                tiles.add_product(acc, weights, shared.column_tile(1, count), ~step.has(FIRST))
+                me.turns.hand_on()
+                seen = me.seen(following)
+                if cutlass.const_expr(sweep.looks_ahead):
+                    after = me.receive(count + 2, count + 1)
+                warpgroup.wait_group(1)
+                tile = _take_scores(me, rows, scores, following, count + 1, seen)
+                if cutlass.const_expr(early > 0):
+                    _weigh(tile, scores, 0, early)
+                    me.keep_order(count)
+                warpgroup.wait_group(0)
+                shared.columns[1].release(count)
+                if step.has(LAST):
+                    self.finish(rows, Place(me, step, count), acc)
+                tile.rescale(acc)
+                _close(tile, scores, early, weights)
+                if cutlass.const_expr(not sweep.looks_ahead):
+                    after = me.receive(count + 2, count + 1)
+                step, following = following, after
+                count += 1
+                going = ~step.has(DONE | CARRIES)
+        me.turns.close()
+
+    @cute.jit
+    def finish(self, rows: Rows, place: Place, acc: cute.Tensor) -> None:
+        me, step, scales = place.me, place.step, rows.value_scales(place)
+        if cutlass.const_expr(isinstance(self.out, Correction)):
+            assert isinstance(self.out, Correction)
+            self.out.write(place, acc, scales, me.weighting.score_scales(place)[0])
+        elif cutlass.const_expr(self.part_sums is None):
+            assert isinstance(self.out, Destination)
+            me.write(self.out, acc, rows.save(place, acc, scales), step)
+        else:
+            assert self.part_sums is not None and isinstance(self.out, Destination)
+            item = me.shared.stream.item(step.item)
+            if item.parts == 1:
+                me.write(self.out, acc, scales, step)
+            else:
+                me.write_part(self.part_sums, acc, item, me.shared.stream.look_up(step).head)
+
+
+def _take_scores(
+    me: Consumer, rows: Rows, scores: cute.Tensor, step: Cue, count: Int32, seen: list[Int32]
+) -> TileWeights:
+    me.shared.columns[0].release(count)
+    me.close_rows(0, step)
+    needed = rows.needs_adjusting(place := Place(me, step, count))
+    me.hide_and_adjust(scores, step, seen, needed, lambda: rows.adjust(place, scores, None))
+    return rows.open(place, scores)
+
+
+def _weigh(tile: TileWeights, scores: cute.Tensor, start: int, end: int) -> None:
+    for i in range(start, end):
+        scores[i] = tile.weigh(scores[i], i)[0]
+
+
+def _close(tile: TileWeights, scores: cute.Tensor, start: int, weights: cute.Tensor) -> None:
+    """Weigh the scores from `start` on, and round them all."""
+    _weigh(tile, scores, start, cute.size(scores))
+    for i in range(0, cute.size(scores), 2):
+        tile.tally(tiles.round_pair(weights, i, scores[i], scores[i + 1]), weights.element_type, i)
+    tile.close()

@@ -1,0 +1,1 @@
+"""The small kernels before and after a sweep."""

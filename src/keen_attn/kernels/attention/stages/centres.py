@@ -1,0 +1,140 @@
+"""The first kernel of the softmax backward: each query's centre, `dout . out`.
+
+It is a tensor-core product in the same steps of 16 features as `dout . v`. So where a row's output is one of
+the values, the two give the same bits, and their difference is exactly 0.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32
+
+from keen_attn.kernels.attention.stages.leaks import LeakSums
+from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
+from keen_attn.kernels.attention.weights.rests import Rests
+from keen_attn.kernels.attention.weights.softmax import NO_TOP, Softmax, across_row, gained
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.tensors import Destination
+
+_THREADS = 256
+_ROWS = _THREADS // 4
+
+
+@dataclass(frozen=True)
+class Anchoring:
+    """The anchored backward has notes of its own, with the remainder in the centre. Its sums are cleared."""
+
+    softmax: Anchored
+    sums: LeakSums
+
+
+@dataclass(frozen=True)
+class Centres:
+    softmax: Softmax
+    dout: Destination
+    out: Destination
+    length: Int32  # how many rows each index of the leading dimension has
+    heads: Int32
+    rests: Rests | None  # their product with `dout` is noted as the remainder
+    anchoring: Anchoring | None
+    width: Constexpr[int]
+    parts: Constexpr[int]  # the sweeps' `score_parts`
+    in_order: Constexpr[bool]  # whether features must also have their places within a step
+
+    def find(self, stream: Any) -> None:
+        blocks = ptx.ceil_divide(self.softmax.centres.rows, _ROWS) * self.heads
+        _find(self).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream)
+
+
+@cute.kernel
+def _find(centres: Centres) -> None:
+    _find_in_block(centres)
+    if cutlass.const_expr(centres.anchoring is not None):
+        assert centres.anchoring is not None
+        _clear_sums(centres.anchoring.sums)
+
+
+@cute.jit
+def _clear_sums(sums: LeakSums) -> None:
+    """Each block takes an equal stretch."""
+    start = sums.first_zero
+    end, stride = sums.address + sums.size, _THREADS * 16
+    rounds = Int32(Float32(end - start) / (Float32(cute.arch.grid_dim()[0]) * (0.999 * stride))) + 1
+    address = start + ptx.wide(ptx.block(), rounds) * stride + ptx.thread() * 16
+    for _ in cutlass.range(rounds, unroll=1):
+        ptx.store("global", address, 0, 0, 0, 0, when=address < end)
+        address += stride
+
+
+def _find_in_block(c: Centres) -> None:
+    """A warp multiplies eight rows of `dout` by the same rows of `out`, and keeps the diagonal."""
+    tile = ptx.divide(ptx.block(), c.heads)
+    head, own = ptx.block() - tile * c.heads, tile * _ROWS + (ptx.thread() >> 2)
+    row = ptx.least(own, c.softmax.centres.rows - 1)
+    load = _load_steps_in_order if c.in_order else _load_steps
+    sides = (load(x, row, head, ptx.divide(row, c.length), c.width) for x in (c.dout, c.out))
+    steps = list(zip(*sides, strict=True))
+    shift = ptx.load("global", c.softmax.stats.at(head, row) + 4, 1, Float32)
+    gain = c.softmax.gain(head, row)
+
+    count = len(steps) // c.parts
+    parts = [_diagonal(steps[first : first + count], c.out.dtype) for first in range(0, len(steps), count)]
+    rest = Float32(0.0) if c.rests is None else _dot_rest(c, c.rests, row, head, steps)
+    # A row that sees no key may be a spare one, whose `dout` is NaN.
+    centre, rest = (
+        ptx.select(shift == NO_TOP, 0.0, gained(x, gain), Float32) for x in (ptx.add_in_pairs(parts), rest)
+    )
+    stores = (ptx.lane() & 3 == ptx.lane() >> 3) & (own == row)
+    ptx.store("global", c.softmax.centres.at(head, row), centre, rest, when=stores)
+    if c.anchoring is not None:
+        anchor = c.anchoring.softmax.load_anchor(head, row)
+        key = ptx.select(anchor.log_total < PEAKED, anchor.key, -1)
+        ptx.store("global", c.anchoring.softmax.centres.at(head, row), centre + rest, key, when=stores)
+        _clear_patch(c.anchoring.sums, head, key)
+
+
+def _diagonal(steps: list[Any], dtype: Any) -> Float32:
+    sums = [Float32(0.0)] * 4
+    for left, right in steps:
+        sums = ptx.warp_product(dtype, [left[0], left[0], left[1], left[1]], right, sums)
+    return ptx.select(ptx.lane() & 4 == 0, sums[0], sums[1], Float32)
+
+
+def _load_steps(x: Destination, row: Int32, head: Int32, sequence: Int32 | None, width: int) -> list[Any]:
+    """Two words of each 16 features. Hopper sums all 16 at once, so a lane may have any four."""
+    feature, code = (ptx.lane() & 3) * 4, "ld.global.nc.v2.b32 { %0, %1 }, [%2];"
+    address = x.at(row, head, feature, sequence)
+    return [
+        ptx.asm(code, address + first * 2, returns=[Int32] * 2, when=first + feature < x.width)
+        for first in range(0, width, 16)
+    ]
+
+
+def _load_steps_in_order(x: Destination, row: Int32, head: Int32, sequence: Int32, width: int) -> list[Any]:
+    """Ampere and Ada round after the first eight. The true width is a multiple of 8."""
+    address, code = x.at(row, head, (ptx.lane() & 3) * 2, sequence), "ld.global.nc.b32 %0, [%1];"
+    words = [ptx.asm(code, address + at * 2, returns=[Int32], when=at < x.width) for at in range(0, width, 8)]
+    return [words[i : i + 2] for i in range(0, len(words), 2)]
+
+
+def _dot_rest(c: Centres, rests: Rests, row: Int32, head: Int32, steps: list[Any]) -> Float32:
+    total, lane = Float32(0.0), ptx.lane() & 3
+    words = rests.load(row, head, 0, c.width, lane) if c.in_order else rests.load_in_fours(row, head, c.width)
+    for word, sides in zip(words, steps, strict=False):
+        dout, out = ([x for pair in side for x in ptx.unpack(c.out.dtype, pair)] for side in sides)
+        for x, y in zip(dout, rests.decode(word, out), strict=True):
+            total += x * y
+    return across_row(operator.add, total)
+
+
+@cute.jit
+def _clear_patch(sums: LeakSums, head: Int32, anchor: Int32) -> None:
+    """A row leaves it to the one before if they share their anchor, as all do with a sink."""
+    before = cute.arch.shuffle_sync(anchor, (ptx.lane() - 4) & 31)
+    if (anchor >= 0) & ((ptx.lane() < 4) | (anchor != before)):
+        address = sums.patch_at(sums.key_head(head), anchor, (ptx.lane() & 3) * 4)
+        for feature in cutlass.range_constexpr(0, sums.width, 16):
+            ptx.store("global", address + feature * 4, 0, 0, 0, 0)

@@ -1,0 +1,138 @@
+"""Small kernels that round fp32 sums into an output: the parts of split tiles, and the added-up `dq`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
+
+from keen_attn.kernels.attention.schedule.plan import Item, Plan
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.tensors import Destination
+
+THREADS = 256
+
+
+def load_eight(address: Int64) -> list[Float32]:
+    return [*ptx.load("global", address, 4, Float32), *ptx.load("global", address + 16, 4, Float32)]
+
+
+@dataclass(frozen=True)
+class PartSums:
+    """fp32 `[slots, heads, tile_rows, width]`, in which slots times heads is at most the grid's width."""
+
+    address: Int64
+    heads: Int32
+    tile_rows: Constexpr[int]
+    width: Constexpr[int]
+
+    def at(self, slot: Int32, head: Int32, row: Int32, feature: Any) -> Int64:
+        return self.address + (((slot * self.heads + head) * self.tile_rows + row) * self.width + feature) * 4
+
+    @cute.jit
+    def merge(self, plan: Plan, out: Destination, scale: Float32, stream: Any) -> None:
+        if plan.may_split:
+            grid = [plan.problem.blocks, self.tile_rows * self.width // (8 * THREADS), 1]
+            _merge(self, plan, out, scale).launch(
+                grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
+            )
+
+
+@cute.kernel
+def _merge(sums: PartSums, plan: Plan, out: Destination, scale: Float32) -> None:
+    """The blocks of a tile's first part add all its parts in order, which gives the same bits each run."""
+    ptx.await_predecessor(plan.sweep.chains)
+    slot = ptx.divide(ptx.block(), sums.heads)
+    head = ptx.block() - slot * sums.heads
+    element = (Int32(cute.arch.block_idx()[1]) * THREADS + ptx.thread()) * 8
+    row, feature = ptx.divide(element, sums.width), element & (sums.width - 1)
+    if slot < plan.totals()[1]:
+        item = Item.load("global", plan.part_address(slot))
+        if (item.part == 0) & (item.row + row < item.sequence.len_q):
+            total = [Float32(0.0)] * 8
+            for part in cutlass.range(item.parts, unroll=4):
+                total = _add(total, load_eight(sums.at(slot + part, head, row, feature)))
+            out.store(
+                item.sequence.q_start + item.row + row, head, feature, _scaled(total, scale), Boolean(True)
+            )
+
+
+def _add(a: list[Float32], b: list[Float32]) -> list[Float32]:
+    return [x + y for x, y in zip(a, b, strict=True)]
+
+
+def _scaled(values: list[Float32], scale: Float32) -> list[Float32]:
+    return [value * scale for value in values]
+
+
+@dataclass(frozen=True)
+class QuerySums:
+    """fp32 `[heads, panels, rows, panel]`, so that a warp's share of a tile is one contiguous block.
+
+    Within a row, groups of 8 features are permuted by `group ^ row % 4`. That lets the same bytes be
+    staged in shared memory without bank conflicts.
+    """
+
+    chains = True
+
+    address: Int64
+    rows: Int32
+    heads: Int32
+    width: Constexpr[int]
+
+    @property
+    def panel(self) -> int:
+        return min(self.width, 64)
+
+    @property
+    def size(self) -> Int64:
+        return ptx.wide(self.rows, self.heads) * (self.width * 4)
+
+    def at(self, head: Int32, panel: Any, row: Int32) -> Int64:
+        return self.address + (ptx.wide(head * (self.width // self.panel) + panel, self.rows) + row) * (
+            self.panel * 4
+        )
+
+    def feature_at(self, head: Int32, row: Int32, feature: Int32) -> Int64:
+        """The address of eight features."""
+        panel, inside = ptx.divide(feature, self.panel), feature & (self.panel - 1)
+        return self.at(head, panel, row) + (inside ^ ((row & 3) * 8)) * 4
+
+    def load(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
+        return load_eight(self.feature_at(head, row, feature))
+
+    def round(self, out: Destination, scale: Float32, stream: Any, length: Int32 | None = None) -> None:
+        """A padded `out` has sequences of `length`."""
+        grid = [row_blocks(self.rows, self.heads, self.width), 1, 1]
+        _round(self, out, scale, length).launch(
+            grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=self.chains
+        )
+
+
+def row_blocks(rows: Int32, heads: Int32, width: int) -> Int32:
+    """How many blocks a kernel that uses `row_share` needs."""
+    return ptx.ceil_divide(rows, 4 * THREADS * 8 // width) * heads
+
+
+def row_share(heads: Int32, width: int) -> tuple[Int32, list[Int32], Int32]:
+    """This thread's head, its four rows, and the first of its eight features."""
+    block = Int32(cute.arch.grid_dim()[0]) - 1 - ptx.block()  # the last rows are the likeliest to be in L2
+    tile, step = ptx.divide(block, heads), THREADS * 8 // width
+    rows = [(tile * 4 + i) * step + ptx.divide(ptx.thread() * 8, width) for i in range(4)]
+    return block - tile * heads, rows, (ptx.thread() * 8) & (width - 1)
+
+
+@cute.kernel
+def _round(sums: QuerySums, out: Destination, scale: Float32, length: Int32 | None) -> None:
+    ptx.admit_successor(sums.chains)
+    ptx.await_predecessor(sums.chains)
+    _round_block(sums, out, scale, length)
+
+
+def _round_block(sums: QuerySums, out: Destination, scale: Float32, length: Int32 | None) -> None:
+    head, rows, feature = row_share(sums.heads, sums.width)
+    loaded = [sums.load(head, ptx.least(row, sums.rows - 1), feature) for row in rows]
+    for row, values in zip(rows, loaded, strict=True):
+        sequence = None if length is None else ptx.divide(row, length)
+        out.store(row, head, feature, _scaled(values, scale), row < sums.rows, sequence)

@@ -1,0 +1,1 @@
+"""How scores become weights, and how that is differentiated."""

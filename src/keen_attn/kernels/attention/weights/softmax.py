@@ -1,0 +1,446 @@
+"""Softmax as a weighting, with the centered backward that `docs/numerics.md` derives.
+
+The forward measures a row's scores from its *top*, a score within a factor of 8 in weight of the highest.
+It notes a *shift* and an *offset*, so that a probability is `2 ** ((score - shift) * factor - offset)`. The
+shift is a large top, which would swamp the log of the normaliser in one number, and otherwise 0.
+The backward notes the *centre* `dout . out`. A sweep by queries then measures what that leaves in each row,
+the *remainder*, and the sweep by keys subtracts the two in turn.
+
+In fp16 the weights of a long row would be subnormal. So all weights are *lifted* by a power of two, through
+the offsets, and the gradients of weights are multiplied by the power of two that `gain` finds.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+
+from keen_attn.kernels.attention.weights.weighting import Pending, Rows, TileWeights
+from keen_attn.kernels.device import pairs, ptx
+from keen_attn.kernels.specs.attention import NOTE_BYTES, Tiling
+
+NO_TOP = -3.4028234663852886e38  # of a row that has seen no key. It is finite, so that -inf less it is no NaN
+
+# Up to this top exponent, one FMA both scales a score and subtracts the top, and errs by less than 3e-6.
+_MODERATE = 128.0
+# A top is replaced only by a key with 2 ** 3 times its weight, which spares nearly every step the rescaling.
+# A key that outweighs the rest of its row by more is still the top, and has a weight of exactly 1.
+_RISE = 3.0
+
+
+def lift_of(dtype: Any) -> int:
+    """As an exponent of 2. A weight is at most `2 ** _RISE`, and fp16 holds `2 ** 15`."""
+    return 0 if dtype is cutlass.BFloat16 else 12
+
+
+@dataclass(frozen=True)
+class Notes:
+    """fp32 `[heads, rows, 2]`: two numbers for each query."""
+
+    address: Int64
+    rows: Int32
+
+    def at(self, head: Int32, row: Int32) -> Int64:
+        return self.address + (ptx.wide(head, self.rows) + row) * NOTE_BYTES
+
+
+@dataclass(frozen=True)
+class Softmax:
+    factor: Float32  # from a score to an exponent of 2; above 0
+    unit: Float32  # its inverse
+    scale: Float32
+    stats: Notes  # the offset, and the shift
+    centres: Notes  # the centre, and the remainder; both times the gain
+    gains: Int64  # fp32 `[heads, rows]`, in a backward with a lift
+    lift: Constexpr[int]
+
+    @property
+    def hidden(self) -> Float32:
+        return Float32(-math.inf)
+
+    def gain(self, head: Int32, row: Int32) -> Float32 | None:
+        """A sequence has the same one in all its rows, and in all heads of a group.
+
+        One without queries may name the row past the last, which also holds some power of two.
+        """
+        if not self.lift:
+            return None
+        return ptx.load("global", self.gains + (ptx.wide(head, self.stats.rows) + row) * 4, 1, Float32)
+
+    def gain_in(self, place: Any) -> Float32 | None:
+        return self.gain(*place.first_query()) if self.lift else None
+
+    def unlifted(self, x: Float32) -> Float32:
+        return x * 2.0**-self.lift if self.lift else x
+
+    def lifting(self, offset: Float32) -> Float32:
+        return offset - float(self.lift) if self.lift else offset
+
+    def scale_after(self, gain: Float32 | None) -> Float32:
+        """The factor for sums of gradients that have this gain."""
+        return ungained(self.unlifted(self.scale), gain)
+
+    def score_scales(self, place: Any) -> list[Float32]:
+        return [self.scale_after(self.gain_in(place))] * 2
+
+    def notes(self, sweep: Tiling) -> tuple[Notes, ...]:
+        return (self.stats, self.centres)[: sweep.by_keys * (1 + sweep.differentiates)]
+
+    def follow(self, sweep: Tiling) -> Rows:
+        if sweep.by_keys:
+            return Keys(self)
+        if sweep.differentiates:
+            return Queries(self, *(pair() for _ in range(6)))
+        return Forward(self, pair(), pair())
+
+    def probability(self, score: Float32, offset: Float32) -> tuple[Float32, Float32]:
+        """Of a shifted score. Twice, since it is its own slope."""
+        weight = _exp2(pairs.fma(score, self.factor, -offset))
+        return weight, weight
+
+
+def gained(x: Float32, gain: Float32 | None) -> Float32:
+    return x if gain is None else x * gain
+
+
+def ungained(x: Float32, gain: Float32 | None) -> Float32:
+    """The exact inverse, since a gain is a power of two."""
+    return x if gain is None else x * (0x7F000000 - gain.bitcast(Int32)).bitcast(Float32)
+
+
+def pair(dtype: Any = Float32) -> cute.Tensor:
+    """A register for each of the thread's rows."""
+    registers = cute.make_rmem_tensor(2, dtype)
+    registers.fill(0)
+    return registers
+
+
+def half_of(i: int) -> int:
+    return i // 2 % 2
+
+
+def _exp2(x: Float32) -> Float32:
+    return pairs.special("ex2.approx.ftz", x)
+
+
+def _centred(weight_gradient: Any, gain: Float32 | None, centre: Float32) -> Any:
+    return weight_gradient - centre if gain is None else pairs.fma(weight_gradient, gain, -centre)
+
+
+def across_row(combine: Callable[[Any, Any], Any], x: Any) -> Any:
+    for distance in (1, 2):
+        x = combine(x, cute.arch.shuffle_sync_bfly(x, distance))
+    return x
+
+
+def _own(scores: cute.Tensor, half: int) -> list[Float32]:
+    return [scores[i] for i in range(cute.size(scores)) if half_of(i) == half]
+
+
+def _fold(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
+    """In several chains, which hide each other's latency."""
+    return functools.reduce(combine, (functools.reduce(combine, values[first::4]) for first in range(4)))
+
+
+@dataclass(frozen=True)
+class Levels:
+    """How one step of the forward measures its two rows."""
+
+    tops: list[Float32]
+    offsets: list[Float32]
+    decays: list[Float32]  # by which the earlier weights shrink
+    anchors: list[Int32]  # the keys of the tops, if they are followed
+
+
+@dataclass(frozen=True)
+class Forward(Rows):
+    softmax: Softmax
+    top: cute.Tensor
+    total: cute.Tensor  # of this thread's weights
+
+    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+        moved, levels = self.measure(place, scores, [])
+        return ForwardTile(self, place.first, moved, levels, [Float32(0.0)] * 2)
+
+    @cute.jit
+    def measure(self, place: Any, scores: cute.Tensor, anchors: list[Int32]) -> tuple[Boolean, Levels]:
+        """Whether the levels may have moved, and the levels."""
+        tops = [ptx.select(place.first, NO_TOP, self.top[half], Float32) for half in range(2)]
+        offsets, decays = [self.offset_of(top) for top in tops], [Float32(1.0), Float32(1.0)]
+        moves = cute.arch.vote_any_sync(self.may_move(scores, tops))
+        if moves:
+            tops, offsets, decays, anchors = self.move(place, scores, tops, anchors)
+        return moves, Levels(tops, offsets, decays, anchors)
+
+    def may_move(self, scores: cute.Tensor, tops: list[Float32]) -> Boolean:
+        """It compares bits, as one instruction takes three integers. So a limit must not be negative."""
+        unit, moves = self.softmax.unit, Boolean(False)
+        for half, top in enumerate(tops):
+            limit = (top + unit * _RISE).bitcast(Int32)
+            highest = _fold(ptx.most, [score.bitcast(Int32) for score in _own(scores, half)])
+            moves |= (highest > limit) | (Uint32(limit) > (unit * _MODERATE).bitcast(Uint32))
+        return moves
+
+    def move(self, place: Any, scores: cute.Tensor, before: list[Float32], anchors: list[Int32]) -> tuple:
+        larger, factor = functools.partial(ptx.real, "max"), self.softmax.factor
+        highest = [across_row(larger, _fold(larger, _own(scores, half))) for half in range(2)]
+        rose = [(new - old) * factor > _RISE for new, old in zip(highest, before, strict=True)]
+        tops = [ptx.select(*choice, Float32) for choice in zip(rose, highest, before, strict=True)]
+        decays = [_exp2((old - new) * factor) for new, old in zip(tops, before, strict=True)]
+        anchors = self.move_anchors(place, scores, tops, rose, anchors)
+        shifts = [self.shift_of(top) for top in tops]
+        _by_rows_if(any_set(shifts), operator.sub, scores, shifts)
+        offsets = [self.offset_of(top - shift) for top, shift in zip(tops, shifts, strict=True)]
+        return tops, offsets, decays, anchors
+
+    def offset_of(self, top: Float32) -> Float32:
+        return self.softmax.lifting(top * self.softmax.factor)
+
+    def move_anchors(
+        self, place: Any, scores: cute.Tensor, tops: list[Float32], rose: list[Boolean], anchors: list[Int32]
+    ) -> list[Int32]:
+        return anchors
+
+    def shift_of(self, top: Float32) -> Float32:
+        return ptx.select(ptx.real("abs", top) > self.softmax.unit * _MODERATE, top, 0.0, Float32)
+
+    def marks(self) -> list[Float32]:
+        return [self.top[half] for half in range(2)]
+
+    def decays_since(self, marks: Sequence[Float32]) -> list[Float32]:
+        return [_exp2((mark - self.top[half]) * self.softmax.factor) for half, mark in enumerate(marks)]
+
+    def normaliser(self, half: int) -> "Normaliser":
+        total = across_row(operator.add, self.total[half])
+        # The shift of a row that sees no key marks it, however small the factor.
+        shift = ptx.select(total == 0, NO_TOP, self.shift_of(self.top[half]), Float32)
+        total = ptx.select(total == 0, 2.0**self.softmax.lift, total, Float32)
+        log_total = ptx.real("lg2.approx.ftz", self.softmax.unlifted(total))
+        offset = ptx.real("mul.rn", self.top[half] - shift, self.softmax.factor) + log_total
+        return Normaliser(total, log_total, offset, shift)
+
+    def value_scales(self, place: Any) -> list[Float32]:
+        scales = []
+        for half, (head, row, exists) in enumerate(place.queries()):
+            found, saves = self.normaliser(half), exists & (self.softmax.stats.address != 0)
+            self.save_row(place, half, head, row, found, saves & (ptx.lane() & 3 == 0))
+            scales.append(ptx.real("rcp.approx.ftz", found.total))
+        return scales
+
+    def save_row(
+        self, place: Any, half: int, head: Int32, row: Int32, found: "Normaliser", when: Boolean
+    ) -> None:
+        offset = self.softmax.lifting(found.offset)
+        ptx.store("global", self.softmax.stats.at(head, row), offset, found.shift, when=when)
+
+
+class Normaliser(NamedTuple):
+    """Of a finished row."""
+
+    total: Float32  # of its weights
+    log_total: Float32  # this and the offset are without the lift
+    offset: Float32
+    shift: Float32
+
+
+@dataclass(frozen=True)
+class RoundedForward(Forward):
+    """It sums the weights once they are rounded, so that the output is a true mean of the values."""
+
+    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+        moved, levels = self.measure(place, scores, [])
+        return RoundedTile(self, place.first, moved, levels, [Float32(0.0)] * 2)
+
+
+def any_set(shifts: Sequence[Float32 | Int32]) -> Boolean:
+    return cute.arch.vote_any_sync(functools.reduce(operator.or_, (x.bitcast(Int32) for x in shifts)) != 0)
+
+
+@cute.jit
+def _by_rows_if(condition: Boolean, operation: Any, acc: cute.Tensor, own: list[Float32]) -> None:
+    if condition:
+        by_rows(operation, acc, own)
+
+
+def by_rows(operation: Callable[..., Any], acc: cute.Tensor, own: list[Float32]) -> None:
+    for i in range(cute.size(acc)):
+        acc[i] = operation(acc[i], own[half_of(i)])
+
+
+@dataclass(frozen=True)
+class ForwardTile(TileWeights):
+    """It changes the rows only when it closes, since those of the step before may be unwritten."""
+
+    rows: Forward
+    first: Boolean
+    moved: Boolean
+    levels: Levels
+    sums: list[Float32]
+
+    def exponential(self, score: Float32, i: int) -> Float32:
+        return self.rows.softmax.probability(score, self.levels.offsets[half_of(i)])[0]
+
+    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
+        weight = self.exponential(score, i)
+        self.sums[half_of(i)] = pairs.add(self.sums[half_of(i)], weight)
+        return weight, weight
+
+    def rescale(self, acc: cute.Tensor) -> None:
+        _by_rows_if(self.moved & ~self.first, operator.mul, acc, self.levels.decays)
+
+    def close(self) -> None:
+        for half in range(2):
+            before = ptx.select(self.first, 0.0, self.rows.total[half], Float32)
+            self.rows.total[half] = before * self.levels.decays[half] + pairs.total(self.sums[half])
+            self.rows.top[half] = self.levels.tops[half]
+
+
+@dataclass(frozen=True)
+class RoundedTile(ForwardTile):
+    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
+        return (self.exponential(score, i),) * 2
+
+    def tally(self, word: Int32, dtype: Any, i: int) -> None:
+        low, high = ptx.unpack(dtype, word)
+        self.sums[half_of(i)] += low + high
+
+
+@dataclass(frozen=True)
+class Queries(Rows, TileWeights):
+    softmax: Softmax
+    offsets: cute.Tensor
+    shifts: cute.Tensor
+    centres: cute.Tensor
+    remainder: cute.Tensor  # this thread's share of the sum of the scores' gradients
+    leak: cute.Tensor  # the same, after they were rounded
+    gain: cute.Tensor
+
+    needs_mean = True
+
+    @property
+    def own_gain(self) -> Float32 | None:
+        return self.gain[0] if self.softmax.lift else None
+
+    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+        self.begin_if_first(place)
+        return self
+
+    @cute.jit
+    def begin_if_first(self, place: Any) -> None:
+        if place.first:
+            self.begin(place)
+
+    def begin(self, place: Any) -> None:
+        for half, (head, row, exists) in enumerate(place.queries()):
+            row = ptx.select(exists, row, 0)
+            self.offsets[half], self.shifts[half] = ptx.load(
+                "global", self.softmax.stats.at(head, row), 2, Float32
+            )
+            self.centres[half] = ptx.load("global", self.softmax.centres.at(head, row), 1, Float32)
+            self.remainder[half] = self.leak[half] = Float32(0.0)
+        if self.softmax.lift:
+            self.gain[0] = self.softmax.gain_in(place)
+
+    def needs_adjusting(self, place: Any) -> Boolean:
+        return any_set([self.shifts[half] for half in range(2)])
+
+    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
+        by_rows(operator.sub, scores, [self.shifts[half] for half in range(2)])
+
+    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
+        return self.softmax.probability(score, self.offsets[half_of(i)])
+
+    def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
+        gradient = slope * _centred(weight_gradient, self.own_gain, self.centres[half_of(i)])
+        self.remainder[half_of(i)] = self.remainder[half_of(i)] + self.counted(gradient, i)
+        return gradient
+
+    def counted(self, gradient: Any, i: int) -> Float32:
+        return pairs.total(gradient)
+
+    def tally(self, word: Int32, dtype: Any, i: int) -> None:
+        low, high = ptx.unpack(dtype, word)
+        self.leak[half_of(i)] = self.leak[half_of(i)] + (low + high)
+
+    def leaks(self, place: Any) -> list[tuple[Float32, Float32]]:
+        return [(across_row(operator.add, self.leak[half]), Float32(0.0)) for half in range(2)]
+
+    def correct(self, place: Any, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
+        """The gradients of a row's scores should sum to 0. Take their true sum out along the mean key."""
+        leaks = [self.softmax.unlifted(leak) for leak, _ in self.leaks(place)]
+        for i in range(cute.size(dq)):
+            dq[i] = dq[i] - leaks[half_of(i)] * mean_key[i]
+        self.save_remainders(place)
+
+    def save_remainders(self, place: Any) -> None:
+        for half, (head, row, exists) in enumerate(place.queries()):
+            remainder = self.softmax.unlifted(across_row(operator.add, self.remainder[half]))
+            address = self.softmax.centres.at(head, row) + 4
+            ptx.store("global", address, remainder, when=exists & (ptx.lane() & 3 == 0))
+
+
+@dataclass(frozen=True)
+class Keys(Rows):
+    softmax: Softmax
+
+    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+        return KeysTile(self.softmax, place, {}, self.softmax.gain_in(place) if scores is None else None)
+
+    def needs_adjusting(self, place: Any) -> Boolean:
+        return any_set(place.spread_notes(0, 1))
+
+    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
+        for first in range(0, cute.size(scores), 8):
+            shifts = place.notes(0, 1, first // 8)
+            for i in range(first, first + 8):
+                scores[i] = scores[i] - shifts[note_of(i)]
+
+    def value_scales(self, place: Any) -> list[Float32]:
+        return [Float32(2.0**-self.softmax.lift)] * 2
+
+
+@dataclass(frozen=True)
+class KeysTile(TileWeights):
+    softmax: Softmax
+    place: Any
+    loaded: dict[tuple[int, ...], tuple[Float32, ...]]
+    gain: Float32 | None
+
+    def note(self, index: int, which: int, i: int) -> Float32:
+        """One load serves eight scores."""
+        if (key := (index, which, i // 8)) not in self.loaded:
+            self.loaded[key] = self.place.notes(*key)
+        return self.loaded[key][note_of(i)]
+
+    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
+        offset: Any = self.note(0, 0, i)
+        if isinstance(score, pairs.Pair):
+            offset = pairs.Pair(offset, self.note(0, 0, i + 1))
+        return self.softmax.probability(score, offset)
+
+    def centre(self, weight_gradients: cute.Tensor) -> None:
+        for i in range(cute.size(weight_gradients)):
+            # Adding the remainder to the centre first would round it away.
+            weight_gradients[i] = self.centred(weight_gradients[i], i) - self.note(1, 1, i)
+
+    def centred(self, weight_gradient: Float32, i: int) -> Float32:
+        return _centred(weight_gradient, self.gain, self.note(1, 0, i))
+
+    def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
+        return slope * weight_gradient
+
+
+def note_place(column: Int32) -> Int32:
+    """A tile's first notes come before its second ones, ordered so that one load gives a consumer four."""
+    return (column & -15) | (column & 6) << 1 | (column & 8) >> 2
+
+
+def note_of(i: int) -> int:
+    """Which of the four notes of its group belongs to a score."""
+    return i // 4 % 2 * 2 + i % 2

@@ -1,0 +1,104 @@
+"""How scores become weights, and how that is differentiated. Kernels call this while tracing.
+
+A thread has scores in two rows. Score `i` is in row `i // 2 % 2` of those, and in column `i % 2` of the two
+that the thread has in group `i // 4`. A `place` is a consumer's `Place`.
+
+`weigh` and `gradient` also take a `Pair` of the scores `i` and `i + 1`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.specs.attention import Tiling
+
+
+class Pending(NamedTuple):
+    """The gradients of the weights, while their product may still run."""
+
+    unanimous: Callable[[Boolean], Boolean]  # among the threads that can only wait together
+    wait: Callable[[], cute.Tensor]
+
+
+class TileWeights:
+    """A weighting during one step. Its methods are called in this order, and most may do nothing."""
+
+    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
+        """The weight, and the slope that `gradient` needs."""
+        raise NotImplementedError
+
+    def rescale(self, acc: cute.Tensor) -> None:
+        """Bring the sum of earlier steps to this one's scale. Later scores may be weighed after this."""
+
+    def centre(self, weight_gradients: cute.Tensor) -> None:
+        """Change the gradients of the weights in place."""
+
+    def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
+        raise NotImplementedError
+
+    def tally(self, word: Int32, dtype: Any, i: int) -> None:
+        """See weights `i` and `i + 1` once rounded, or in a `GradientSweep`, the scores' gradients."""
+
+    def close(self) -> None:
+        """End a step of a `ValueSweep`."""
+
+
+class Rows:
+    """What a weighting remembers of a thread's rows from step to step."""
+
+    needs_mean = False  # whether `correct` is to be called
+
+    def needs_adjusting(self, place: Any) -> Boolean | None:
+        """Asked once in each step, for a whole warp. It is None if the answer is always no."""
+        return None
+
+    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
+        """Change the scores in place once they are hidden, and perhaps their weights' gradients too."""
+
+    def adjust_if_needed(self, place: Any, scores: cute.Tensor, pending: Pending | None = None) -> None:
+        if (needed := self.needs_adjusting(place)) is not None:
+            ptx.choose(needed, lambda: self.adjust(place, scores, pending))
+
+    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+        """Begin a step: a `GradientSweep` before it has the scores, and a `ValueSweep` after `adjust`."""
+        raise NotImplementedError
+
+    def value_scales(self, place: Any) -> list[Float32]:
+        """End the rows, and give each its factor for sums of weights times values."""
+        raise NotImplementedError
+
+    def save(self, place: Any, acc: cute.Tensor, scales: list[Float32]) -> list[Float32]:
+        """A `ValueSweep` is about to write its rows. This may apply their scales, and gives the rest."""
+        return scales
+
+    def marks(self) -> list[Float32] | None:
+        """If steps rescale the sums, what each row's present scale follows from."""
+        return None
+
+    def decays_since(self, marks: Sequence[Float32]) -> list[Float32]:
+        raise NotImplementedError
+
+    def leaks(self, place: Any) -> list[tuple[Float32, Float32]]:
+        """End the rows of a sweep by queries without `correct`, and give what `LeakSums` keeps of each."""
+        raise NotImplementedError
+
+    def correct(self, place: Any, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
+        """End the rows of a sweep by queries."""
+        raise NotImplementedError
+
+
+class Weighting(Protocol):
+    @property
+    def hidden(self) -> Float32:
+        """A score whose weight and gradient are exactly 0."""
+
+    def score_scales(self, place: Any) -> list[Float32]:
+        """Each row's factor for sums of `gradient` times queries or keys."""
+
+    def notes(self, sweep: Tiling) -> tuple[Any, ...]:
+        """The `Notes` that are to be loaded with the first column operand, and with the second."""
+
+    def follow(self, sweep: Tiling) -> Rows: ...

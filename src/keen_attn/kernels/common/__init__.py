@@ -1,1 +1,0 @@
-"""Weightings, masks, planning and pipelines, which know no GPU family."""

@@ -1,0 +1,1 @@
+"""What every kernel is made of: PTX instructions, fragments, channels and tiles."""

@@ -1,0 +1,1 @@
+"""Datacenter Blackwell's tensor memory and products."""

@@ -1,0 +1,1 @@
+"""Tiles and products with Ampere's instructions."""

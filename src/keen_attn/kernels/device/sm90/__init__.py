@@ -1,0 +1,1 @@
+"""Tiles and products with Hopper's TMA and wgmma."""

@@ -1,0 +1,1 @@
+"""How the warp-level family finds the indexer's scores."""

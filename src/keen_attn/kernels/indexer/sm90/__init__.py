@@ -1,0 +1,1 @@
+"""How Hopper finds the indexer's scores."""

@@ -1,0 +1,45 @@
+"""From each kind of spec to the function that is compiled for it. Importing this imports CuTe DSL."""
+
+from collections.abc import Callable
+from typing import Any
+
+from keen_attn.kernels.attention.passes import hstu, softmax
+from keen_attn.kernels.attention.sm80 import launch as sm80_attention
+from keen_attn.kernels.attention.sm90 import launch as sm90_attention
+from keen_attn.kernels.attention.sm100 import launch as sm100_attention
+from keen_attn.kernels.indexer import ranges
+from keen_attn.kernels.indexer.sm80 import select as sm80_indexer
+from keen_attn.kernels.indexer.sm90 import select as sm90_indexer
+from keen_attn.kernels.sparse import passes as sparse
+from keen_attn.kernels.sparse.loss import divergence, gradients, head_sums
+from keen_attn.kernels.sparse.sm80 import launch as sm80_sparse
+from keen_attn.kernels.sparse.sm80.gather import WarpProducts
+from keen_attn.kernels.sparse.sm90 import launch as sm90_sparse
+from keen_attn.kernels.sparse.sm90.walk_products import WarpgroupProducts
+from keen_attn.kernels.specs.attention import AttentionSpec
+from keen_attn.kernels.specs.indexer import IndexerSpec, RangesSpec, WarpIndexerSpec
+from keen_attn.kernels.specs.wide import (
+    DivergenceSpec,
+    HeadSumsSpec,
+    IndexGradientsSpec,
+    SparseSpec,
+    WarpSparseSpec,
+)
+
+_ATTENTION: dict[str, Any] = {"sm80": sm80_attention, "sm90": sm90_attention, "sm100": sm100_attention}
+_PRODUCTS: dict[str, Any] = {"sm80": WarpProducts(), "sm90": WarpgroupProducts()}
+
+# Each gives a `@cute.jit` function, and the fake arguments to trace it with.
+BUILDERS: dict[type, Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]]]] = {
+    AttentionSpec: lambda spec: (softmax if spec.softmax else hstu).build(
+        spec, _ATTENTION[spec.sweeps[0].family]
+    ),
+    IndexerSpec: sm90_indexer.build,
+    WarpIndexerSpec: sm80_indexer.build,
+    RangesSpec: lambda spec: ranges.build(),
+    SparseSpec: lambda spec: sparse.build(spec, sm90_sparse.launch),
+    WarpSparseSpec: lambda spec: sparse.build(spec, sm80_sparse.launch),
+    HeadSumsSpec: lambda spec: head_sums.build(spec, _PRODUCTS[spec.family]),
+    DivergenceSpec: lambda spec: divergence.build(),
+    IndexGradientsSpec: lambda spec: gradients.build(spec, _PRODUCTS[spec.family]),
+}

@@ -1,0 +1,145 @@
+"""Launching the indexer's loss on validated tensors. Every element of each output is written."""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from keen_attn.kernels.launch import sparse
+from keen_attn.kernels.launch.arguments import dtype_name
+from keen_attn.kernels.launch.loading import load
+from keen_attn.kernels.launch.sparse import plain_ids, selection, with_positive_scale
+from keen_attn.kernels.launch.staging import readable, writable, write_back
+from keen_attn.kernels.launch.sums import Sums
+from keen_attn.kernels.specs.tuning import sm80_sparse as sparse_tuning
+from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
+from keen_attn.kernels.specs.wide import (
+    INDEX_DIM,
+    ROWS,
+    VALUE_DIM,
+    DivergenceSpec,
+    HeadSumsSpec,
+    IndexGradientsSpec,
+)
+from keen_attn.runtime.devices import Device
+from keen_attn.runtime.targets import HOPPER, LIMITS
+
+_LOG2_E = math.log2(math.e)
+
+
+def unsupported(target: str, dtype: torch.dtype, index_dim: int, head_dim: int) -> list[str]:
+    """Every reason why no kernel serves such a call."""
+    reasons = sparse.unsupported(target, dtype, head_dim, VALUE_DIM)
+    if not 1 <= index_dim <= INDEX_DIM:
+        reasons.append(f"the loss's kernels need an index head size from 1 to {INDEX_DIM}, not {index_dim}")
+    return reasons
+
+
+@functools.cache
+def head_sums_spec(dtype: torch.dtype, width: int, *, arch: str = HOPPER) -> HeadSumsSpec:
+    """Of the indexer's scores if `width` is the indexer's, and otherwise of attention's weights."""
+    name, softmax = dtype_name(dtype), width != INDEX_DIM
+    if arch == HOPPER:
+        return HeadSumsSpec(name, width, softmax, "sm90", wide_tuning.head_sums(width))
+    return HeadSumsSpec(name, width, softmax, "sm80", sparse_tuning.head_sums(width))
+
+
+@functools.cache
+def gradients_spec(dtype: torch.dtype, exact: bool, *, arch: str = HOPPER) -> IndexGradientsSpec:
+    name, vector_adds = dtype_name(dtype), LIMITS[arch].vector_adds and not exact
+    if arch == HOPPER:
+        return IndexGradientsSpec(name, exact, vector_adds, "sm90", wide_tuning.INDEX_GRADIENTS)
+    return IndexGradientsSpec(name, exact, vector_adds, "sm80", sparse_tuning.INDEX_GRADIENTS)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return readable(x if x.shape[-1] == INDEX_DIM else F.pad(x.detach(), (0, INDEX_DIM - x.shape[-1])))
+
+
+def _floats(x: Tensor) -> Tensor:
+    return x.detach().float().contiguous()
+
+
+def _head_sums(
+    device: Device, q: Tensor, keys: Tensor, ids: Tensor, weights: Tensor | None, scale: float, out: Tensor
+) -> None:
+    """With `weights`, of the indexer's scores, and otherwise of attention's weights."""
+    tiles = -(-q.shape[1] // ROWS)
+    sums = out if tiles == 1 else out.new_empty(len(ids), tiles, ids.shape[1])
+    kernel = load(head_sums_spec(q.dtype, q.shape[2], arch=device.arch), device)
+    addresses = 0 if weights is None else weights.data_ptr(), sums.data_ptr()
+    kernel(q, keys.unsqueeze(1), scale * _LOG2_E, selection(device, ids, len(keys), q.shape[1]), addresses)
+    if sums is not out:
+        torch.sum(sums, 1, out=out)
+
+
+def forward(
+    device: Device,
+    index_q: Tensor,
+    index_k: Tensor,
+    weights: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    ids: Tensor,
+    loss: Tensor,
+    slopes: Tensor | None,
+    index_scale: float,
+    attn_scale: float,
+) -> None:
+    if not ids.numel() * kv.numel():
+        loss.detach().zero_()
+        if slopes is not None:
+            slopes.zero_()
+        return
+    ids, targets = plain_ids(ids, len(kv)), q.new_empty(ids.shape, dtype=torch.float32)
+    scores = slopes if slopes is not None and slopes.is_contiguous() else torch.empty_like(targets)
+    written = loss if loss.stride(0) == 1 else loss.new_empty(len(loss))
+    q, attn_scale = with_positive_scale(q, attn_scale)
+    _head_sums(device, q, readable(kv), ids, None, attn_scale, targets)
+    _head_sums(device, _widened(index_q), _widened(index_k), ids, _floats(weights), 0.0, scores)
+    numbers, addresses = selection(device, ids, len(kv), q.shape[1]), (targets.data_ptr(), scores.data_ptr())
+    load(DivergenceSpec(), device)(written, index_scale * _LOG2_E, numbers, addresses)
+    write_back(loss, written)
+    if slopes is not None:
+        write_back(slopes, scores)
+
+
+def backward(
+    device: Device,
+    dloss: Tensor,
+    index_q: Tensor,
+    index_k: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    slopes: Tensor,
+    dindex_q: Tensor,
+    dindex_k: Tensor,
+    dweights: Tensor,
+    index_scale: float,
+    deterministic: bool,
+) -> None:
+    if not ids.numel() * index_k.numel():
+        for gradient in (dindex_q, dindex_k, dweights):
+            gradient.detach().zero_()
+        return
+    spec = gradients_spec(index_q.dtype, deterministic, arch=device.arch)
+    kernel = load(spec, device)
+    q, keys, ids = _widened(index_q), _widened(index_k), plain_ids(ids, len(index_k))
+    dloss, slopes, weights = _floats(dloss), _floats(slopes), _floats(weights)
+    whole = index_q.shape[-1] == INDEX_DIM
+    dq, dk = (writable(dindex_q), dindex_k) if whole else (q.new_empty(q.shape), keys.new_empty(keys.shape))
+    weight_sums = torch.empty_like(weights)
+
+    bounds = None
+    if deterministic:  # a query without keys may hold anything, and has slopes of 0
+        lengths = torch.linalg.vector_norm(q.detach(), dim=2, dtype=torch.float32)
+        pulls = torch.linalg.vector_norm(slopes, 1, dim=1) * dloss * index_scale
+        bounds = (pulls[:, None] * lengths * weights).abs()
+    sums = Sums.like(keys, INDEX_DIM, bounds)
+    addresses = *sums.addresses, *(x.data_ptr() for x in (dloss, slopes, weights, weight_sums))
+    kernel(q, keys.unsqueeze(1), dq, index_scale, selection(device, ids, len(keys), q.shape[1]), addresses)
+    sums.round(dk, 1.0, spec.family, spec.vector_adds)
+    for gradient, result in ((dindex_q, dq), (dindex_k, dk), (dweights, weight_sums)):
+        write_back(gradient, result)

@@ -1,0 +1,217 @@
+"""Launching sparse MLA on validated tensors: choose the spec, stage, allocate scratch, call.
+
+Every element of each output is written.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keen_attn.kernels.launch.arguments import address_of, check_rows, dtype_name, sign_of
+from keen_attn.kernels.launch.loading import load
+from keen_attn.kernels.launch.staging import readable, writable, write_back
+from keen_attn.kernels.launch.sums import Sums, reach
+from keen_attn.kernels.specs.tuning import sm80_sparse as sparse_tuning
+from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
+from keen_attn.kernels.specs.wide import ROWS, VALUE_DIM, SparseSpec, WarpSparseSpec
+from keen_attn.runtime import targets
+from keen_attn.runtime.devices import Device
+
+HEAD_SIZES = (512, 576)
+_PART_IDS = 96  # a part with fewer costs more to merge than it saves
+_MOST_PART_IDS = 8192  # the tensor cores' cuts in a longer sum would show in the centres
+# The backward sums all of a query's ids at once, which with these many takes half of the error limit.
+_MOST_IDS = {torch.bfloat16: 2**20, torch.float16: 2**17}
+_MOST_LIFT = 14  # doublings of a weight of 1
+SAVED_WORDS = 4 + VALUE_DIM // 4  # by a forward for its backward, for each query and head
+
+
+def has_too_many_ids(dtype: torch.dtype, count: int) -> bool:
+    """For a call with gradients."""
+    return count > _MOST_IDS.get(dtype, count)
+
+
+def unsupported(
+    target: str, dtype: torch.dtype, head_dim: int, value_dim: int, too_many_ids: bool = False
+) -> list[str]:
+    """Every reason why no kernel serves such a call."""
+    reasons = targets.unsupported(target)
+    if too_many_ids:
+        reasons.append(f"the sparse backward takes up to {_MOST_IDS[dtype]} ids for a query in {dtype}")
+    if dtype not in (torch.float16, torch.bfloat16):
+        reasons.append(f"the kernels need float16 or bfloat16, not {dtype}")
+    if head_dim not in HEAD_SIZES:
+        reasons.append(f"the sparse kernels need a head size of 512 or 576, not {head_dim}")
+    if value_dim != VALUE_DIM:
+        reasons.append(f"the sparse kernels need a value_dim of {VALUE_DIM}, not {value_dim}")
+    return reasons
+
+
+def make_spec(
+    dtype: torch.dtype,
+    head_dim: int,
+    backward: bool = False,
+    exact: bool = False,
+    saves: bool = False,
+    *,
+    arch: str = targets.HOPPER,
+) -> SparseSpec | WarpSparseSpec:
+    name, limits = dtype_name(dtype), targets.LIMITS[arch]
+    if arch == targets.HOPPER:
+        sweep = wide_tuning.sparse_backward(head_dim) if backward else wide_tuning.sparse_forward(head_dim)
+        return SparseSpec(name, sweep, exact, saves)
+    if not backward:
+        return WarpSparseSpec(name, head_dim, False, sparse_tuning.FORWARD, saves=saves)
+    return WarpSparseSpec(
+        name, head_dim, True, sparse_tuning.backward(limits), exact, limits.vector_adds and not exact
+    )
+
+
+@functools.cache
+def _kernel(device: Device, *description: Any) -> tuple[SparseSpec | WarpSparseSpec, Callable[..., None]]:
+    spec = make_spec(*description, arch=device.arch)
+    return spec, load(spec, device)
+
+
+def plain_ids(ids: Tensor, keys: int) -> Tensor:
+    """As int32 with a unit last stride."""
+    if ids.dtype != torch.int32:
+        ids = ids.clamp(-1, keys).int()
+    return ids if ids.stride(1) == 1 else ids.contiguous()
+
+
+def selection(
+    device: Device, ids: Tensor, keys: int, heads: int, part_ids: int = 0, rows: int = ROWS
+) -> tuple[int, ...]:
+    """The `SelectionNumbers` of `plain_ids`."""
+    (queries, count), part_ids = ids.shape, part_ids or ids.shape[1]
+    parts = -(-count // part_ids)
+    items = queries * parts * -(-heads // rows)
+    check_rows(max(items, keys, count))
+    blocks = min(items, device.sm_count)
+    return ids.data_ptr(), ids.stride(0) * 4, count, keys, queries, heads, parts, part_ids, blocks
+
+
+def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    sign = sign_of(scale)
+    return readable(q if sign > 0 else q.detach() * sign), abs(scale) if sign else 1.0
+
+
+def forward(
+    device: Device,
+    q: Tensor,
+    kv: Tensor,
+    ids: Tensor,
+    sink: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    saved: Tensor | None,
+    scale: float,
+) -> None:
+    if not q.numel() * kv.numel() * ids.numel():
+        out.detach().zero_()
+        lse.fill_(-math.inf)
+        if saved is not None:
+            saved.zero_()
+        return
+    spec, kernel = _kernel(device, q.dtype, q.shape[-1], False, False, saved is not None)
+    (queries, heads), tiling = q.shape[:2], spec.tiling(q.shape[1])
+    (q, scale), ids = with_positive_scale(q, scale), plain_ids(ids, len(kv))
+    sink = None if sink is None else sink.contiguous()
+    written, levels = writable(out), lse if lse.is_contiguous() else lse.new_empty(lse.shape)
+
+    # Queries that would leave half of the GPU idle split their ids.
+    tiles = -(-ids.shape[1] // tiling.columns)
+    most_parts = max(device.sm_count * tiling.residents // (queries * -(-heads // tiling.rows)), 1)
+    part_tiles = max(-(-tiles // most_parts), _PART_IDS // tiling.columns)
+    part_tiles = min(part_tiles, _MOST_PART_IDS // tiling.columns)
+    parts, part_saved = written, saved
+    if (rows := queries * -(-tiles // part_tiles)) > queries:
+        parts = out.new_empty(rows, heads, VALUE_DIM)
+        part_saved = lse.new_empty(rows, heads, 2 if saved is None else SAVED_WORDS)
+
+    numbers = selection(device, ids, len(kv), heads, part_tiles * tiling.columns, tiling.rows)
+    addresses = tuple(map(address_of, (levels, sink, saved, part_saved)))
+    kernel(
+        q, readable(kv).unsqueeze(1), written, parts, (scale * math.log2(math.e), scale), numbers, addresses
+    )
+    write_back(out, written)
+    write_back(lse, levels)
+
+
+def _bounds(dout: Tensor, dlse: Tensor | None, q: Tensor, kv: Tensor, ids: Tensor, scale: float) -> Tensor:
+    """For each row, what it adds at most to any one feature of `dkv`, summed over all its keys.
+
+    Its weights sum to at most 1, and the gradient of a weight, like their mean, is at most `|dout| |value|`.
+    """
+    gradients, queries = (torch.linalg.vector_norm(x.detach(), dim=2, dtype=torch.float32) for x in (dout, q))
+    bounds = gradients * (1 + 2 * scale * reach(kv.detach(), ids)[:, None] * queries)
+    if dlse is not None:
+        bounds.addcmul_(dlse.detach().abs(), queries, value=scale)
+    return bounds.masked_fill_(
+        ((ids < 0) | (ids >= len(kv))).all(1, keepdim=True), 0
+    )  # a row without keys may hold anything
+
+
+def _gains(dout: Tensor, dlse: Tensor | None, kv: Tensor, ids: Tensor, scale: float, lift: int) -> Tensor:
+    """For each query, how often fp16 can double its weights and its scores' gradients beyond `lift` times.
+
+    With a weight of `p`, such a gradient is at most `scale * (2 p (1 - p) |dout| |value| + p |dlse|)`. That
+    is seldom reached, so no gain is negative.
+    """
+    lengths = torch.linalg.vector_norm(dout.detach(), dim=2, dtype=torch.float32)
+    bounds = lengths.mul_(reach(kv.detach(), ids)[:, None])  # times `scale / 2`, to stay within 2 ** 15
+    if dlse is not None:
+        bounds.add_(dlse.detach().abs(), alpha=2)
+    gains = (16 - lift - math.log2(scale) - bounds.amax(1).log2_()).floor_()
+    return gains.nan_to_num_(0.0).clamp_(0, _MOST_LIFT - lift)
+
+
+def backward(
+    device: Device,
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    kv: Tensor,
+    ids: Tensor,
+    sink: Tensor | None,
+    out: Tensor,
+    saved: Tensor,
+    dq: Tensor,
+    dkv: Tensor,
+    dsink: Tensor | None,
+    scale: float,
+    deterministic: bool,
+) -> None:
+    if not q.numel() * kv.numel() * ids.numel():
+        for gradient in (dq, dkv, dsink):
+            if gradient is not None:
+                gradient.detach().zero_()
+        return
+    spec, kernel = _kernel(device, q.dtype, q.shape[-1], True, deterministic)
+    sign, (q, scale), ids = sign_of(scale), with_positive_scale(q, scale), plain_ids(ids, len(kv))
+    sink, dlse = (None if x is None else x.contiguous() for x in (sink, dlse))
+    written, centres = writable(dq), saved.new_empty(*q.shape[:2], 2)
+    pulls = None if dsink is None else saved.new_empty(q.shape[:2])
+
+    lift_log2 = min(max(-math.frexp(scale)[1], 0), _MOST_LIFT)
+    lift = 2.0**lift_log2
+    gains = _gains(dout, dlse, kv, ids, scale, lift_log2) if q.dtype == torch.float16 else None
+    bounds = _bounds(dout, dlse, q, kv, ids, scale) * lift if deterministic else None
+    sums = Sums.like(kv, kv.shape[1], bounds)
+    kernel(
+        *(q, readable(kv).unsqueeze(1), readable(dout), readable(out), written),
+        (scale * math.log2(math.e), scale, float(lift_log2)),
+        selection(device, ids, len(kv), q.shape[1], rows=spec.tiling(q.shape[1]).rows),
+        (*map(address_of, (saved, centres, dlse, sink, pulls, gains)), *sums.addresses),
+    )
+    sums.round(dkv, 1 / lift, spec.family, spec.vector_adds)
+    write_back(dq, written)
+    if sign < 1:
+        dq.mul_(sign)
+    if pulls is not None:
+        torch.sum(pulls, 0, out=dsink)

@@ -1,1 +1,0 @@
-"""Datacenter Blackwell: `tcgen05` products and tensor memory, behind the loaders of `sm90/`."""

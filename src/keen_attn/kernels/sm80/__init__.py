@@ -1,1 +1,0 @@
-"""The warp-level family: `mma.sync` and `cp.async`, for every GPU from Ampere on."""

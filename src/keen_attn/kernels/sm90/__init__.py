@@ -1,1 +1,0 @@
-"""Hopper kernels: warp-specialised, with TMA and wgmma."""

@@ -1,0 +1,83 @@
+"""Joining the results of each query's parts of ids, which took no account of the sinks."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from keen_attn.kernels.attention.weights.softmax import NO_TOP
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.fragments import read_row
+from keen_attn.kernels.sparse.selection import Selection
+from keen_attn.kernels.sparse.softmax import Attending
+from keen_attn.kernels.specs.wide import VALUE_DIM
+
+_FEATURES = 64  # of four lanes, in the order of an accumulator's first row
+
+
+def merge(parts: Attending, whole: Attending, of: Selection, stream: Any) -> None:
+    """A warp for each query and head."""
+    block = [VALUE_DIM // _FEATURES * 4, 1, 1]
+    _merge(parts, of.parts, whole).launch(grid=[of.queries * of.heads, 1, 1], block=block, stream=stream)
+
+
+@dataclass(frozen=True)
+class _Merged:
+    """The parts so far. Their levels are measured from the highest shift, and their weights from the top."""
+
+    shift: Float32
+    top: Float32
+    total: Float32
+    sums: list[Float32]
+
+    def adding(self, parts: Attending, part: Int32, head: Int32) -> "_Merged":
+        softmax = parts.normalisers.softmax
+        offset, own_shift = ptx.load("global", softmax.stats.at(head, part), 2, Float32)
+        values, shift = _values(parts, part, head), ptx.larger(self.shift, own_shift)
+        level = ptx.select(
+            own_shift == NO_TOP, -math.inf, (own_shift - shift) * softmax.factor + offset, Float32
+        )
+        before = ptx.larger(self.top + (self.shift - shift) * softmax.factor, NO_TOP)
+        top = ptx.larger(before, level)
+        decay, weight = ptx.exp2(before - top), ptx.exp2(level - top)
+        sums = [x * decay + y * weight for x, y in zip(self.sums, values, strict=True)]
+        return _Merged(shift, top, self.total * decay + weight, sums)
+
+
+def _first_feature() -> Int32:
+    return (ptx.lane() >> 2) * _FEATURES
+
+
+def _values(parts: Attending, part: Int32, head: Int32) -> list[Float32]:
+    words = read_row(parts.out.at(part, head, _first_feature() + (ptx.lane() & 3) * 8), _FEATURES)
+    values = [value for word in words for value in ptx.unpack(parts.out.dtype, word)]
+    if parts.rests is None:
+        return values
+    saved = parts.rests.load(part, head, _first_feature(), _FEATURES, ptx.lane() & 3)
+    rests = [rest for i, word in enumerate(saved) for rest in parts.rests.decode(word, values[i * 4 :][:4])]
+    return [value + rest for value, rest in zip(values, rests, strict=True)]
+
+
+@cute.kernel
+def _merge(parts: Attending, count: Int32, whole: Attending) -> None:
+    row = ptx.divide(ptx.block(), whole.normalisers.heads)
+    head = ptx.block() - row * whole.normalisers.heads
+    merged = _Merged(Float32(NO_TOP), Float32(NO_TOP), Float32(0.0), [Float32(0.0)] * (_FEATURES // 4))
+    for part in cutlass.range(row * count, (row + 1) * count, unroll=4):
+        merged = merged.adding(parts, part, head)
+    _write(merged, whole, row, head)
+
+
+def _write(merged: _Merged, whole: Attending, row: Int32, head: Int32) -> None:
+    empty = merged.shift == NO_TOP
+    total = ptx.select(empty, 1.0, merged.total, Float32)
+    offset = ptx.select(empty, 0.0, merged.top + ptx.real("lg2.approx", total), Float32)
+    share = whole.normalisers.close(row, head, offset, merged.shift, ptx.lane() == 0)
+    acc = cute.make_rmem_tensor(_FEATURES // 2, Float32)
+    for i in range(cute.size(acc)):
+        acc[i] = merged.sums[i // 4 * 2 + i % 2]
+    factor = share * ptx.real("rcp.approx.ftz", total)
+    whole.write_rows([(row, head, Boolean(True))], acc, _first_feature(), [factor] * 2)

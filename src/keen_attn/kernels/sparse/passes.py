@@ -1,0 +1,121 @@
+"""The compiled functions of sparse MLA, in either family."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+from cutlass.cute.runtime import make_fake_stream
+
+from keen_attn.kernels.attention.stages.centres import Centres
+from keen_attn.kernels.attention.weights.rests import Rests
+from keen_attn.kernels.attention.weights.softmax import Notes, Softmax, lift_of
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.tensors import ELEMENT_TYPES, Destination, fake_tensor, integers
+from keen_attn.kernels.sparse.gradients import Backward
+from keen_attn.kernels.sparse.key_sums import KeySums
+from keen_attn.kernels.sparse.merge import merge
+from keen_attn.kernels.sparse.selection import Selection
+from keen_attn.kernels.sparse.softmax import Attending, Normalisers, SparseCall
+from keen_attn.kernels.specs.wide import ROWS, VALUE_DIM, SelectionNumbers, SparseSpec, WarpSparseSpec
+
+Launch = Callable[[SparseCall, Any], None]  # of the sweep, on a stream
+
+
+@dataclass(frozen=True)
+class _Passes:
+    """Tensors are `[rows, heads, width]`. `factors` start with `scale * log2(e)` and `scale`, both above 0.
+
+    What a forward saves has, for each row and head, 16 bytes for the `stats`. Then come any rests.
+    """
+
+    spec: SparseSpec | WarpSparseSpec
+    launch: Launch
+
+    @cute.jit
+    def forward(
+        self, q: Any, kv: Any, out: Any, parts: Any, factors: tuple, numbers: tuple, more: tuple, stream: Any
+    ) -> None:
+        """`more` has the addresses of `lse`, the sinks, and what is saved of `out` and of `parts`.
+
+        Unsplit, those two are the same.
+        """
+        selection, (lse, sinks, saved, part_saved) = Selection.of(numbers), more
+        own_lse, own_sinks = [ptx.select(selection.parts > 1, 0, address, Int64) for address in (lse, sinks)]
+        given = self.attending(parts, factors, own_lse, own_sinks, part_saved)
+        self.launch(
+            SparseCall(selection, Destination.of(kv), (Destination.of(q),), given, None, self.spec), stream
+        )
+        if selection.parts > 1:
+            merge(given, self.attending(out, factors, lse, sinks, saved), selection, stream)
+
+    def attending(self, out: Any, factors: tuple, lse: Int64, sinks: Int64, saved: Int64) -> Attending:
+        softmax = _softmax(out, factors, saved, Int64(0), lift_of(out.element_type))
+        normalisers = Normalisers(softmax, lse, sinks, Int32(out.shape[1]))
+        return Attending(Destination.of(out), normalisers, _rests(out, saved) if self.spec.saves else None)
+
+    @cute.jit
+    def backward(
+        self,
+        q: Any,
+        kv: Any,
+        dout: Any,
+        out: Any,
+        dq: Any,
+        factors: tuple,
+        numbers: tuple,
+        more: tuple,
+        stream: Any,
+    ) -> None:
+        """The last factor is the lift.
+
+        `more` has the addresses of what was saved, scratch for the centres, the gradient of `lse`, the sinks,
+        the pulls, the gains and `KeySums`.
+        """
+        spec, selection = self.spec, Selection.of(numbers)
+        saved, centres, dlse, sinks, pulls, gains, sums, per_unit = more
+        softmax = _softmax(out, factors, saved, centres, 0)
+        rows = Destination.of(q), Destination.of(dout)
+        fields = (
+            softmax,
+            rows[1],
+            Destination.of(out),
+            selection.queries,
+            selection.heads,
+            _rests(out, saved),
+            None,
+        )
+        fewest, most = spec.tiling(1), spec.tiling(ROWS)
+        if cutlass.const_expr(spec.family == "sm90"):
+            Centres(*fields, VALUE_DIM, 1, False).find(stream)
+        elif selection.heads <= fewest.rows:
+            Centres(*fields, VALUE_DIM, fewest.score_parts, True).find(stream)
+        else:
+            Centres(*fields, VALUE_DIM, most.score_parts, True).find(stream)
+        normalisers = Normalisers(softmax, dlse, sinks, selection.heads)
+        given = Backward(normalisers, Destination.of(out), Destination.of(dq), pulls, factors[2], gains)
+        key_sums = KeySums(sums, per_unit, spec.width, spec.exact, spec.vector_adds, spec.family)
+        self.launch(SparseCall(selection, Destination.of(kv), rows, given, key_sums, spec), stream)
+
+
+def _softmax(out: Any, factors: tuple, saved: Int64, centres: Int64, lift: int) -> Softmax:
+    stats, noted = (Notes(address, Int32(out.shape[0])) for address in (saved, centres))
+    return Softmax(factors[0], 1.0 / factors[0], factors[1], stats, noted, Int64(0), lift)
+
+
+def _rests(out: Any, saved: Int64) -> Rests:
+    rows, heads = Int32(out.shape[0]), Int32(out.shape[1])
+    return Rests.of(saved + ptx.wide(rows, heads) * 16, heads, VALUE_DIM, out.element_type)
+
+
+def build(spec: SparseSpec | WarpSparseSpec, launch: Launch) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    tensors, factors = (
+        [fake_tensor(ELEMENT_TYPES[spec.dtype]) for _ in range(5)],
+        tuple(Float32(0) for _ in range(3)),
+    )
+    numbers, stream = integers(len(SelectionNumbers._fields)), make_fake_stream(use_tvm_ffi_env_stream=True)
+    if spec.backward:
+        return _Passes(spec, launch).backward, (*tensors, factors, numbers, integers(8), stream)
+    return _Passes(spec, launch).forward, (*tensors[:4], factors[:2], numbers, integers(4), stream)

@@ -1,0 +1,1 @@
+"""Sparse MLA and gathered products in the warp-level family."""

@@ -1,0 +1,1 @@
+"""Sparse MLA and gathered products on Hopper."""

@@ -1,0 +1,144 @@
+"""Sparse MLA on Hopper: a wide sweep whose rows are the heads of one query.
+
+Keys and values are one gathered tile, so each step loads it once. The backward is one sweep too: the summers
+find `dq`, while the scorer multiplies out `dkv` for the step's keys and adds it to their sums. The scorer
+also has the features past the values', of `dq` and of the mean key.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from keen_attn.kernels.attention.schedule.stream import FIRST, LAST, Cue
+from keen_attn.kernels.attention.sm90 import wide_sweep
+from keen_attn.kernels.attention.sm90.wide_shared import WideShared
+from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.sm90 import tiles
+from keen_attn.kernels.sparse.gradients import Backward, SparseGradients
+from keen_attn.kernels.sparse.selection import Selection, Work, own_rows
+from keen_attn.kernels.sparse.sm90 import gather, scatter
+from keen_attn.kernels.sparse.softmax import SparseCall
+from keen_attn.kernels.specs.wide import HALF, PANEL, VALUE_DIM
+
+
+@dataclass(frozen=True)
+class _Place:
+    selection: Selection
+    step: Cue
+
+    @property
+    def first(self) -> Boolean:
+        return self.step.has(FIRST)
+
+    def heads(self) -> tuple[Work, list[tuple[Int32, Boolean]]]:
+        work = self.selection.work(self.step.item)
+        return work, self.selection.own_heads(work)
+
+
+@dataclass(frozen=True)
+class _WithLastFeatures(SparseGradients):
+    dq: cute.Tensor
+    means: cute.Tensor
+
+
+@dataclass(frozen=True)
+class _Gathered(wide_sweep.Feed):
+    shared: WideShared
+    call: SparseCall
+
+    copies_need_fence = True
+
+    def load(self) -> None:
+        call = self.call
+        out = call.given.out if isinstance(call.given, Backward) else None
+        gather.Gatherer(call.selection, self.shared, call.kv, call.rows, out).run()
+
+    def follow(self) -> Rows:
+        rows, extra = self.call.given.follow(), self.shared.sweep.width - VALUE_DIM
+        if isinstance(rows, SparseGradients) and extra:
+            return _WithLastFeatures(
+                **vars(rows), dq=tiles.accumulator(extra), means=tiles.accumulator(extra)
+            )
+        return rows
+
+    def place(self, step: Cue, count: Int32) -> _Place:
+        return _Place(self.call.selection, step)
+
+    def hold(self, held: cute.Tensor, step: Cue) -> None:
+        """Rows are independent in the forward, so those past the last head may repeat it."""
+        work, heads = _Place(self.call.selection, step).heads()
+        gather.hold_rows(held, [self.call.rows[0].at(work.query, head, HALF) for head, _ in heads])
+
+    def seen(self, step: Cue, count: Int32) -> list[Int32]:
+        """Of the even columns and the odd ones, a bit for each that is *hidden*."""
+        lane = ptx.least(ptx.lane(), self.shared.sweep.tile_columns // 2 - 1)
+        keys = ptx.load("shared", self.shared.step_data(count) + lane * 8, 2)
+        return [cute.arch.vote_ballot_sync(key < 0) for key in keys]
+
+    @cute.jit
+    def hide(self, scores: cute.Tensor, step: Cue, seen: list[Int32]) -> None:
+        if seen[0] | seen[1] != 0:
+            own = [word >> (ptx.lane() & 3) for word in seen]
+            for i in cutlass.range_constexpr(cute.size(scores)):
+                scores[i] = ptx.select(own[i % 2] & (1 << i // 4 * 4) == 0, scores[i], -math.inf, Float32)
+
+    def close(self, rows: Rows, place: Any) -> list[Float32]:
+        return rows.corrections(place)[0] if isinstance(rows, SparseGradients) else rows.value_scales(place)
+
+    def scatter(self, rows: Rows, step: Cue, count: Int32) -> None:
+        shared, sums, width = self.shared, self.call.sums, PANEL
+        assert sums is not None
+        left = shared.handoff_tile(count), shared.weight_tile()
+
+        def start(acc: cute.Tensor, piece: int) -> None:
+            """The sums of the last features run behind the first additions, and have ended two pieces on."""
+            if isinstance(rows, _WithLastFeatures) and piece == 2:
+                keys = shared.kept_tile(1, count).take_features(HALF, PANEL)
+                for own, tile in zip((rows.dq, rows.means), left, strict=True):
+                    tiles.multiply(own, [(tile, keys)], (False, True), ~step.has(FIRST))
+            if isinstance(rows, _WithLastFeatures) and piece == 4:
+                shared.kept[1].release(count)
+            operands = range(2 if piece * width < VALUE_DIM else 1)
+            pairs: Any = [
+                (left[i], shared.row_tile(i, step.item).take_features(piece * width, width)) for i in operands
+            ]
+            tiles.multiply(acc, pairs, (True, True), False)
+
+        keys = [ptx.load("shared", shared.step_data(count) + row * 4) for row in own_rows()]
+        factor = self.call.given.inverse_gain(self.call.selection.work(step.item).query)
+        scatter.add(sums, keys, start, factor, width)
+        if isinstance(rows, _WithLastFeatures):
+            _write_last_features_if(step.has(LAST), rows, self.place(step, count))
+
+    def write(self, acc: cute.Tensor, first_feature: int, factors: list[Float32], step: Cue) -> None:
+        self.call.given.write(_Place(self.call.selection, step), acc, first_feature, factors)
+
+
+@cute.jit
+def _write_last_features_if(ends: Boolean, rows: _WithLastFeatures, place: _Place) -> None:
+    if ends:
+        rows.given.write_last(place, rows.dq, rows.means, VALUE_DIM, rows.corrections(place)[1])
+
+
+@cute.kernel
+def _sweep(call: SparseCall) -> None:
+    shared = WideShared.at(ptx.shared_base(), call.spec.sweep, call.kv.dtype)
+    if ptx.thread() == 0:
+        shared.initialise(gather.THREADS, gather.THREADS)
+    cute.arch.sync_threads()
+    wide_sweep.run(_Gathered(shared, call))
+
+
+def launch(call: SparseCall, stream: Any) -> None:
+    _sweep(call).launch(
+        grid=[call.selection.blocks, 1, 1],
+        block=[wide_sweep.THREADS, 1, 1],
+        smem=WideShared.at(0, call.spec.sweep, call.kv.dtype).end,
+        min_blocks_per_mp=1,
+        stream=stream,
+    )

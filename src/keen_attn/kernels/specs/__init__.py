@@ -1,0 +1,22 @@
+"""Frozen descriptions of kernels. They hold no tensor and no length, and import no compiler."""
+
+from keen_attn.kernels.specs.attention import AttentionSpec
+from keen_attn.kernels.specs.indexer import AnyIndexerSpec, RangesSpec
+from keen_attn.kernels.specs.wide import (
+    DivergenceSpec,
+    HeadSumsSpec,
+    IndexGradientsSpec,
+    SparseSpec,
+    WarpSparseSpec,
+)
+
+KernelSpec = (
+    AttentionSpec
+    | AnyIndexerSpec
+    | RangesSpec
+    | SparseSpec
+    | WarpSparseSpec
+    | HeadSumsSpec
+    | DivergenceSpec
+    | IndexGradientsSpec
+)

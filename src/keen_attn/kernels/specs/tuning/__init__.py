@@ -1,0 +1,1 @@
+"""Which tiles and sweeps each GPU family takes for a call."""

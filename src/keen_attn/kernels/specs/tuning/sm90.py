@@ -1,0 +1,69 @@
+"""Which sweeps make up each HSTU pass on Hopper, and their tiles. Head sizes here are the padded ones.
+
+The percentages compare a choice with its nearest alternative on an H200, on the shapes in `benchmarks/`.
+"""
+
+import functools
+from dataclasses import replace
+
+from keen_attn.kernels.specs.attention import MaskKind, Output, Sweep
+
+Sweeps = tuple[Sweep, ...]
+
+
+def value_sweep(output: Output, head_dim: int, value_dim: int) -> Sweep:
+    if max(head_dim, value_dim) <= 64:
+        return Sweep((output,), 2, 128, (4, 4), (2, 1), held=(head_dim, 0), overlap=64, looks_ahead=True)
+    if max(head_dim, value_dim) <= 128:
+        return Sweep(
+            (output,), 2, 128, (3, 3), held=(head_dim, 0), take_turns=True, overlap=64, looks_ahead=True
+        )
+    # 80 columns are the most that fit in shared memory twice over, beside the rows.
+    return Sweep((output,), 2, 80, (2, 2), take_turns=True, overlap=80, looks_ahead=True)
+
+
+def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Sweeps]:
+    """The sweeps, and any that replace them on long sequences."""
+    wide = value_sweep("out", head_dim, value_dim)
+    if max(head_dim, value_dim) > 64:
+        return (wide,), ()
+    if mask != "intervals":  # which needs more registers than three warpgroups have
+        # A third hides more of the arithmetic: 4% faster for HSTU, and 10% for softmax.
+        wide = replace(wide, warpgroups=3, take_turns=True, held=(0, 0), overlap=0, producer_registers=32)
+    # Small tiles waste less on ragged edges, and three blocks on an SM hide each other's starts.
+    # That is 12% faster up to length 256, and 10% slower at 2,048.
+    small = Sweep(("out",), 1, 64, (3, 3), (2, 1), held=(head_dim, 0), residents=3, producer_registers=32)
+    return (small,), (wide,)
+
+
+def backward(head_dim: int, value_dim: int) -> Sweeps:
+    """Sweeps with no atomics, which give the same bits on each run."""
+    if max(head_dim, value_dim) > 128:
+        # The registers hold one accumulator of this width. Holding 48 features in the rest gains 9%.
+        held = (48, 0) if head_dim == 256 else (0, 0)
+        return (
+            value_sweep("dv", head_dim, value_dim),
+            Sweep(("dk",), 2, 64, (2, 1), held=held, take_turns=True, overlap=64),
+            Sweep(("dq",), 2, 64, (2, 1), held=held, take_turns=True, overlap=64),
+        )
+    if max(head_dim, value_dim) <= 64:
+        # Against two warpgroups in a block, 18% faster up to length 256, and 4% at 2,048.
+        return (
+            Sweep(("dk", "dv"), 1, 64, (4, 4), (2, 2), looks_ahead=True, residents=2),
+            Sweep(("dq",), 1, 64, (2, 2), (2, 2), residents=3, producer_registers=32),
+        )
+    held = (128, 128) if head_dim == value_dim == 128 else (0, 0)
+    return (
+        Sweep(("dk", "dv"), 2, 64, (3, 3), (2, 2), take_turns=True, overlap=32, looks_ahead=True),
+        Sweep(("dq",), 2, 64, (4, 4), held=held, take_turns=True, overlap=64, looks_ahead=True),
+    )
+
+
+def fused_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
+    """Five products in place of seven. On long sequences that pays for clearing and rounding an fp32 `dq`."""
+    fused = functools.partial(Sweep, ("dq", "dk", "dv"), 2, take_turns=True, overlap=32)
+    if max(head_dim, value_dim) <= 64:
+        # Intervals need the producers' registers, whose spills then cost 3%.
+        return (fused(128, (2, 2), (2, 2), producer_registers=24 if mask == "intervals" else 40),)
+    # A third stage of queries is 3% faster than a second of keys.
+    return (fused(64, (3, 2), (1, 1)),) if head_dim == 128 and value_dim <= 128 else ()

@@ -1,0 +1,64 @@
+"""Which sweeps make up each softmax pass on Hopper, where they differ from HSTU's in `tuning`.
+
+The percentages compare a choice with HSTU's on an H200, at length 4,096 with no mask.
+"""
+
+from dataclasses import replace
+
+from keen_attn.kernels.specs.attention import MaskKind, Output, Sweep
+from keen_attn.kernels.specs.tuning import sm90 as tuning
+from keen_attn.kernels.specs.tuning.sm90 import Sweeps
+
+_TWO: tuple[tuple[Output, ...], ...] = ("dq",), ("dk", "dv")
+_WIDE_DV = Sweep(("dv",), 2, 64, (2, 2), take_turns=True, overlap=64, looks_ahead=True)
+_WIDE_DK = Sweep(("dk",), 2, 64, (2, 1), take_turns=True, overlap=64)
+
+
+def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Sweeps]:
+    """The sweeps, and any that replace them on long sequences."""
+    (sweep,), long = tuning.forward(head_dim, value_dim, mask)
+    if long:
+        return (sweep,), long
+    # What is weighed after the wait hides the rounding and the sums behind its exponentials: 3% faster.
+    if max(head_dim, value_dim) > 128:
+        held = 32 if head_dim == 256 and mask != "intervals" else 0
+        return (replace(sweep, overlap=0, held=(held, 0)),), ()
+    return (replace(sweep, overlap=32),), ()
+
+
+def centered_backward(head_dim: int, value_dim: int) -> Sweeps:
+    """The sweeps by queries come first, and accumulate the mean key beside `dq`."""
+    if max(head_dim, value_dim) > 128:
+        slices = ((first, min(head_dim, 128)) for first in range(0, head_dim, 128))
+        by_queries = (Sweep(("dq",), 2, 64, (2, 1), take_turns=True, overlap=32, features=x) for x in slices)
+        return *by_queries, _WIDE_DV, _WIDE_DK
+    if max(head_dim, value_dim) > 64:  # without turns, 5% faster
+        return tuple(Sweep(x, 2, 64, (3, 3), (2, 1), overlap=32, looks_ahead=True) for x in _TWO)
+    return tuple(Sweep(x, 1, 64, (4, 4), (2, 2), looks_ahead=True, residents=2) for x in _TWO)
+
+
+def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
+    """One sweep where the registers allow. Its notes take the shared memory of a second stage of rows."""
+    fused = tuning.fused_backward(head_dim, value_dim, mask)
+    if not fused:
+        if max(head_dim, value_dim) > 128:
+            # With an overlap, the search for anchors would make the last sweep spill.
+            return replace(_WIDE_DK, outputs=("dq",)), _WIDE_DV, replace(_WIDE_DK, overlap=0)
+        return centered_backward(head_dim, value_dim)
+    if head_dim > 64:
+        return fused
+    # Taking the producers' registers costs 7%. It keeps the other cases from spilling in the main loop.
+    registers = 40 if head_dim == value_dim == 64 and mask in ("band", "boolean") else 24
+    overlap = 32 if head_dim == value_dim else 0
+    return (replace(fused[0], row_stages=(2, 1), overlap=overlap, producer_registers=registers),)
+
+
+def redo(head_dim: int, value_dim: int) -> Sweeps:
+    """For the heads that fail the anchored backward's check: `dq` and `dk` again, then the mean key."""
+    if max(head_dim, value_dim) > 128:
+        gradients = replace(_WIDE_DK, outputs=("dq",)), _WIDE_DK
+    else:
+        by_queries, by_keys = centered_backward(head_dim, value_dim)
+        gradients = by_queries, replace(by_keys, outputs=("dk",))
+    sweeps, long = forward(head_dim, head_dim, "intervals")
+    return *gradients, *(long or sweeps)

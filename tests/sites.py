@@ -1,0 +1,22 @@
+"""What the tests of all operators share."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+NAN = float("nan")
+
+
+class Site(NamedTuple):
+    """Where a test runs."""
+
+    device: str
+    backend: str
+
+
+CPU, GPU = Site("cpu", "torch"), Site("cuda", "cute")
+
+
+def offsets(lengths, device, first=0, dtype=torch.int32):
+    return torch.tensor(list(accumulate(lengths, initial=first)), dtype=dtype, device=device)
