@@ -19,8 +19,9 @@ def passes(monkeypatch):
     names = []
 
     def watch(name):
-        run = getattr(softmax_dispatch, f"_run_{name}")
-        monkeypatch.setattr(softmax_dispatch, f"_run_{name}", lambda *x: names.append(name) or run(*x))
+        operator = getattr(softmax_dispatch.attention, name)
+        run = operator.run
+        monkeypatch.setattr(operator, "run", lambda *x: names.append(name) or run(*x))
 
     watch("forward")
     watch("backward")

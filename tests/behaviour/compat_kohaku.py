@@ -38,7 +38,9 @@ def test_kohaku_sdpa(site, function):
 @pytest.mark.parametrize("function", [kohaku.attention, *SDPAS])
 def test_kohaku_asks_for_the_highest_precision(site, function, monkeypatch):
     calls = []
-    monkeypatch.setattr(softmax_dispatch, "attention", lambda q, k, v, call: calls.append(call[-2:]))
+    monkeypatch.setattr(
+        softmax_dispatch, "attention", lambda q, k, v, x: calls.append((x.centered, x.backend))
+    )
     problem = Padded(site, 1, 20)
     function(problem.q, problem.k, problem.v)
     assert calls == [(True, "auto" if function is SDPAS[1] else site.backend)]

@@ -52,8 +52,8 @@ def test_what_the_forward_saves(site, kind):
         assert not saved and not any(x.requires_grad for results in plain for x in results.values())
         results = problem.forward()
     names = {x.data_ptr(): name for name, x in (problem.tensors | results).items()}
-    statistics = *problem.q.shape[:2], 0 if site.backend == "torch" else 132
-    extras = ["out", statistics] if kind is Attention else [problem.ids.shape]
+    statistics = [] if site.backend == "torch" else [(*problem.q.shape[:2], 132)]
+    extras = ["out", *statistics] if kind is Attention else [problem.ids.shape]
     assert {names.get(x.data_ptr(), x.shape) for x in saved} == {*kind.leaves, "ids", *extras}
     for results in plain:
         problem.verify(results)

@@ -117,7 +117,9 @@ def test_kernels_get_the_callers_own_tensors(launches):
     expected = given | {"out": out}, given, given | pages | {"out": paged}
     for call, tensors in zip(launches, expected, strict=True):
         assert all(x is tensors[name] for name, x in call.items() if isinstance(x, torch.Tensor))
-        assert (call["mask"], call["alpha"], call["scale"]) == (FlatMask(right=0), 0.125, 0.01)
+        options = call["options"]
+        assert options.cu_seqlens_q is problem.cu_q and options.cu_seqlens_k is problem.cu_k
+        assert (options.mask, options.alpha, options.scaling_seqlen) == (FlatMask(right=0), 0.125, 100)
 
 
 def test_either_switch_asks_kernels_for_determinism(launches):
@@ -129,7 +131,7 @@ def test_either_switch_asks_kernels_for_determinism(launches):
         problem.backward()
     finally:
         torch.use_deterministic_algorithms(False)
-    assert [call["deterministic"] for call in launches] == [False, True, True]
+    assert [call["options"].deterministic for call in launches] == [False, True, True]
 
 
 def test_kernel_calls_read_metadata_only_on_request(launches, monkeypatch):

@@ -120,9 +120,6 @@ def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
         if hasattr(launcher, "_kernel"):
             monkeypatch.setattr(launcher, "_kernel", launcher._kernel.__wrapped__)
         monkeypatch.setattr(launcher, "load", lambda spec, device: loaded.add(spec) or (lambda *_: None))
-    # Only CUDA tensors get room for what the anchored backward needs.
-    width = softmax.stats_width(128, 128, False)
-    monkeypatch.setattr(softmax_dispatch, "_empty_stats", lambda q, *_: torch.empty(*q.shape[:3], width))
     for length, deterministic in ((20, True), (600, False)):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", partial(bool, deterministic))
         case = cases.CASES[operator](length, CPU)

@@ -10,6 +10,7 @@ import keen_attn as ka
 from hstu_problems import MASKS, Problem
 from keen_attn.eager import hstu as eager
 from keen_attn.masks import FlatMask
+from keen_attn.options import HstuOptions
 from oracles.hstu import hstu as oracle
 from sites import CPU, offsets
 from watcher import Watcher
@@ -63,8 +64,9 @@ def both_passes(mode, lengths, mask):
     x, cu = torch.ones(sum(lengths), 1, 4), offsets(lengths, "cpu")
     out, *grads = torch.empty(4, *x.shape)
     with mode:
-        eager.forward(x, x, x, out, cu, cu, mask, 1.0, 1.0)
-        eager.backward(x, x, x, x, *grads, cu, cu, mask, 1.0, 1.0)
+        options = HstuOptions(cu, cu, mask, 1.0, 1.0, False, "torch")
+        eager.forward(x, x, x, out, options)
+        eager.backward(x, x, x, x, *grads, options)
     return mode
 
 

@@ -7,6 +7,7 @@ import keen_attn as ka
 from hstu_problems import Problem
 from keen_attn.eager import hstu, softmax, strips
 from keen_attn.masks import FlatMask
+from keen_attn.options import HstuOptions, SoftmaxOptions
 from sites import CPU
 from softmax_problems import Packed
 from watcher import Watcher
@@ -26,11 +27,13 @@ def work(operator, length, mask, allowed=None):
     out, *grads = torch.empty(4, *x.shape)
     with Watcher() as watcher:
         if operator == "hstu":
-            hstu.forward(x, x, x, out, cu, cu, mask, 1.0, 1.0)
-            hstu.backward(x, x, x, x, *grads, cu, cu, mask, 1.0, 1.0)
+            options = HstuOptions(cu, cu, mask, 1.0, 1.0, False, "torch")
+            hstu.forward(x, x, x, out, options)
+            hstu.backward(x, x, x, x, *grads, options)
         else:
-            softmax.forward(x, x, x, out, None, cu, cu, mask, allowed, 1.0)
-            softmax.backward(x, x, x, x, out, None, *grads, cu, cu, mask, allowed, 1.0, True)
+            options = SoftmaxOptions(cu, cu, allowed, mask, scale=1.0, centered=True, backend="torch")
+            softmax.forward(x, x, x, out, None, options)
+            softmax.backward(x, x, x, x, out, None, *grads, options)
     return watcher.elements
 
 

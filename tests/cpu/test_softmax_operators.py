@@ -10,6 +10,7 @@ import keen_attn as ka
 from behaviour.hstu_layouts import every_other, odd_row_stride, reversed_axes
 from keen_attn.masks import FlatMask
 from keen_attn.ops import softmax_dispatch
+from keen_attn.ops.parameters import flatten
 from sites import CPU
 from softmax_problems import Packed, Padded
 
@@ -24,7 +25,7 @@ def test_operators_pass_pytorchs_own_checks(padded):
     else:
         problem = Packed(CPU, [5, 9], [7, 20], **SMALL)
         metadata = problem.cu_q, problem.cu_k, None
-    call = softmax_dispatch._split((*metadata, FlatMask(right=0), None, False, "auto"))
+    call = flatten((*metadata, FlatMask(right=0), None, False, "auto"))
     operands, operators = (problem.q, problem.k, problem.v), torch.ops.keen_attn
     saved = operators.softmax_forward_v3(*operands, *call, True)
     torch.library.opcheck(operators.softmax_backward_v3, (problem.dout, *operands, *saved, *call))
@@ -84,7 +85,8 @@ def handed(monkeypatch):
 
     def recording(function):
         def run(*arguments):
-            calls.append(inspect.signature(function).bind(*arguments).arguments)
+            named = inspect.signature(function).bind(*arguments).arguments
+            calls.append(named | named["options"]._asdict())
             function(*arguments)
 
         return run
@@ -102,12 +104,8 @@ def test_a_backend_gets_views_of_padded_operands(handed, dtype, wide):
     for call in handed:
         for name in call.keys() & {"dout", "q", "k", "v", *results}:
             assert call[name].is_set_to((vars(problem) | results)[name].transpose(1, 2))
-        assert (call["cu_q"], call["cu_k"], call["mask"], call["scale"]) == (
-            None,
-            None,
-            FlatMask(right=0),
-            1 / 8,
-        )
+        assert call["cu_seqlens_q"] is None and call["cu_seqlens_k"] is None
+        assert call["mask"] == FlatMask(right=0) and call["options"].scale_for(64) == 1 / 8
         assert call["allowed"].is_set_to(mask.expand(3, 4, 5, 7))
         assert (call["stats"].shape, call["stats"].dtype) == ((3, 5, 4, 2), wide)
         assert call["stats"].is_contiguous() and call["stats"] is handed[0]["stats"]
@@ -122,7 +120,8 @@ def test_a_backend_gets_packed_operands_themselves(handed):
     problem = Packed(CPU, [5, 9], [7, 20])
     problem.autograd()
     for call in handed:
-        assert all(call[name].is_set_to(getattr(problem, name)) for name in ("q", "k", "v", "cu_q", "cu_k"))
+        assert all(call[name].is_set_to(getattr(problem, name)) for name in "qkv")
+        assert call["cu_seqlens_q"].is_set_to(problem.cu_q) and call["cu_seqlens_k"].is_set_to(problem.cu_k)
     assert [call["stats"].shape for call in handed] == [(14, 2, 2)] * 2
 
 

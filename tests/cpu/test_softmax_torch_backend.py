@@ -9,6 +9,7 @@ from behaviour.softmax_precision import one_head
 from hstu_problems import MASKS
 from keen_attn.eager import softmax as eager
 from keen_attn.masks import FlatMask
+from keen_attn.options import SoftmaxOptions
 from sites import CPU, offsets
 from softmax_oracle import BF16, CASES, errors, oracle
 from softmax_problems import Packed, Padded
@@ -53,10 +54,11 @@ def test_a_scale_past_fp32_picks_the_top_key():
 
 def both_passes(mode, x, cu=None, mask=None, allowed=None):
     out, *grads = torch.empty(4, *x.shape)
-    stats, problem = torch.empty(*x.shape[:-1], 2), (cu, cu, mask or FlatMask(), allowed, 1.0)
+    stats = torch.empty(*x.shape[:-1], 2)
+    options = SoftmaxOptions(cu, cu, allowed, mask or FlatMask(), scale=1.0, centered=True, backend="torch")
     with mode:
-        eager.forward(x, x, x, out, stats, *problem)
-        eager.backward(x, x, x, x, out, stats, *grads, *problem, True)
+        eager.forward(x, x, x, out, stats, options)
+        eager.backward(x, x, x, x, out, stats, *grads, options)
     return mode
 
 

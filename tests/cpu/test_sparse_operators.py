@@ -28,7 +28,7 @@ def test_attention_operators_pass_pytorchs_own_checks(has_sink):
     problem.forward()  # the first use of a function registers its operators
     out, lse, saved = operators.sparse_mla_forward_v2(*operands, 0.3, 24, False, "auto", True)
     for dlse in None, transposed(torch.ones_like(lse)):
-        arguments = problem.dout, dlse, *operands, out, saved, 0.3, False, "auto"
+        arguments = problem.dout, dlse, *operands, out, saved, 0.3, 24, False, "auto"
         assert_passes(operators.sparse_mla_backward_v2, *arguments)
     operands[0].requires_grad_()
     for training in False, True:

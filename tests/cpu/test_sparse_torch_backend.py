@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from keen_attn.eager import selection
-from keen_attn.ops import indexer_loss_dispatch, sparse_dispatch
 from sites import CPU, Site
 from sparse_problems import Attention, Loss, assert_same, both
 from watcher import Watcher
@@ -13,8 +12,7 @@ from watcher import Watcher
 @pytest.fixture
 def bare(monkeypatch):
     """Show dispatch modes the backend's own work, where they would see one operator."""
-    for module in (sparse_dispatch, indexer_loss_dispatch):
-        monkeypatch.setattr(module, "needs_operator", lambda *tensors: False)
+    monkeypatch.setattr("keen_attn.ops.registrar.needs_operator", lambda *tensors: False)
 
 
 @both

@@ -11,25 +11,17 @@ from torch.nn.functional import silu
 from keen_attn.eager.blocks import Block, plan
 from keen_attn.eager.packing import cut, unpage
 from keen_attn.eager.precision import accumulating
-from keen_attn.masks import FlatMask
+from keen_attn.options import HstuOptions
 
 _HIDDEN = -1e30  # SiLU and its derivative are both exactly 0 here, so one fill masks both
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    cu_q: Tensor,
-    cu_k: Tensor,
-    mask: FlatMask,
-    alpha: float,
-    scale: float,
-) -> None:
+def forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: HstuOptions) -> None:
+    alpha, scale = options.alpha, 1 / options.scaling_seqlen
     with accumulating(q) as dtype:
         out.zero_()
-        for (_, queries, keys), blocks in plan(cu_q, cu_k, mask, q.shape[1]):
+        groups = plan(options.cu_seqlens_q, options.cu_seqlens_k, options.mask, q.shape[1])
+        for (_, queries, keys), blocks in groups:
             group_q = queries.gather_heads(q, k.shape[1], dtype).mul_(alpha)
             group_k, group_v = (keys.gather_heads(x, k.shape[1], dtype) for x in (k, v))
             group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[2])
@@ -40,23 +32,14 @@ def forward(
 
 
 def backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-    cu_q: Tensor,
-    cu_k: Tensor,
-    mask: FlatMask,
-    alpha: float,
-    scale: float,
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, options: HstuOptions
 ) -> None:
+    alpha, scale = options.alpha, 1 / options.scaling_seqlen
     with accumulating(q) as dtype:
         for grad in (dq, dk, dv):
             grad.zero_()
-        for (_, queries, keys), blocks in plan(cu_q, cu_k, mask, q.shape[1]):
+        groups = plan(options.cu_seqlens_q, options.cu_seqlens_k, options.mask, q.shape[1])
+        for (_, queries, keys), blocks in groups:
             group_q = queries.gather_heads(q, k.shape[1], dtype).mul_(alpha)
             group_dout = queries.gather_heads(dout, k.shape[1], dtype)
             group_k, group_v = (keys.gather_heads(x, k.shape[1], dtype) for x in (k, v))
@@ -79,17 +62,14 @@ def paged(
     k: Tensor | None,
     v: Tensor | None,
     out: Tensor,
-    cu_q: Tensor,
-    cu_k: Tensor,
     page_ids: Tensor,
     page_indptr: Tensor,
-    mask: FlatMask,
-    alpha: float,
-    scale: float,
+    options: HstuOptions,
 ) -> None:
     with accumulating(q):
-        k, v, cu_k = unpage(kv_cache, k, v, cu_q, cu_k, page_ids, page_indptr, mask.num_targets)
-    forward(q, k, v, out, cu_q, cu_k, mask, alpha, scale)
+        offsets = options.cu_seqlens_q, options.cu_seqlens_k
+        k, v, cu_k = unpage(kv_cache, k, v, *offsets, page_ids, page_indptr, options.mask.num_targets)
+    forward(q, k, v, out, options._replace(cu_seqlens_k=cu_k))
 
 
 def _scores(q: Tensor, k: Tensor, block: Block) -> Tensor:

@@ -6,6 +6,7 @@ neither `out` nor `stats`, and it is always centered.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,27 +14,19 @@ from torch import Tensor
 from keen_attn.eager.packing import cut
 from keen_attn.eager.precision import accumulating, product_dtype
 from keen_attn.eager.strips import Strip, plan
-from keen_attn.masks import FlatMask
+from keen_attn.options import SoftmaxOptions
 
 
 def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    stats: Tensor | None,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    mask: FlatMask,
-    allowed: Tensor | None,
-    scale: float,
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor | None, options: SoftmaxOptions
 ) -> None:
+    scale = options.scale_for(q.shape[-1])
     with accumulating(q) as least:
         (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
         out.zero_()
         if stats is not None:
             stats.zero_()  # an operator's outputs must not vary between runs
-        for (_, queries, keys), strips in plan(q, k, cu_q, cu_k, mask, allowed):
+        for (_, queries, keys), strips in _plan(q, k, options):
             group_q = queries.gather_heads(q, kv_heads, dtype)
             group_k, group_v = (keys.gather_heads(x, kv_heads, dtype) for x in (k, v))
             group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[-1])
@@ -53,18 +46,14 @@ def backward(
     dq: Tensor,
     dk: Tensor,
     dv: Tensor,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    mask: FlatMask,
-    allowed: Tensor | None,
-    scale: float,
-    centered: bool,
+    options: SoftmaxOptions,
 ) -> None:
+    scale = options.scale_for(q.shape[-1])
     with accumulating(q) as least:
         (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
         for grad in (dq, dk, dv):
             grad.zero_()
-        for (_, queries, keys), strips in plan(q, k, cu_q, cu_k, mask, allowed):
+        for (_, queries, keys), strips in _plan(q, k, options):
             group_q, group_dout = (queries.gather_heads(x, kv_heads, dtype) for x in (q, dout))
             group_k, group_v = (keys.gather_heads(x, kv_heads, dtype) for x in (k, v))
             group_dq, group_dk, group_dv = map(torch.zeros_like, (group_q, group_k, group_v))
@@ -79,6 +68,10 @@ def backward(
             queries.scatter_heads(group_dq.mul_(scale), dq)
             keys.scatter_heads(group_dk.mul_(scale), dk)
             keys.scatter_heads(group_dv, dv)
+
+
+def _plan(q: Tensor, k: Tensor, options: SoftmaxOptions) -> Any:
+    return plan(q, k, options.cu_seqlens_q, options.cu_seqlens_k, options.mask, options.allowed)
 
 
 def _dtypes(q: Tensor, least: torch.dtype) -> tuple[torch.dtype, torch.dtype]:

@@ -9,9 +9,7 @@ from keen_attn.errors import UnsupportedError, warn_once
 from keen_attn.first_use import verdicts
 from keen_attn.first_use.process import SWITCH
 from keen_attn.first_use.trial import Trial
-from keen_attn.kernels.launch import hstu, softmax
-from keen_attn.kernels.launch.attention import mask_kind
-from keen_attn.masks import FlatMask
+from keen_attn.kernels.specs.attention import AttentionSpec
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.streams import is_capturing
 from keen_attn.runtime.targets import BLACKWELL
@@ -21,29 +19,6 @@ _WARP_LEVEL = "sm_120a"  # its kernels use nothing that a datacenter Blackwell l
 # A choice stands for the life of the process, even if a verdict comes later. The families round scores
 # differently, and a softmax backward needs the very scores of its forward.
 _choices: dict[tuple[Any, ...], Device] = {}
-
-
-def admit_hstu(
-    device: Device,
-    backend: str,
-    q: Tensor,
-    value_dim: int,
-    mask: FlatMask,
-    backward: bool = False,
-    page_size: int = 0,
-    beside: bool = False,
-) -> Device:
-    """`device`, or the same GPU with the warp-level family."""
-    facts = q.dtype, q.shape[-1], value_dim, mask_kind(mask), backward, page_size, beside
-    return _admit(device, backend, q, hstu, facts)
-
-
-def admit_softmax(
-    device: Device, backend: str, q: Tensor, value_dim: int, mask: FlatMask, boolean: bool, training: bool
-) -> Device:
-    """The same. In `training` both passes ask one question: whether both kernels have passed."""
-    facts = q.dtype, q.shape[-1], value_dim, "boolean" if boolean else mask_kind(mask), training
-    return _admit(device, backend, q, softmax, facts)
 
 
 def applies(device: Device) -> bool:
@@ -56,18 +31,19 @@ def _index(q: Tensor) -> int | None:
     return q.get_device() if q.is_cuda else None
 
 
-def _admit(device: Device, backend: str, q: Tensor, launcher: Any, facts: tuple[Any, ...]) -> Device:
+def admit(device: Device, backend: str, q: Tensor, spec: AttentionSpec) -> Device:
+    """`device` if it may run that kernel, and otherwise the same GPU with the warp-level family."""
     if (index := _index(q)) is None:
         return device
-    key = index, backend, launcher, facts
+    key = index, backend, spec
     if (chosen := _choices.get(key)) is not None:
         return chosen
     if applies(device):
-        trial = Trial.of(launcher.make_spec(*facts, arch=device.arch))
+        trial = Trial.of(spec)
         if objection := _objection(trial, index, is_capturing(q.device)):
             if backend == "cute":
                 raise UnsupportedError(f"backend='cute' cannot run this call: {objection}")
-            warn_once("the slower warp-level kernels", [objection], stacklevel=7)
+            warn_once("the slower warp-level kernels", [objection])
             device = device._replace(arch=_WARP_LEVEL)
     return _choices.setdefault(key, device)  # another thread may have chosen meanwhile
 

@@ -98,7 +98,7 @@ def _replacement(precision: Precision, backend: Backend) -> _Function:
             return pytorch_attention(*arguments)
         if backend == "auto" and (reasons := _obstacles(arguments[0], arguments[2])):
             if not is_compiling():  # a warning would break the graph
-                warn_once("PyTorch's scaled_dot_product_attention", reasons, stacklevel=4)
+                warn_once("PyTorch's scaled_dot_product_attention", reasons)
             return pytorch_attention(*arguments)
         return local_attention(*arguments, precision, backend)  # type: ignore[call-arg]
 

@@ -48,7 +48,7 @@ def choose(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) 
             "the torch backend reads offsets on the host, so a CUDA graph cannot capture it"
             + "".join(f"; no kernel serves the call: {reason}" for reason in reasons)
         )
-    warn_once("the slower torch backend", reasons, stacklevel=5)
+    warn_once("the slower torch backend", reasons)
     return None
 
 

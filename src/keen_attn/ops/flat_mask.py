@@ -104,17 +104,9 @@ def _flatten_targets(mask: Targets, batch: int, device: torch.device) -> FlatMas
     return FlatMask(UNBOUNDED, UNBOUNDED, None, True, targets, contexts, group_size, reach, exempt)
 
 
-def mask_tensors(mask: FlatMask) -> dict[str, object]:
-    """The fields that may hold a tensor, under the names that the caller knows."""
-    return {
-        "mask.bounds": mask.bounds,
-        "mask.num_targets": mask.num_targets,
-        "mask.num_contexts": mask.num_contexts,
-    }
-
-
 # A PyTorch operator takes tensors and numbers, not a named tuple that mixes them.
-MASK_SCHEMA = "Tensor? bounds, Tensor? num_targets, Tensor? num_contexts, SymInt[] mask_numbers"
+MASK_AXES = {"bounds": "b...", "num_targets": "b", "num_contexts": "b"}
+MASK_SCHEMA = dict.fromkeys(MASK_AXES, "Tensor?") | {"mask_numbers": "SymInt[]"}
 
 
 def split_mask(mask: FlatMask) -> tuple[Tensor | None, Tensor | None, Tensor | None, list[int]]:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from keen_attn.masks import Intervals, Targets
 from keen_attn.ops import hstu_dispatch as dispatch
-from keen_attn.ops import sharded
 from keen_attn.ops.arguments import (
     FLOATS,
     INTEGERS,
@@ -21,6 +20,7 @@ from keen_attn.ops.flat_mask import Window, flatten_mask
 from keen_attn.ops.modes import any_autocast, autocast, may_differentiate
 from keen_attn.ops.operands import K_AXES, Q_AXES, V_AXES, check_heads, check_qkv
 from keen_attn.ops.repeats import slot_of
+from keen_attn.options import HstuOptions
 from keen_attn.runtime.streams import run_on
 
 _OUT = ("Tq", "H", "Dv")
@@ -71,12 +71,10 @@ def hstu_attention(
         if slot := slot_of(tensors, window, scaling_seqlen, alpha, causal, deterministic, backend):
             return slot[0](*tensors)
     check_qkv(q, k, v)
-    call = _check_call(
+    options = _check_options(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
-    if sharded.is_sharded(q, k, v):
-        return sharded.attention(dispatch.attention, q, k, v, call)
-    return dispatch.attention(q, k, v, call) if slot is None else dispatch.remember(q, k, v, call, slot)
+    return dispatch.attention(q, k, v, options) if slot is None else dispatch.remember(q, k, v, options, slot)
 
 
 def hstu_attention_forward(
@@ -114,10 +112,12 @@ def hstu_attention_forward(
     out_shape = check_qkv(q, k, v)
     if out is not None:
         check_shaped("out", out, _OUT, out_shape, q)
-    call = _check_call(
+    options = _check_options(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
-    return dispatch.forward(q, k, v, call, out) if slot is None else dispatch.remember(q, k, v, call, slot)
+    if slot is not None:
+        return dispatch.remember(q, k, v, options, slot)
+    return dispatch.forward(q, k, v, options, given=(out,))
 
 
 def hstu_attention_backward(
@@ -152,10 +152,10 @@ def hstu_attention_backward(
     for name, given, axes, like in (("dq", dq, Q_AXES, q), ("dk", dk, K_AXES, k), ("dv", dv, V_AXES, v)):
         if given is not None:
             check_shaped(name, given, axes, like.shape, like)
-    call = _check_call(
+    options = _check_options(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
-    return dispatch.backward(dout, q, k, v, call, (dq, dk, dv))
+    return dispatch.backward(dout, q, k, v, options, given=(dq, dk, dv))
 
 
 def hstu_attention_paged(
@@ -210,15 +210,15 @@ def hstu_attention_paged(
             raise ValueError(f"k and v hold targets, so mask must be Targets, got {type(mask).__name__}")
     if out is not None:
         check_shaped("out", out, Q_AXES, (rows, heads, head_dim), q)
-    call = _check_call(
+    options = _check_options(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
     check_tensor("page_ids", page_ids, ("entries",), INTEGERS, device)
     check_offsets("page_indptr", page_indptr, device, cu_seqlens_q.shape[0] - 1)
-    return dispatch.paged(q, kv_cache, k, v, page_ids, page_indptr, call, out)
+    return dispatch.paged(q, kv_cache, k, v, page_ids, page_indptr, options, given=(out,))
 
 
-def _check_call(
+def _check_options(
     q: Tensor,
     cu_q: Tensor,
     cu_k: Tensor | None,
@@ -229,11 +229,11 @@ def _check_call(
     mask: Intervals | Targets | None,
     deterministic: bool,
     backend: Backend,
-) -> dispatch.Call:
+) -> HstuOptions:
     """Check the arguments that all four functions share."""
     batch, cu_k = check_offset_pair(cu_q, cu_k, q.device)
     check_flag("deterministic", deterministic)
     check_backend(backend)
     flat = flatten_mask(causal, window, mask, q, batch)
     divisor = check_real("scaling_seqlen", scaling_seqlen, True)
-    return cu_q, cu_k, flat, float(check_real("alpha", alpha)), divisor, deterministic, backend
+    return HstuOptions(cu_q, cu_k, flat, float(check_real("alpha", alpha)), divisor, deterministic, backend)

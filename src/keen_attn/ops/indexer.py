@@ -64,9 +64,9 @@ def dsa_topk(
     if out is not None:
         check_shaped("out", out, ("Q", "topk"), (rows, topk), q, (torch.int32,))
     check_backend(backend)
+    arguments = q, k, weights, k_scale, starts, ends, topk, backend
     if sharded.is_sharded(q, k, weights):
         if out is not None:
             raise ValueError("out must be None when the operands are DTensors, got a tensor")
-        tensors = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "starts": starts, "ends": ends}
-        return sharded.run(dispatch.select, "t.. .. t. . t t -> t.", tensors, topk, backend, None)
-    return dispatch.select(q, k, weights, k_scale, starts, ends, topk, backend, out)
+        return dispatch.select.on_shards(dispatch.select, arguments)
+    return dispatch.select(*arguments, given=(out,))

@@ -1,6 +1,6 @@
-"""Running a validated indexer call: on a backend, or as a PyTorch operator."""
+"""Running a validated indexer call on a backend. `select` does that."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -9,39 +9,20 @@ from keen_attn.eager import indexer as eager
 from keen_attn.kernels.launch import indexer as kernels
 from keen_attn.ops.arguments import MOST_KEYS
 from keen_attn.ops.backends import choose
-from keen_attn.ops.modes import needs_operator
-from keen_attn.ops.outputs import claim, deliver
+from keen_attn.ops.registrar import Operator
+from keen_attn.options import Operand
 
 
-def select(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    k_scale: Tensor | None,
-    starts: Tensor,
-    ends: Tensor,
+def _select(
+    q: Annotated[Tensor, Operand("t..")],
+    k: Annotated[Tensor, Operand("..")],
+    weights: Annotated[Tensor, Operand("t.")],
+    k_scale: Annotated[Tensor | None, Operand(".")],
+    starts: Annotated[Tensor, Operand("t")],
+    ends: Annotated[Tensor, Operand("t")],
     topk: int,
     backend: str,
-    out: Tensor | None,
-) -> Tensor:
-    if needs_operator(q, k, weights, k_scale, starts, ends, out):
-        with torch.no_grad():
-            return deliver(_operator(q, k, weights, k_scale, starts, ends, topk, backend), out)
-    if out is not None:
-        inputs = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "starts": starts, "ends": ends}
-        claim({"out": out}, inputs)
-    return _run(q, k, weights, k_scale, starts, ends, topk, backend, out)
-
-
-def _run(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    k_scale: Tensor | None,
-    starts: Tensor,
-    ends: Tensor,
-    topk: int,
-    backend: str,
+    *,
     out: Tensor | None = None,
 ) -> Tensor:
     rows, heads, head_dim = q.shape
@@ -62,18 +43,10 @@ def _run(
     return out
 
 
-# Compiled graphs are cached on disk by operator name. Raise the version with any change to the schema or to
-# the output's layout.
-_operator = torch.library.custom_op(
-    "keen_attn::dsa_topk_v1",
-    _run,
-    mutates_args=(),
-    schema="(Tensor q, Tensor k, Tensor weights, Tensor? k_scale, Tensor starts, Tensor ends, SymInt topk, "
-    "str backend) -> Tensor",
-)
-
-
-@_operator.register_fake
-def _fake(q: Tensor, *others: Any) -> Tensor:
-    *_, topk, _ = others
+def _empty_ids(
+    q: Tensor, k: Any, weights: Any, k_scale: Any, starts: Any, ends: Any, topk: int, _: str
+) -> Tensor:
     return q.new_empty((q.shape[0], topk), dtype=torch.int32)
+
+
+select = Operator("dsa_topk_v1", _select, _empty_ids, out="t.")

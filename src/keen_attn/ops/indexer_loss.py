@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from keen_attn.ops import indexer_loss_dispatch as dispatch
-from keen_attn.ops import sharded
 from keen_attn.ops.arguments import FLOATS, check_flag, check_real, check_shaped, check_tensor
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_sparse
+from keen_attn.options import LossOptions
 
 
 def dsa_indexer_loss(
@@ -56,9 +56,5 @@ def dsa_indexer_loss(
     scales = float(check_real("index_scale", index_scale)), float(check_real("attn_scale", attn_scale))
     check_flag("deterministic", deterministic)
     check_backend(backend)
-    call = *scales, deterministic, backend
-    q, kv = q.detach(), kv.detach()
-    if sharded.is_sharded(index_q, index_k, weights, q, kv, ids):
-        tensors = {"index_q": index_q, "index_k": index_k, "weights": weights, "q": q, "kv": kv, "ids": ids}
-        return sharded.run(dispatch.loss, "t.. .. t. t.. .. t. -> t", tensors, call)
-    return dispatch.loss(index_q, index_k, weights, q, kv, ids, call)
+    options = LossOptions(*scales, deterministic, backend)
+    return dispatch.loss(index_q, index_k, weights, q.detach(), kv.detach(), ids, options)

@@ -8,7 +8,7 @@ from keen_attn.kernels.launch import ranges as kernels
 from keen_attn.ops.arguments import MOST_KEYS, check_int, check_offsets
 from keen_attn.ops.backends import choose
 from keen_attn.ops.metadata import check_rising, checks_requested
-from keen_attn.ops.modes import needs_operator
+from keen_attn.ops.registrar import Operator
 from keen_attn.runtime import targets
 
 
@@ -27,7 +27,7 @@ def causal_ranges(cu_seqlens: Tensor, num_queries: int, *, offset: int = 0) -> t
     check_offsets("cu_seqlens", cu_seqlens)
     num_queries = check_int("num_queries", num_queries, 0, cap=None)
     offset = check_int("offset", offset, 0, cap=None)
-    return (_operator if needs_operator(cu_seqlens) else _run)(cu_seqlens, num_queries, offset)
+    return _operator(cu_seqlens, num_queries, offset)
 
 
 def _run(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:
@@ -49,6 +49,4 @@ def _empty_results(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[T
     return starts, torch.empty_like(starts)
 
 
-# Compiled graphs are cached on disk by operator name. Raise the version with any change to the signature.
-_operator = torch.library.custom_op("keen_attn::causal_ranges_v1", _run, mutates_args=())
-_operator.register_fake(_empty_results)
+_operator = Operator("causal_ranges_v1", _run, _empty_results, starts=None, ends=None)

@@ -118,7 +118,7 @@ def _left_to_pytorch(
 def _permit_handover(reasons: list[str], query: Tensor, value: Tensor, backend: str) -> None:
     if backend == "auto":
         if query.is_cuda and not is_compiling():  # a warning would break the graph
-            warn_once("PyTorch's scaled_dot_product_attention", reasons, stacklevel=5)
+            warn_once("PyTorch's scaled_dot_product_attention", reasons)
         return
     if backend == "cute":  # raises, with the kernels' own reasons after these
         choose(backend, query, _unsupported, tuple(reasons), query.dtype, query.size(-1), value.size(-1))

@@ -1,8 +1,4 @@
-"""Validated calls on DTensors. Each rank runs the operator on its own shard, as on plain tensors.
-
-Axes are spelled with a letter for each dimension: `b` batch, `h` head, `t` query, and `.` for one that every
-rank needs whole.
-"""
+"""Validated calls on DTensors. Each rank runs the operator on its own shard, as on plain tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from keen_attn.masks import FlatMask
 from keen_attn.ops.derivatives import guarded
+from keen_attn.ops.parameters import Parameters, flatten, with_tensors
 
 _WORDS = {"b": "batch", "h": "head", "t": "query"}
 
@@ -85,41 +81,26 @@ class Layout:
         return DTensor.from_local(result, self.mesh, placements, run_check=False)
 
 
-def attention(run: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, call: tuple[Any, ...]) -> Tensor:
-    """Softmax or HSTU attention. A packed batch is split by head only: equal runs of rows cut sequences."""
-    return _guarded(lambda *operands: _attention(run, call, *operands), [q, k, v])
+def run(function: Callable[..., Any], parameters: Parameters, arguments: Any, outputs: list[str]) -> Any:
+    """`function(*arguments)`, whose results have those axes. Packed operands are split by head only."""
+    flat, count = flatten(arguments), parameters.tensor_count
 
-
-def _attention(run: Callable[..., Tensor], call: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    axes = "bh.." if q.ndim == 4 else ".h."
-    layout = Layout("q", q, axes)
-    q, k, v = (layout.local(name, x, axes) for name, x in (("q", q), ("k", k), ("v", v)))
-    fields = [layout.local("cu_seqlens_q", call[0], "."), layout.local("cu_seqlens_k", call[1], ".")]
-    for field in call[2:]:
-        if isinstance(field, FlatMask):
-            bounds = layout.local("mask.bounds", field.bounds, "b...")
-            targets = layout.local("mask.num_targets", field.num_targets, "b")
-            contexts = layout.local("mask.num_contexts", field.num_contexts, "b")
-            fields.append(field._replace(bounds=bounds, num_targets=targets, num_contexts=contexts))
-        else:
-            fields.append(layout.local("mask", field, "bh.."))
-    return layout.whole(run(q, k, v, tuple(fields)), axes)
-
-
-def run(function: Callable[..., Any], spelling: str, tensors: dict[str, Any], *others: Any) -> Any:
-    """`function(*tensors.values(), *others)`, with axes spelled as in `"th. .. -> t."`."""
-    inputs, outputs = (side.split() for side in spelling.split("->"))
-    names = list(tensors)
-
-    def on_shards(*operands: Any) -> Any:
-        layout = Layout(names[0], operands[0], inputs[0])
-        result = function(*[layout.local(names[i], x, inputs[i]) for i, x in enumerate(operands)], *others)
+    def on_shards(*tensors: Any) -> Any:
+        rank, names = tensors[0].ndim, parameters.tensor_names
+        axes = [_spelling(x.operand.axes, rank) if x.operand else "" for x in parameters.fields[:count]]
+        layout = Layout(names[0], tensors[0], axes[0])
+        local = [layout.local(names[i], x, axes[i]) for i, x in enumerate(tensors)]
+        result = function(*with_tensors(arguments, local))
         if len(outputs) == 1:
-            return layout.whole(result, outputs[0])
-        return tuple(layout.whole(x, outputs[i]) for i, x in enumerate(result))
+            return layout.whole(result, _spelling(outputs[0], rank))
+        return tuple(layout.whole(x, _spelling(outputs[i], rank)) for i, x in enumerate(result))
 
-    return _guarded(on_shards, list(tensors.values()))
+    return (
+        guarded(on_shards, flat[:count]) if _CUTS_GRAPHS and not is_compiling() else on_shards(*flat[:count])
+    )
 
 
-def _guarded(function: Callable[..., Any], operands: list[Any]) -> Any:
-    return guarded(function, operands) if _CUTS_GRAPHS and not is_compiling() else function(*operands)
+def _spelling(axes: str, rank: int) -> str:
+    """Of alternatives, the one for operands of that rank."""
+    choices = axes.split()
+    return choices[0] if len(choices[0]) == rank else choices[-1]

@@ -4,16 +4,18 @@ from typing import Literal
 
 from torch import Tensor
 
-from keen_attn.masks import Intervals, Targets
-from keen_attn.ops import sharded
+from keen_attn.masks import FlatMask, Intervals, Targets
 from keen_attn.ops import softmax_dispatch as dispatch
 from keen_attn.ops.arguments import check_flag, check_offset_pair, check_real
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.flat_mask import Window, flatten_mask, flatten_padded_mask
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_padded_qkv, check_qkv
+from keen_attn.options import SoftmaxOptions
 
 Precision = Literal["high", "highest"]
+
+_NO_MASK = FlatMask()
 
 
 def attention(
@@ -51,8 +53,8 @@ def attention(
         q, k, v = autocast(q), autocast(k), autocast(v)
     check_padded_qkv(q, k, v)
     flat, allowed = flatten_padded_mask(causal, window, mask, q, k)
-    options = check_options(scale, precision, deterministic, backend)
-    return _run(q, k, v, (None, None, allowed, flat, *options))
+    options = check_options(scale, precision, deterministic, backend, flat, allowed)
+    return dispatch.attention(q, k, v, options)
 
 
 def attention_packed(
@@ -88,24 +90,26 @@ def attention_packed(
     check_qkv(q, k, v)
     batch, cu_seqlens_k = check_offset_pair(cu_seqlens_q, cu_seqlens_k, q.device)
     flat = flatten_mask(causal, window, mask, q, batch)
-    options = check_options(scale, precision, deterministic, backend)
-    return _run(q, k, v, (cu_seqlens_q, cu_seqlens_k, None, flat, *options))
-
-
-def _run(q: Tensor, k: Tensor, v: Tensor, call: dispatch.Call) -> Tensor:
-    if sharded.is_sharded(q, k, v):
-        return sharded.attention(dispatch.attention, q, k, v, call)
-    return dispatch.attention(q, k, v, call)
+    options = check_options(scale, precision, deterministic, backend, flat, None, cu_seqlens_q, cu_seqlens_k)
+    return dispatch.attention(q, k, v, options)
 
 
 def check_options(
-    scale: float | None, precision: Precision, deterministic: bool, backend: Backend
-) -> tuple[float | None, bool, str]:
-    """Return the last three fields of a `Call`."""
+    scale: float | None,
+    precision: Precision,
+    deterministic: bool,
+    backend: Backend,
+    mask: FlatMask = _NO_MASK,
+    allowed: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> SoftmaxOptions:
+    """Check the options that are no tensors and no masks."""
     if precision not in ("high", "highest"):
         raise ValueError(f"precision must be 'high' or 'highest', got {precision!r}")
     check_flag("deterministic", deterministic)
     check_backend(backend)
     if scale is not None:
         scale = float(check_real("scale", scale))
-    return scale, deterministic or precision == "highest", backend
+    centered = deterministic or precision == "highest"
+    return SoftmaxOptions(cu_seqlens_q, cu_seqlens_k, allowed, mask, scale, centered, backend)

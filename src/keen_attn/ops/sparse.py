@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from keen_attn.ops import sharded
 from keen_attn.ops import sparse_dispatch as dispatch
 from keen_attn.ops.arguments import FLOATS, check_flag, check_int, check_real, check_shaped
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_sparse
+from keen_attn.options import SparseOptions
 
 
 def sparse_mla(
@@ -48,8 +48,4 @@ def sparse_mla(
         check_shaped("sink", sink, ("H",), (heads,), q, FLOATS)
     check_flag("deterministic", deterministic)
     check_backend(backend)
-    call = scale, value_dim, deterministic, backend
-    if sharded.is_sharded(q, kv, ids, sink):
-        tensors = {"q": q, "kv": kv, "ids": ids, "sink": sink}
-        return sharded.run(dispatch.attention, "th. .. t. h -> th. th", tensors, *call)
-    return dispatch.attention(q, kv, ids, sink, *call)
+    return dispatch.attention(q, kv, ids, sink, SparseOptions(scale, value_dim, deterministic, backend))

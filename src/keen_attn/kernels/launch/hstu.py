@@ -30,6 +30,7 @@ from keen_attn.kernels.specs.tuning import sm80 as warp_tuning
 from keen_attn.kernels.specs.tuning import sm90 as tuning
 from keen_attn.kernels.specs.tuning import sm100 as blackwell_tuning
 from keen_attn.masks import FlatMask
+from keen_attn.options import HstuOptions
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.targets import BLACKWELL, HOPPER, LIMITS, is_warp_level
 
@@ -42,6 +43,7 @@ _SPLIT_KEYS = 1024
 _CHUNKS = {torch.bfloat16: 2**16, torch.float16: 2**13}
 
 
+@functools.cache
 def make_spec(
     dtype: torch.dtype,
     head_dim: int,
@@ -92,19 +94,13 @@ def _chunks(q: Tensor, keys: int, queries: int = 0) -> tuple[int, int]:
     return chunk(_CHUNKS[q.dtype], keys), chunk(_CHUNKS[q.dtype], queries)
 
 
-def forward(
-    device: Device,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    cu_q: Tensor,
-    cu_k: Tensor,
-    mask: FlatMask,
-    alpha: float,
-    scale: float,
-) -> None:
-    launch = _prepare_forward(device, q, v, cu_q, cu_k, mask, alpha, scale)
+def _common(options: HstuOptions) -> tuple[Tensor, Tensor, FlatMask, float, float]:
+    """The offsets, the mask and the two factors, as `prepare` takes them."""
+    return options.cu_seqlens_q, options.cu_seqlens_k, options.mask, options.alpha, 1 / options.scaling_seqlen
+
+
+def forward(device: Device, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: HstuOptions) -> None:
+    launch = _prepare_forward(device, q, v, options)
     if launch is None:
         out.detach().zero_()
         return
@@ -114,21 +110,13 @@ def forward(
 
 
 def repeatable_forward(
-    device: Device,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_q: Tensor,
-    cu_k: Tensor,
-    mask: FlatMask,
-    alpha: float,
-    scale: float,
+    device: Device, q: Tensor, k: Tensor, v: Tensor, options: HstuOptions
 ) -> Callable[..., Tensor] | None:
-    """The forward for any tensors with these layouts, unless they need copies. `mask` holds no tensor."""
+    """The forward for any tensors with these layouts, unless they need copies. The mask holds no tensor."""
     (rows, heads, _), width = q.shape, v.shape[2]
     if width & 7 or not (addressable(q) and addressable(k) and addressable(v)):
         return None
-    if (launch := _prepare_forward(device, q, v, cu_q, cu_k, mask, alpha, scale)) is None:
+    if (launch := _prepare_forward(device, q, v, options)) is None:
         return None
 
     def repeat(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor | None = None) -> Tensor:
@@ -142,29 +130,18 @@ def repeatable_forward(
     return lambda q, k, v, *offsets: repeat(read(q), read(k), read(v), *offsets)
 
 
-def _prepare_forward(
-    device: Device,
-    q: Tensor,
-    v: Tensor,
-    cu_q: Tensor,
-    cu_k: Tensor,
-    mask: FlatMask,
-    alpha: float,
-    scale: float,
-) -> Launch | None:
+def _prepare_forward(device: Device, q: Tensor, v: Tensor, options: HstuOptions) -> Launch | None:
     """None if the output is empty or all zeros."""
     (rows_q, heads, head_dim), (rows_k, _, value_dim) = q.shape, v.shape
-    batch = cu_q.numel() - 1
+    batch = options.cu_seqlens_q.numel() - 1
     if not rows_q * heads * head_dim * rows_k * value_dim or not batch:
         return None
-    spec, kernel = _kernel(device, q.dtype, head_dim, value_dim, mask_kind(mask))
+    spec, kernel = _kernel(device, q.dtype, head_dim, value_dim, mask_kind(options.mask))
     sizes = batch, rows_q, rows_k
-    long = takes_long(spec, sizes, mask)
+    long = takes_long(spec, sizes, options.mask)
     sweep = (spec.long if long else spec.sweeps)[0]
     sums_bytes = _part_bytes(sweep, device, rows_q, rows_k, heads, spec.value_dim)
-    return prepare(
-        kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, long, _chunks(q, rows_k)
-    )
+    return prepare(kernel, spec, device, sizes, *_common(options), sums_bytes, long, _chunks(q, rows_k))
 
 
 def paged(
@@ -174,32 +151,30 @@ def paged(
     k: Tensor | None,
     v: Tensor | None,
     out: Tensor,
-    cu_q: Tensor,
-    cu_k: Tensor,
     page_ids: Tensor,
     page_indptr: Tensor,
-    mask: FlatMask,
-    alpha: float,
-    scale: float,
+    options: HstuOptions,
 ) -> None:
     (rows_q, heads, head_dim), page_size = q.shape, kv_cache.shape[2]
     id_count = page_ids.shape[0] if kv_cache.shape[0] else 0
-    batch = cu_q.numel() - 1
+    batch = options.cu_seqlens_q.numel() - 1
     if not rows_q * heads * head_dim or not batch:
         out.detach().zero_()
         return
     if not id_count:  # the kernel still wants a page to clamp to
-        kv_cache, page_ids = kv_cache.new_zeros(1, *kv_cache.shape[1:]), cu_q[:1]
+        kv_cache, page_ids = kv_cache.new_zeros(1, *kv_cache.shape[1:]), options.cu_seqlens_q[:1]
     beside = k is not None and v is not None
-    spec, kernel = _kernel(device, q.dtype, head_dim, head_dim, mask_kind(mask), False, page_size, beside)
+    spec, kernel = _kernel(
+        device, q.dtype, head_dim, head_dim, mask_kind(options.mask), False, page_size, beside
+    )
     written, read = writable(out), reader(device)
     tensors = read(q), read(kv_cache), *(x if x is None else read(x) for x in (k, v)), written
     rows_k = min(id_count * page_size + rows_q * beside, MAX_ROWS - 1)
     pages = *ints(page_ids), min(id_count, MAX_ROWS), *ints(page_indptr), page_size.bit_length() - 1
     sums_bytes = _part_bytes(spec.sweeps[0], device, rows_q, rows_k, heads, spec.value_dim)
     sizes = batch, rows_q, rows_k
-    numbers = alpha, scale, sums_bytes, False, _chunks(q, rows_k), pages
-    prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, *numbers)(tensors)
+    numbers = sums_bytes, False, _chunks(q, rows_k), pages
+    prepare(kernel, spec, device, sizes, *_common(options), *numbers)(tensors)
     write_back(out, written)
 
 
@@ -212,26 +187,21 @@ def backward(
     dq: Tensor,
     dk: Tensor,
     dv: Tensor,
-    cu_q: Tensor,
-    cu_k: Tensor,
-    mask: FlatMask,
-    alpha: float,
-    scale: float,
-    deterministic: bool,
+    options: HstuOptions,
 ) -> None:
     (rows_q, heads, head_dim), (rows_k, _, value_dim) = q.shape, v.shape
-    batch = cu_q.numel() - 1
+    batch = options.cu_seqlens_q.numel() - 1
     if not rows_q * heads * head_dim * rows_k * value_dim or not batch:
         for gradient in (dq, dk, dv):
             gradient.detach().zero_()
         return
-    spec, kernel = _kernel(device, q.dtype, head_dim, value_dim, mask_kind(mask), True)
+    spec, kernel = _kernel(device, q.dtype, head_dim, value_dim, mask_kind(options.mask), True)
     written = writable(dq), writable(dk), writable(dv)
     tensors = *map(reader(device), (dout, q, k, v)), *written
-    fuses = bool(spec.long) and not deterministic and is_long(rows_q, batch, mask)
+    fuses = bool(spec.long) and not options.deterministic and is_long(rows_q, batch, options.mask)
     sums_bytes = rows_q * heads * spec.head_dim * 4 if fuses else 0
     sizes = batch, rows_q, rows_k
     chunks = _chunks(q, rows_k, rows_q * (heads // k.shape[1]))
-    prepare(kernel, spec, device, sizes, cu_q, cu_k, mask, alpha, scale, sums_bytes, fuses, chunks)(tensors)
+    prepare(kernel, spec, device, sizes, *_common(options), sums_bytes, fuses, chunks)(tensors)
     for gradient, result in zip((dq, dk, dv), written, strict=True):
         write_back(gradient, result)

@@ -34,10 +34,11 @@ from keen_attn.kernels.specs.tuning import sm100 as blackwell_tuning
 from keen_attn.kernels.specs.tuning.sm90_wide import dense_redo, dense_sweeps
 from keen_attn.kernels.specs.wide import VALUE_DIM
 from keen_attn.masks import FlatMask
+from keen_attn.options import SoftmaxOptions
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.targets import BLACKWELL, HOPPER, LIMITS
 
-__all__ = ["backward", "forward", "make_spec", "stats_width", "tally_verdicts", "unsupported"]
+__all__ = ["backward", "forward", "make_spec", "mask_of", "stats_width", "tally_verdicts", "unsupported"]
 
 # Other sums feed no difference of large numbers, so they may be longer.
 _CHUNK = 4 * ANCHORED_CHUNK
@@ -60,6 +61,7 @@ def unsupported(target: str, dtype: torch.dtype, head_dim: int, value_dim: int) 
     return attention.unsupported(target, dtype, head_dim, value_dim, VALUE_DIM)
 
 
+@functools.cache
 def make_spec(
     dtype: torch.dtype,
     head_dim: int,
@@ -94,6 +96,10 @@ def make_spec(
     return AttentionSpec(
         dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True, anchored=anchored, redo=redo
     )
+
+
+def mask_of(options: SoftmaxOptions) -> MaskKind:
+    return mask_kind(options.mask) if options.allowed is None else "boolean"
 
 
 def stats_width(head_dim: int, value_dim: int, centered: bool) -> int:
@@ -143,15 +149,12 @@ def _run(
     qkv: tuple[Tensor, Tensor, Tensor],
     others: tuple[Tensor, ...],
     stats: Tensor | None,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    mask: FlatMask,
-    allowed: Tensor | None,
-    scale: float,
-    centered: bool = False,
+    options: SoftmaxOptions,
 ) -> None:
     """`others` are `out` for the forward, and `dout`, `out`, `dq`, `dk` and `dv` for the backward."""
-    (q, k, v), backward, sign = qkv, len(others) > 1, sign_of(scale)
+    (q, k, v), backward, scale = qkv, len(others) > 1, options.scale_for(qkv[0].shape[-1])
+    cu_q, cu_k, mask, allowed = options.cu_seqlens_q, options.cu_seqlens_k, options.mask, options.allowed
+    sign = sign_of(scale)
     if sign < 1:
         q, scale = q.detach() * sign, abs(scale) if sign else 1.0
     tensors = *map(reader(device), (q, k, v)), *others
@@ -169,10 +172,9 @@ def _run(
         tensors = tuple(x.unsqueeze(0) for x in tensors)
 
     # Both passes decide this alike, so an anchored backward finds what it needs.
-    can_anchor = stats is not None and stats.shape[-1] > 2 and not centered
+    can_anchor = stats is not None and stats.shape[-1] > 2 and not options.centered
     anchored = can_anchor and is_long(min(sizes[1:]), sizes[0], mask)
-    kind = mask_kind(mask) if allowed is None else "boolean"
-    spec, kernel = _kernel(device, q.dtype, q.shape[-1], v.shape[-1], kind, backward, anchored)
+    spec, kernel = _kernel(device, q.dtype, q.shape[-1], v.shape[-1], mask_of(options), backward, anchored)
     long = takes_long(spec, sizes, mask)
     booleans, table_bytes = (0, 0, 0, 0, 0), 0
     if allowed is not None:
@@ -209,19 +211,15 @@ def forward(
     v: Tensor,
     out: Tensor,
     stats: Tensor | None,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    mask: FlatMask,
-    allowed: Tensor | None,
-    scale: float,
+    options: SoftmaxOptions,
 ) -> None:
-    if _is_empty(q, v, cu_q):
+    if _is_empty(q, v, options.cu_seqlens_q):
         out.detach().zero_()
         if stats is not None:
             stats.zero_()
         return
     written = writable(out)
-    _run(device, (q, k, v), (written,), stats, cu_q, cu_k, mask, allowed, scale)
+    _run(device, (q, k, v), (written,), stats, options)
     write_back(out, written)
 
 
@@ -236,14 +234,9 @@ def backward(
     dq: Tensor,
     dk: Tensor,
     dv: Tensor,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    mask: FlatMask,
-    allowed: Tensor | None,
-    scale: float,
-    centered: bool,
+    options: SoftmaxOptions,
 ) -> None:
-    if _is_empty(q, v, cu_q):
+    if _is_empty(q, v, options.cu_seqlens_q):
         for gradient in (dq, dk, dv):
             gradient.detach().zero_()
         return
@@ -251,19 +244,8 @@ def backward(
     if device.arch == HOPPER and (padding := -out.shape[-1] % 4):
         dout, out = (F.pad(x.detach(), (0, padding)) for x in (dout, out))
     written = writable(dq), writable(dk), writable(dv)
-    _run(
-        device,
-        (q, k, v),
-        (*map(reader(device), (dout, out)), *written),
-        stats,
-        cu_q,
-        cu_k,
-        mask,
-        allowed,
-        scale,
-        centered,
-    )
+    _run(device, (q, k, v), (*map(reader(device), (dout, out)), *written), stats, options)
     for gradient, result in zip((dq, dk, dv), written, strict=True):
         write_back(gradient, result)
-    if sign_of(scale) < 1:
-        dq.mul_(sign_of(scale))
+    if options.scale is not None and sign_of(options.scale) < 1:
+        dq.mul_(sign_of(options.scale))

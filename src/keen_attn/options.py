@@ -1,0 +1,63 @@
+"""Each operator's validated options, declared once. They reach the backends by these names.
+
+`ops/registrar.py` derives a PyTorch operator's schema, saved tensors and sharding from the annotations.
+Tensors come before all other fields.
+"""
+
+from typing import Annotated, NamedTuple
+
+from torch import Tensor
+
+from keen_attn.masks import FlatMask
+
+
+class Operand(NamedTuple):
+    """Annotates a tensor.
+
+    `axes` has a letter for each of its last dimensions: `b` batch, `h` head, `t` query, and `.` for one that
+    every rank of a mesh needs whole. Of alternatives such as `"bh.. .h."`, a call takes that of its rank.
+    """
+
+    axes: str
+    learns: bool = False  # whether it gets a gradient
+
+
+Offsets = Annotated[Tensor, Operand(".")]
+Number = Annotated[float, "Scalar"]  # which keeps a symbolic int symbolic
+
+
+class HstuOptions(NamedTuple):
+    cu_seqlens_q: Offsets
+    cu_seqlens_k: Offsets
+    mask: FlatMask
+    alpha: float
+    scaling_seqlen: Number
+    deterministic: bool
+    backend: str
+
+
+class SoftmaxOptions(NamedTuple):
+    cu_seqlens_q: Annotated[Tensor | None, Operand(".")]  # both are None for padded operands
+    cu_seqlens_k: Annotated[Tensor | None, Operand(".")]
+    allowed: Annotated[Tensor | None, Operand("bh..")]  # a boolean mask
+    mask: FlatMask
+    scale: float | None  # the default stays None, so that a symbolic head size stays symbolic
+    centered: bool
+    backend: str
+
+    def scale_for(self, head_dim: int) -> float:
+        return head_dim**-0.5 if self.scale is None else self.scale
+
+
+class SparseOptions(NamedTuple):
+    scale: float
+    value_dim: int
+    deterministic: bool
+    backend: str
+
+
+class LossOptions(NamedTuple):
+    index_scale: float
+    attn_scale: float
+    deterministic: bool
+    backend: str
