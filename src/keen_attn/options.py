@@ -45,6 +45,10 @@ class SoftmaxOptions(NamedTuple):
     centered: bool
     backend: str
 
+    def modifications(self) -> dict[str, float]:
+        """The options that change the scores, for the kernels' `MODIFICATIONS` of the same names."""
+        return {}
+
     def scale_for(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale
 

@@ -98,6 +98,7 @@ def _arguments(trial: Trial, lengths: Lengths) -> dict[str, Any]:
     # Large scores make a row's top score jump between tiles, so that softmax has to rescale its sums.
     unit = trial.head_dim**-0.5
     options = {"scale": 4 * unit} if trial.softmax else {"alpha": unit, "scaling_seqlen": 16}
+    options |= dict.fromkeys(trial.modifications.split(), 5.0)
     if trial.mask == "boolean":
         padded = {name: x.unflatten(0, (len(keys), -1)).transpose(1, 2) for name, x in operands.items()}
         allowed = torch.rand(len(keys), 1, queries[0], keys[0], generator=generator) < 0.7

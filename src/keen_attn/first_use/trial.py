@@ -21,16 +21,18 @@ class Trial(NamedTuple):
     backward: bool = False
     page_size: int = 0
     beside: bool = False
+    modifications: str = ""  # their names, with spaces between
 
     @staticmethod
     def of(spec: AttentionSpec) -> "Trial":
-        sizes, backward = (spec.head_dim, spec.value_dim), spec.sweeps[0].outputs != ("out",)
-        return Trial(spec.softmax, spec.dtype, *sizes, spec.mask, backward, spec.page_rows, spec.beside)
+        backward = spec.sweeps[0].outputs != ("out",)
+        others = spec.page_rows, spec.beside, " ".join(spec.modifications)
+        return Trial(spec.softmax, spec.dtype, spec.head_dim, spec.value_dim, spec.mask, backward, *others)
 
     def spec(self, arch: str) -> AttentionSpec:
         facts = getattr(torch, self.dtype), self.head_dim, self.value_dim, self.mask, self.backward
         if self.softmax:
-            return softmax.make_spec(*facts, arch=arch)
+            return softmax.make_spec(*facts, False, tuple(self.modifications.split()), arch=arch)
         return hstu.make_spec(*facts, self.page_size, self.beside, arch=arch)
 
     def with_forward(self) -> tuple["Trial", ...]:
@@ -40,7 +42,8 @@ class Trial(NamedTuple):
     def __str__(self) -> str:
         name = f"{'softmax' if self.softmax else 'HSTU'} {'backward' if self.backward else 'forward'}"
         pages = f", pages of {self.page_size}" * bool(self.page_size) + ", targets beside" * self.beside
-        return f"{name} ({self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{pages})"
+        details = f"{self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{pages}"
+        return f"{name} ({', '.join((details, *self.modifications.split()))})"
 
 
 class Gpu(NamedTuple):

@@ -1,6 +1,7 @@
 """PyTorch's `scaled_dot_product_attention`: its arguments as a call of `attention`, or of PyTorch's own."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -125,8 +126,8 @@ def _permit_handover(reasons: list[str], query: Tensor, value: Tensor, backend: 
     raise UnsupportedError(f"backend={backend!r} cannot run this call: " + "; ".join(reasons))
 
 
-def _unsupported(target: str, reasons: tuple[str, ...], dtype: torch.dtype, *sizes: int) -> list[str]:
-    return [*reasons, *kernels.unsupported(target, dtype, *sizes)]
+def _unsupported(target: str, reasons: tuple[str, ...], *facts: Any) -> list[str]:
+    return [*reasons, *kernels.unsupported(target, *facts)]
 
 
 def _attend(

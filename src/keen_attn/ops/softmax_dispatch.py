@@ -60,7 +60,8 @@ def _prepare(
 ) -> tuple[Device | None, SoftmaxOptions]:
     """Choose the backend, and expand the masks. Both passes choose alike, so `stats` returns to its maker."""
     cu_q, cu_k, mask = options.cu_seqlens_q, options.cu_seqlens_k, options.mask
-    device = choose(options.backend, q, kernels.unsupported, q.dtype, q.shape[-1], v.shape[-1])
+    facts, changes = (q.dtype, q.shape[-1], v.shape[-1]), tuple(options.modifications())
+    device = choose(options.backend, q, kernels.unsupported, *facts, *changes * training)
     checks = device is None or checks_requested(q)
     if cu_q is None or cu_k is None:
         if checks:
@@ -73,8 +74,8 @@ def _prepare(
         check_packed(cu_q, cu_k, mask, len(q), len(k))
     if device is not None and device.target in BLACKWELL:
         # In training both passes ask one question: whether both kernels have passed.
-        facts = q.dtype, q.shape[-1], v.shape[-1], kernels.mask_of(options), training
-        device = admit(device, options.backend, q, kernels.make_spec(*facts, arch=device.arch))
+        spec = kernels.make_spec(*facts, kernels.mask_of(options), training, False, changes, arch=device.arch)
+        device = admit(device, options.backend, q, spec)
     return device, options
 
 

@@ -7,6 +7,7 @@ from cutlass import Boolean, Float32, Int32
 from keen_attn.kernels.attention.schedule.masks import score_bits
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.weights.place import Coordinates
 from keen_attn.kernels.attention.weights.weighting import Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
@@ -20,11 +21,6 @@ class Band:
     def first_row(self) -> Int32:
         """In the tile."""
         raise NotImplementedError
-
-    def queries_in(self, item: Item, head: Int32) -> list[tuple[Int32, Int32, Boolean]]:
-        """If rows are queries, for each of the thread's two: its head, its packed row, and if it exists."""
-        rows = (item.row + self.first_row() + (ptx.lane() >> 2) + 8 * half for half in range(2))
-        return [(head, item.sequence.q_start + row, row < item.sequence.len_q) for row in rows]
 
     def seen_in(self, item: Item, column: Int32) -> list[Int32]:
         """Two words with a bit for each of this thread's scores. They take no account of a boolean mask."""
@@ -90,3 +86,48 @@ class Band:
                     acc[i + 1],
                     when=item.row + row < item.sequence.len_q,
                 )
+
+
+class StepPlace:
+    """The answers of a `Place` that follow from the step's item, head and first column."""
+
+    @property
+    def band(self) -> Band:
+        raise NotImplementedError
+
+    def item(self) -> Item:
+        raise NotImplementedError
+
+    def head(self) -> Int32:
+        """Of the queries."""
+        raise NotImplementedError
+
+    def column(self) -> Int32:
+        raise NotImplementedError
+
+    def _rows(self, item: Item) -> list[Int32]:
+        return [item.row + self.band.first_row() + (ptx.lane() >> 2) + 8 * half for half in range(2)]
+
+    def coordinates(self, count: int) -> list[Coordinates]:
+        item, head, column = self.item(), self.head(), self.column() + (ptx.lane() & 3) * 2
+        rows, order = self._rows(item), -1 if self.band.plan.sweep.by_keys else 1
+        cells = ((rows[i // 2 % 2], column + i // 4 * 8 + i % 2)[::order] for i in range(count))
+        return [Coordinates(item.sequence.index, head, query, key) for query, key in cells]
+
+    def queries(self) -> list[tuple[Int32, Int32, Boolean]]:
+        item, head = self.item(), self.head()
+        return [(head, item.sequence.q_start + row, row < item.sequence.len_q) for row in self._rows(item)]
+
+    def first_query(self) -> tuple[Int32, Int32]:
+        return self.head(), self.item().sequence.q_start
+
+    def first_key(self) -> Int32:
+        item = self.item()
+        if self.band.plan.sweep.by_keys:
+            return item.sequence.k_start + item.row + self.band.first_row()
+        return item.sequence.k_start + self.column()
+
+    def keys(self) -> tuple[Int32, Int32]:
+        item = self.item()
+        start, end = self.band.plan.column_span(item.sequence, item.row)
+        return item.sequence.k_start + start, item.sequence.k_start + end

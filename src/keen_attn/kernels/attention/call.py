@@ -22,6 +22,7 @@ from keen_attn.kernels.attention.stages import planner
 from keen_attn.kernels.attention.stages.audit import Audit, Result
 from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.verdicts import CENTERED, MEAN_KEYS
+from keen_attn.kernels.attention.weights.modifications import MODIFICATIONS, Modification
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, Destination, fake_tensor
 from keen_attn.kernels.specs.attention import AttentionSpec, Numbers, PageNumbers, SoftmaxNumbers, Tiling
@@ -30,7 +31,7 @@ from keen_attn.kernels.specs.attention import AttentionSpec, Numbers, PageNumber
 def fake_arguments(spec: AttentionSpec, ranks: tuple[int, ...], more_numbers: int = 0) -> tuple[Any, ...]:
     """A rank of 0 stands for a tensor that is left out."""
     tensors = (fake_tensor(ELEMENT_TYPES[spec.dtype], rank) if rank else None for rank in ranks)
-    numbers = tuple(Int64(0) for _ in range(len(Numbers._fields) + more_numbers))
+    numbers = tuple(Int64(0) for _ in range(len(Numbers._fields) + more_numbers + len(spec.modifications)))
     return *tensors, Float32(0), Float32(0), numbers, make_fake_stream(use_tvm_ffi_env_stream=True)
 
 
@@ -40,6 +41,7 @@ class Call:
 
     n: Numbers
     more: Any  # the named numbers that follow
+    modifications: tuple[Modification, ...]
     q: cute.Tensor
     k: cute.Tensor
     results: tuple[Result, ...]  # that the next planner is to mark where metadata is bad
@@ -48,8 +50,11 @@ class Call:
 
     @staticmethod
     def of(spec: AttentionSpec, numbers: tuple, q: cute.Tensor, k: cute.Tensor, more: Any = None) -> "Call":
-        count = len(Numbers._fields)
-        return Call(Numbers(*numbers[:count]), more and more(*numbers[count:]), q, k, (), None, spec)
+        count, end = len(Numbers._fields), len(numbers) - len(spec.modifications)
+        values = zip(spec.modifications, numbers[end:], strict=True)
+        modifications = tuple(MODIFICATIONS[name](Int32(bits).bitcast(Float32)) for name, bits in values)
+        named = Numbers(*numbers[:count]), more and more(*numbers[count:end])
+        return Call(*named, modifications, q, k, (), None, spec)
 
     def writing(self, by_queries: tuple[Any, ...], by_keys: tuple[Any, ...] = ()) -> "Call":
         """With these `results`, each a tensor or a `Destination`."""

@@ -1,5 +1,6 @@
 """What the launchers of all operators share."""
 
+import struct
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ def dtype_name(dtype: torch.dtype) -> Any:
 def sign_of(scale: float) -> int:
     """Kernels need a scale above 0, to find the top score and to hide one. So the queries take its sign."""
     return 1 if scale >= _LEAST_SCALE else -1 if scale <= -_LEAST_SCALE else 0
+
+
+def float_bits(x: float) -> int:
+    return struct.unpack("i", struct.pack("f", x))[0]
 
 
 def address_of(x: Tensor | None) -> int:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keen_attn.kernels.launch import attention
-from keen_attn.kernels.launch.arguments import address_of, dtype_name, sign_of
+from keen_attn.kernels.launch.arguments import address_of, dtype_name, float_bits, sign_of
 from keen_attn.kernels.launch.attention import (
     HEAD_SIZES,
     chunk,
@@ -56,9 +56,12 @@ def tally_verdicts(device: torch.device | str) -> Iterator[Tensor]:
         _tallies.pop()
 
 
-def unsupported(target: str, dtype: torch.dtype, head_dim: int, value_dim: int) -> list[str]:
-    """Every reason why no kernel serves such a call."""
-    return attention.unsupported(target, dtype, head_dim, value_dim, VALUE_DIM)
+def unsupported(
+    target: str, dtype: torch.dtype, head_dim: int, value_dim: int, *differentiated: str
+) -> list[str]:
+    """Every reason why no kernel serves such a call, which needs gradients through those modifications."""
+    reasons = attention.unsupported(target, dtype, head_dim, value_dim, VALUE_DIM)
+    return reasons + [f"the kernels have no backward for {name}" for name in differentiated]
 
 
 @functools.cache
@@ -69,6 +72,7 @@ def make_spec(
     mask: MaskKind,
     backward: bool = False,
     anchored: bool = False,
+    modifications: tuple[str, ...] = (),
     *,
     arch: str = HOPPER,
 ) -> AttentionSpec:
@@ -94,7 +98,15 @@ def make_spec(
             sweeps, long = long or sweeps, ()
     redo = (dense_redo() if is_wide else tuning.redo(*sizes)) if anchored and backward else ()
     return AttentionSpec(
-        dtype_name(dtype), *sizes, mask, sweeps, long, softmax=True, anchored=anchored, redo=redo
+        dtype_name(dtype),
+        *sizes,
+        mask,
+        sweeps,
+        long,
+        softmax=True,
+        anchored=anchored,
+        redo=redo,
+        modifications=modifications,
     )
 
 
@@ -174,7 +186,10 @@ def _run(
     # Both passes decide this alike, so an anchored backward finds what it needs.
     can_anchor = stats is not None and stats.shape[-1] > 2 and not options.centered
     anchored = can_anchor and is_long(min(sizes[1:]), sizes[0], mask)
-    spec, kernel = _kernel(device, q.dtype, q.shape[-1], v.shape[-1], mask_of(options), backward, anchored)
+    kind, changes = mask_of(options), options.modifications()
+    spec, kernel = _kernel(
+        device, q.dtype, q.shape[-1], v.shape[-1], kind, backward, anchored, tuple(changes)
+    )
     long = takes_long(spec, sizes, mask)
     booleans, table_bytes = (0, 0, 0, 0, 0), 0
     if allowed is not None:
@@ -194,7 +209,7 @@ def _run(
     needs_gains = backward and q.dtype == torch.float16
     gains = q.new_empty((sizes[1] * q.shape[-2] + keys) * 2) if needs_gains else None
     saved, gains_address, tally = map(address_of, (stats, gains, _tallies[-1] if _tallies else None))
-    more = saved, members, gains_address, tally, bounds_skew, *booleans
+    more = saved, members, gains_address, tally, bounds_skew, *booleans, *map(float_bits, changes.values())
     factor, (start_q, start_k) = scale * math.log2(math.e), offsets
     numbers = factor, scale, sums_bytes, long, chunks, more, table_bytes
     prepare(kernel, spec, device, sizes, start_q, start_k, mask, *numbers)(tensors)

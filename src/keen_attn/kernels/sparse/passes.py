@@ -102,7 +102,7 @@ class _Passes:
 
 def _softmax(out: Any, factors: tuple, saved: Int64, centres: Int64, lift: int) -> Softmax:
     stats, noted = (Notes(address, Int32(out.shape[0])) for address in (saved, centres))
-    return Softmax(factors[0], 1.0 / factors[0], factors[1], stats, noted, Int64(0), lift)
+    return Softmax(factors[0], 1.0 / factors[0], factors[1], stats, noted, Int64(0), lift, ())
 
 
 def _rests(out: Any, saved: Int64) -> Rests:

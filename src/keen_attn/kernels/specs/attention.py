@@ -135,6 +135,7 @@ class AttentionSpec:
     softmax: bool = False  # or else HSTU
     anchored: bool = False  # whether this is softmax's anchored backward, or the forward that saves for it
     redo: tuple[Tiling, ...] = ()  # of the anchored backward, for the heads that fail its check
+    modifications: tuple[str, ...] = ()  # of the scores. The bits of their values follow all other numbers
 
     @property
     def blackwell(self) -> bool:
@@ -176,7 +177,8 @@ class AttentionSpec:
         outputs = ", ".join("+".join(sweep.outputs) for sweep in self.sweeps)
         paged = ", paged" if self.page_rows else ""
         name = "anchored softmax" if self.anchored else "softmax" if self.softmax else "HSTU"
-        return f"{name} {outputs} ({self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{paged})"
+        details = f"{self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{paged}"
+        return f"{name} {outputs} ({', '.join((details, *self.modifications))})"
 
 
 class Numbers(NamedTuple):

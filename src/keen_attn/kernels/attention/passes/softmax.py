@@ -72,14 +72,16 @@ class _Passes:
 
 def _softmax(call: Call, factor: Float32, scale: Float32, centres: Int64, kind: Any = Softmax) -> Softmax:
     notes = Notes(call.more.stats, call.rows_q), Notes(centres, call.rows_q)
-    return kind(factor, 1.0 / factor, scale, *notes, call.more.gains, lift_of(call.q.element_type))
+    return kind(
+        factor, 1.0 / factor, scale, *notes, call.more.gains, lift_of(call.q.element_type), call.modifications
+    )
 
 
 def _anchored(call: Call, softmax: Softmax, v: cute.Tensor, centres: Int64) -> Anchored:
     """What the forward saves has, for each query and head: 16 bytes for `stats`, 16 of anchors, the rest."""
     heads = Int32(call.q.shape[2])
     anchors, rests = (call.more.stats + ptx.wide(heads, call.rows_q) * size for size in (16, 32))
-    fields = vars(softmax) | {"centres": Notes(centres, call.rows_q)}
+    fields: dict[str, Any] = vars(softmax) | {"centres": Notes(centres, call.rows_q)}
     return Anchored(**fields, anchors=anchors, rests=Rests.of(rests, heads, v.shape[3], v.element_type))
 
 

@@ -20,7 +20,7 @@ from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, LAST, LOA
 from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
 from keen_attn.kernels.attention.sm100.shared import Shared
 from keen_attn.kernels.attention.stages.finish import PartSums
-from keen_attn.kernels.attention.weights.softmax import ForwardTile
+from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import Pending, Rows, TileWeights, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.pairs import Pair
@@ -119,6 +119,8 @@ class Compute:
         if sweep.shares_gradients:
             memory.before_barrier()
             shared.gradients.release(job)
+        for (me, _), scores in zip(bands, loaded, strict=False):
+            self.weighting.modify(Place(me, step, count), scores)
         self.hide(loaded[: len(bands)], step)
         tiles = [
             _open(own, Place(me, step, count), scores, loaded[1] if sweep.differentiates else None)
@@ -126,17 +128,18 @@ class Compute:
         ]
         for tile, (_, lanes), scores in zip(tiles, bands, loaded, strict=False):
             if sweep.differentiates:
-                lefts = _differentiate(tile, scores, loaded[1], shared.dtype)
+                tile.centre(loaded[1])
+                lefts = list(pipeline.differentiate(tile, scores, loaded[1], shared.dtype, paired=True))[::-1]
             else:
-                lefts = [_weigh(tile, scores, shared.dtype)]
+                lefts = [pipeline.weigh(tile, scores, shared.dtype, paired=True)]
             for index in range(len(sweep.summed)):
                 memory.store_operand(lanes + shared.weights_at(job, index), lefts[index])
 
         # Every phase of a barrier is waited for, so that its parity cannot come round again unseen.
         self.await_sums(count - 1)
         for tile, (_, lanes) in zip(tiles, bands, strict=True):
-            if isinstance(tile, ForwardTile):
-                self.rescale(lanes, tile.moved & ~tile.first, tile.levels.decays)
+            if (decays := tile.decays()) is not None:
+                self.rescale(lanes, *decays)
         ptx.choose(step.has(CARRIES), lambda: self.carry(rows, step))
         memory.await_stores()
         memory.before_barrier()
@@ -226,26 +229,6 @@ def _open(rows: Rows, place: Place, scores: cute.Tensor, weight_gradients: cute.
 
 def _pair(acc: cute.Tensor, i: int) -> Pair:
     return Pair(acc[i], acc[i + 1])
-
-
-def _weigh(tile: TileWeights, scores: cute.Tensor, dtype: Any) -> list[Int32]:
-    weights = [tile.weigh(_pair(scores, i), i)[0] for i in range(0, cute.size(scores), 2)]
-    tile.close()
-    return [ptx.pack(dtype, pair.low, pair.high) for pair in weights]
-
-
-def _differentiate(
-    tile: TileWeights, scores: cute.Tensor, weight_gradients: cute.Tensor, dtype: Any
-) -> list[list[Int32]]:
-    weights, gradients = [], []
-    tile.centre(weight_gradients)
-    for i in range(0, cute.size(scores), 2):
-        weight, slope = tile.weigh(_pair(scores, i), i)
-        gradient = tile.gradient(slope, _pair(weight_gradients, i), i)
-        weights.append(ptx.pack(dtype, weight.low, weight.high))
-        gradients.append(ptx.pack(dtype, gradient.low, gradient.high))
-        tile.tally(gradients[-1], dtype, i)
-    return [gradients, weights]
 
 
 def _scale(address: Int32, factors: list[Float32]) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from keen_attn.kernels.attention.band import Band
+from keen_attn.kernels.attention.band import Band, StepPlace
 from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
-from keen_attn.kernels.attention.schedule.plan import Plan
+from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.attention.schedule.stream import FIRST, PARTIAL
 from keen_attn.kernels.attention.sm80.loads import Loads
 from keen_attn.kernels.attention.sm80.steps import Step
@@ -94,10 +94,11 @@ class Consumer:
             for band in range(self.sweep.bands)
         ]
 
-    @cute.jit
-    def hide(self, scores: list[cute.Tensor], step: Step) -> None:
-        if step.has(PARTIAL):
-            self._hide(scores, step)
+    def hide(self, scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
+        """Modify the scores first."""
+        for place, own in zip(self.places(step, stage), scores, strict=True):
+            self.weighting.modify(place, own)
+        ptx.choose(step.has(PARTIAL), lambda: self._hide(scores, step))
 
     def _hide(self, scores: list[cute.Tensor], step: Step) -> None:
         for place, own in zip(self.places(step, Int32(0)), scores, strict=True):
@@ -126,7 +127,7 @@ class Consumer:
 
 
 @dataclass(frozen=True)
-class Place(Band):
+class Place(Band, StepPlace):
     """One of a warp's bands in one step, as a weighting sees it."""
 
     plan: Plan
@@ -143,11 +144,18 @@ class Place(Band):
     def first(self) -> Boolean:
         return self.step.has(FIRST)
 
-    def queries(self) -> list[tuple[Int32, Int32, Boolean]]:
-        return self.queries_in(self.loads.steps.item(), self.loads.steps.heads()[0])
+    @property
+    def band(self) -> Band:
+        return self
 
-    def first_query(self) -> tuple[Int32, Int32]:
-        return self.loads.steps.heads()[0], self.loads.steps.item().sequence.q_start
+    def item(self) -> Item:
+        return self.loads.steps.item()
+
+    def head(self) -> Int32:
+        return self.loads.steps.heads(self.step)[0]
+
+    def column(self) -> Int32:
+        return self.step.column
 
     def seen(self) -> list[Int32]:
         item, step = self.loads.steps.item(), self.step

@@ -10,7 +10,6 @@ A step has a second barrier before `first` if it adds to `dq`, or if the second 
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Int32
@@ -19,7 +18,8 @@ from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, Place
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
 from keen_attn.kernels.attention.sm80.value_sweep import Sums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
-from keen_attn.kernels.attention.weights.weighting import Rows, TileWeights
+from keen_attn.kernels.attention.weights import pipeline
+from keen_attn.kernels.attention.weights.weighting import Rows
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.tiles import BAND, Tile, Words
@@ -99,25 +99,13 @@ def _differentiate(
     if not alone:
         weight_gradients = me.dot(1, held, stage)
         me.crew.add_up(scores + weight_gradients)
-    me.hide(scores, step)
+    me.hide(scores, step, stage)
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
     me.adjust(rows, scores, step, stage)
     if alone:  # after the branches, so that the weighting can hide behind it
         weight_gradients = me.dot(1, held, stage)
-    dtype = me.loads.dtype
-    bands = [_chain(*band, dtype) for band in zip(opened, scores, weight_gradients, strict=True)]
+    bands = []
+    for tile, own, gradients in zip(opened, scores, weight_gradients, strict=True):
+        tile.centre(gradients)
+        bands.append(pipeline.differentiate(tile, own, gradients, me.loads.dtype))
     return [band[0] for band in bands], [band[1] for band in bands]
-
-
-def _chain(
-    tile: TileWeights, scores: cute.Tensor, weight_gradients: cute.Tensor, dtype: Any
-) -> tuple[Words, Words]:
-    weights, gradients = [], []
-    tile.centre(weight_gradients)
-    for i in range(0, cute.size(scores), 2):
-        (low, low_slope), (high, high_slope) = (tile.weigh(scores[j], j) for j in (i, i + 1))
-        pair = (tile.gradient(x, weight_gradients[j], j) for j, x in enumerate((low_slope, high_slope), i))
-        weights.append(ptx.pack(dtype, low, high))
-        gradients.append(ptx.pack(dtype, *pair))
-        tile.tally(gradients[-1], dtype, i)
-    return weights, gradients

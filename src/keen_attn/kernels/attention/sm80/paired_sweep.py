@@ -18,6 +18,7 @@ from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, Place
 from keen_attn.kernels.attention.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
 from keen_attn.kernels.attention.sm80.value_sweep import Sums
+from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import Rows
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
@@ -91,17 +92,15 @@ class PairedSweep(GradientSweep):
 
 
 def _weigh(me: Consumer, rows: list[Rows], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
-    me.hide(scores, step)
+    me.hide(scores, step, stage)
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
     me.adjust(rows, scores, step, stage)
-    weights = [[Float32(0.0)] * cute.size(own) for own in scores]
-    for tile, own, values in zip(opened, scores, weights, strict=True):
-        for i in range(cute.size(own)):
-            values[i], own[i] = tile.weigh(own[i], i)
+    every, dtype = range(cute.size(scores[0])), me.loads.dtype
+    weights = [pipeline.weigh_for_backward(*band, dtype, every) for band in zip(opened, scores, strict=True)]
     _give(_slope_addresses(me), scores)
-    for own, values in zip(scores, weights, strict=True):
-        for i in range(0, len(values), 2):
-            own[i // 2] = ptx.pack(me.loads.dtype, *values[i : i + 2]).bitcast(Float32)
+    for own, words in zip(scores, weights, strict=True):
+        for i, word in enumerate(words):
+            own[i] = word.bitcast(Float32)
 
 
 def _differentiate(
@@ -112,10 +111,10 @@ def _differentiate(
         tile.centre(own)
     slopes, dtype = _take(_slope_addresses(me)), me.loads.dtype
     for tile, own in zip(opened, products, strict=True):
+        taken: list[Float32] = []
         for i in range(0, cute.size(own), 2):
-            word = ptx.pack(dtype, *(tile.gradient(next(slopes), own[j], j) for j in (i, i + 1)))
-            tile.tally(word, dtype, i)
-            own[i // 2] = word.bitcast(Float32)
+            taken += next(slopes), next(slopes)
+            own[i // 2] = pipeline.chain(tile, taken, own, dtype, i).bitcast(Float32)
 
 
 def _words(products: list[cute.Tensor]) -> list[tiles.Words]:

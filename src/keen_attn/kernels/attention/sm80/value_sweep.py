@@ -13,8 +13,8 @@ from cutlass import Float32, Int32
 from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, Place
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
 from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import Rows
-from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.tensors import Destination
 
@@ -46,18 +46,15 @@ class ValueSweep:
         else:
             me.loads.start_columns([0, 1], following, stage ^ 1)
             me.crew.add_up(scores)
-        me.hide(scores, step)
+        me.hide(scores, step, stage)
         me.adjust(rows, scores, step, stage)
 
         # The branches of all bands come first, so that the exponentials can hide behind the last product.
         opened = [x.open(*rest) for x, *rest in zip(rows, me.places(step, stage), scores, strict=True)]
         for tile, acc in zip(opened, sums[0], strict=True):
             tile.rescale(acc)
-        values, weights = me.own_columns(1, stage), []
-        for tile, own in zip(opened, scores, strict=True):
-            weighed = [tile.weigh(own[i], i)[0] for i in range(cute.size(own))]
-            weights.append([ptx.pack(values.dtype, *weighed[i : i + 2]) for i in range(0, len(weighed), 2)])
-            tile.close()
+        values = me.own_columns(1, stage)
+        weights = [pipeline.weigh(*band, values.dtype) for band in zip(opened, scores, strict=True)]
         tiles.add_product(sums[0], weights, values)
         return following
 

@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from keen_attn.kernels.attention.band import Band
+from keen_attn.kernels.attention.band import Band, StepPlace
 from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.attention.schedule.stream import FIRST, LAST, LOADS, PARTIAL, STORES, Cue
@@ -96,18 +96,19 @@ class Consumer(Band):
         if step.has(PARTIAL):
             self.hide_unseen(scores, seen)
 
-    def hide_and_adjust(
-        self, scores: cute.Tensor, step: Cue, seen: list[Int32], needed: Boolean | None, adjust: Any
+    def prepare(
+        self, place: "Place", scores: cute.Tensor, seen: list[Int32], needed: Boolean | None, adjust: Any
     ) -> None:
-        """Behind one branch, since each that a step jumps over costs narrow heads about 2%."""
+        """Modify, hide and `adjust` the scores. One branch serves two, since each costs narrow heads 2%."""
+        self.weighting.modify(place, scores)
         if needed is None:
-            return self.hide(scores, step, seen)
+            return self.hide(scores, place.step, seen)
 
         def both() -> None:
-            self.hide(scores, step, seen)
+            self.hide(scores, place.step, seen)
             ptx.choose(needed, adjust)
 
-        ptx.choose(step.has(PARTIAL) | needed, both)
+        ptx.choose(place.step.has(PARTIAL) | needed, both)
 
     def seen_in_step(self, step: Cue) -> list[Int32]:
         item, column = self.shared.stream.item(step.item), self.shared.stream.look_up(step).column
@@ -134,7 +135,7 @@ class Consumer(Band):
 
 
 @dataclass(frozen=True)
-class Place:
+class Place(StepPlace):
     """A consumer thread in one step, as a weighting sees it."""
 
     me: Consumer
@@ -145,40 +146,28 @@ class Place:
     def first(self) -> Boolean:
         return self.step.has(FIRST)
 
-    def queries(self) -> list[tuple[Int32, Int32, Boolean]]:
-        stream = self.me.shared.stream
-        return self.me.queries_in(stream.item(self.step.item), stream.look_up(self.step).head)
+    @property
+    def band(self) -> Band:
+        return self.me
 
-    def first_query(self) -> tuple[Int32, Int32]:
-        """The step's head, and the packed row of its sequence's first query."""
-        stream = self.me.shared.stream
-        return stream.look_up(self.step).head, stream.item(self.step.item).sequence.q_start
+    def item(self) -> Item:
+        return self.me.shared.stream.item(self.step.item)
+
+    def head(self) -> Int32:
+        return self.me.shared.stream.look_up(self.step).head
+
+    def column(self) -> Int32:
+        return self.me.shared.stream.look_up(self.step).column
 
     def _notes_at(self, index: int, which: int) -> Int32:
         return self.me.shared.notes[index].buffer(self.count) + which * self.me.plan.sweep.tile_columns * 4
 
     def notes(self, index: int, which: int, group: int) -> tuple[Float32, ...]:
-        """If columns are queries: the first or second note of the thread's four in a group of sixteen."""
         return ptx.load(
             "shared", self._notes_at(index, which) + (self.me.lane & 3) * 16 + group * 64, 4, Float32
         )
 
     def spread_notes(self, index: int, which: int) -> tuple[Int32, ...]:
-        """The bits of the same notes, with each of the tile's columns in one lane of the warp."""
         count = self.me.plan.sweep.tile_columns // 32
         words = ptx.load("shared", self._notes_at(index, which) + ptx.lane() * count * 4, count)
         return words if count > 1 else (words,)
-
-    def keys(self) -> tuple[Int32, Int32]:
-        """If rows are queries, packed rows of keys that cover all that the item sees."""
-        item = self.me.shared.stream.item(self.step.item)
-        start, end = self.me.plan.column_span(item.sequence, item.row)
-        return item.sequence.k_start + start, item.sequence.k_start + end
-
-    def first_key(self) -> Int32:
-        """The packed row of the warp's first key."""
-        stream = self.me.shared.stream
-        item = stream.item(self.step.item)
-        if self.me.plan.sweep.by_keys:
-            return item.sequence.k_start + item.row + self.me.first_row()
-        return item.sequence.k_start + stream.look_up(self.step).column

@@ -22,6 +22,7 @@ from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
 from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
+from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.softmax import Softmax, ungained
 from keen_attn.kernels.attention.weights.weighting import Pending, Rows
 from keen_attn.kernels.device import ptx
@@ -114,35 +115,20 @@ class GradientSweep:
             return weight_gradients
 
         pending = Pending(lambda condition: _unanimous(me, condition), await_weight_gradients)
-        me.hide_and_adjust(scores, step, seen, needed, lambda: rows.adjust(place, scores, pending))
+        me.prepare(place, scores, seen, needed, lambda: rows.adjust(place, scores, pending))
 
-        weights, score_gradients = (tiles.operand(sweep.tile_columns, shared.dtype) for _ in range(2))
-
-        def weigh(pairs: range) -> None:
-            """This leaves the slopes in `scores`."""
-            for i in pairs:
-                (low, scores[i]), (high, scores[i + 1]) = (tile.weigh(scores[j], j) for j in (i, i + 1))
-                if self.dv is not None or rows.needs_mean:
-                    tiles.round_pair(weights, i, low, high)
-
-        def chain(i: int) -> None:
-            pair = (tile.gradient(scores[j], weight_gradients[j], j) for j in (i, i + 1))
-            tile.tally(tiles.round_pair(score_gradients, i, *pair), shared.dtype, i)
-
-        early = sweep.overlap // 2
+        early = pipeline.weigh_for_backward(tile, scores, shared.dtype, range(sweep.overlap // 2))
         if early:
-            weigh(range(0, early, 2))
             me.keep_order(count)
         warpgroup.wait_group(0)
         me.close_rows(1, step)
         if not sweep.adds_dq:
             me.close_rows(0, step)
         tile.centre(weight_gradients)
-        if self.dv is None:
+        if self.dv is None:  # the notes of the centres were its last readers
             shared.columns[1].release(count)
-        for i in range(0, cute.size(scores), 2):
-            weigh(range(max(i, early), i + 1))
-            chain(i)
+        words = pipeline.differentiate(tile, scores, weight_gradients, shared.dtype, early)
+        weights, score_gradients = (tiles.operand_of(each, shared.dtype) for each in words)
         if sweep.adds_dq:
             tiles.store_operand(
                 shared.exchange_tile(count).take_rows(me.index * 64, 64), score_gradients, me.thread

@@ -16,6 +16,7 @@ from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LA
 from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
 from keen_attn.kernels.attention.stages.finish import PartSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
+from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import Rows, TileWeights
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.tensors import Destination
@@ -39,7 +40,8 @@ class ValueSweep:
         tiles.dot_rows(scores, me.own_rows(0, step), held, shared.column_tile(0, count))
         seen = me.seen(step)
         warpgroup.wait_group(0)
-        _close(_take_scores(me, rows, scores, step, count, seen), scores, 0, weights)
+        opening = _take_scores(me, rows, scores, step, count, seen)
+        tiles.set_operand(weights, pipeline.weigh(opening, scores, shared.dtype))
         following = me.receive(count + 1, count)
         me.turns.open()
 
@@ -60,14 +62,14 @@ class ValueSweep:
                 warpgroup.wait_group(1)
                 tile = _take_scores(me, rows, scores, following, count + 1, seen)
                 if cutlass.const_expr(early > 0):
-                    _weigh(tile, scores, 0, early)
+                    pipeline.weigh_early(tile, scores, early)
                     me.keep_order(count)
                 warpgroup.wait_group(0)
                 shared.columns[1].release(count)
                 if step.has(LAST):
                     self.finish(rows, Place(me, step, count), acc)
                 tile.rescale(acc)
-                _close(tile, scores, early, weights)
+                tiles.set_operand(weights, pipeline.weigh(tile, scores, shared.dtype, early))
                 if cutlass.const_expr(not sweep.looks_ahead):
                     after = me.receive(count + 2, count + 1)
                 step, following = following, after
@@ -99,18 +101,5 @@ def _take_scores(
     me.shared.columns[0].release(count)
     me.close_rows(0, step)
     needed = rows.needs_adjusting(place := Place(me, step, count))
-    me.hide_and_adjust(scores, step, seen, needed, lambda: rows.adjust(place, scores, None))
+    me.prepare(place, scores, seen, needed, lambda: rows.adjust(place, scores, None))
     return rows.open(place, scores)
-
-
-def _weigh(tile: TileWeights, scores: cute.Tensor, start: int, end: int) -> None:
-    for i in range(start, end):
-        scores[i] = tile.weigh(scores[i], i)[0]
-
-
-def _close(tile: TileWeights, scores: cute.Tensor, start: int, weights: cute.Tensor) -> None:
-    """Weigh the scores from `start` on, and round them all."""
-    _weigh(tile, scores, start, cute.size(scores))
-    for i in range(0, cute.size(scores), 2):
-        tile.tally(tiles.round_pair(weights, i, scores[i], scores[i + 1]), weights.element_type, i)
-    tile.close()

@@ -179,8 +179,8 @@ class _Dense(wide_sweep.Feed):
     def seen(self, step: Cue, count: Int32) -> list[Int32]:
         return self.me.seen(step)
 
-    def hide(self, scores: cute.Tensor, step: Cue, seen: list[Int32]) -> None:
-        self.me.hide(scores, step, seen)
+    def hide(self, place: Place, scores: cute.Tensor, seen: list[Int32]) -> None:
+        self.me.prepare(place, scores, seen, None, None)
 
     def close(self, rows: Rows, place: Any) -> list[Float32]:
         if not self.shared.sweep.differentiates:

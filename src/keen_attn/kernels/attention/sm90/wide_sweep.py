@@ -22,8 +22,9 @@ from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.attention.sm90.wide_shared import WideShared
+from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.softmax import half_of
-from keen_attn.kernels.attention.weights.weighting import Rows, TileWeights
+from keen_attn.kernels.attention.weights.weighting import Rows
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.specs.wide import HALF, PANEL
@@ -58,7 +59,8 @@ class Feed:
         """Whatever `hide` needs. This runs while the scores are found."""
         raise NotImplementedError
 
-    def hide(self, scores: cute.Tensor, step: Cue, seen: list[Int32]) -> None:
+    def hide(self, place: Any, scores: cute.Tensor, seen: list[Int32]) -> None:
+        """Modify the scores first."""
         raise NotImplementedError
 
     def close(self, rows: Rows, place: Any) -> list[Float32]:
@@ -199,15 +201,12 @@ class _Scorer:
         seen, following = feed.seen(step, count), shared.receive(count + 1)
         warpgroup.wait_group(0)
         self.close_rows(step)
-        feed.hide(scores, step, seen)
+        feed.hide(feed.place(step, count), scores, seen)
         rows.adjust_if_needed(feed.place(step, count), scores)
 
-        tile, weights = rows.open(feed.place(step, count), scores), _like(scores, shared.dtype)
-        for i in range(0, cute.size(scores), 2):
-            pair = (tile.weigh(scores[j], j)[0] for j in (i, i + 1))
-            tile.tally(tiles.round_pair(weights, i, *pair), shared.dtype, i)
-        decays = _decays(tile)
-        tile.close()
+        tile = rows.open(feed.place(step, count), scores)
+        weights = tiles.operand_of(pipeline.weigh(tile, scores, shared.dtype), shared.dtype)
+        decays = (tile.decays() or (None, [Float32(1.0)] * 2))[1]
         shared.steps.release(count)
         self.hand_over(rows, step, count, weights, decays)
         return following
@@ -231,17 +230,12 @@ class _Scorer:
         warpgroup.wait_group(0)
         if not sweep.scatters:
             self.close_rows(step)
-        feed.hide(scores, step, seen)
+        feed.hide(feed.place(step, count), scores, seen)
 
-        weights, score_gradients = (_like(scores, shared.dtype) for _ in range(2))
         rows.adjust_if_needed(feed.place(step, count), scores)
         tile.centre(weight_gradients)
-        for i in range(0, cute.size(scores), 2):
-            pairs = [tile.weigh(scores[j], j) for j in (i, i + 1)]
-            if sweep.scatters:
-                tiles.round_pair(weights, i, pairs[0][0], pairs[1][0])
-            pair = (tile.gradient(pairs[j - i][1], weight_gradients[j], j) for j in (i, i + 1))
-            tile.tally(tiles.round_pair(score_gradients, i, *pair), shared.dtype, i)
+        words = pipeline.differentiate(tile, scores, weight_gradients, shared.dtype)
+        weights, score_gradients = (tiles.operand_of(each, shared.dtype) for each in words)
         if not sweep.scatters:
             shared.steps.release(count)
         self.hand_over(rows, step, count, score_gradients, None, weights if sweep.scatters else None)
@@ -282,18 +276,6 @@ class _Scorer:
 
 def _show_to_products() -> None:
     cute.arch.fence_proxy("async.shared", space="cta")
-
-
-def _like(scores: cute.Tensor, dtype: Any) -> cute.Tensor:
-    return tiles.operand(cute.size(scores) * 2, dtype)
-
-
-def _decays(tile: TileWeights) -> list[Float32]:
-    """The weighting rescales sums that only the summers have. So it gets ones, and they get the result."""
-    ones = tiles.accumulator(8)
-    ones.fill(1.0)
-    tile.rescale(ones)
-    return [ones[0], ones[2]]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from keen_attn.kernels.attention.stages.finish import THREADS, QuerySums, load_e
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.verdicts import Estimates, Judge, hypot
 from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
+from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import Destination
 from keen_attn.kernels.specs.attention import ANCHORED_CHUNK
@@ -73,14 +74,14 @@ class LeakSums(QuerySums):
     def key_head(self, head: Int32) -> Int32:
         return ptx.divide(head, ptx.divide(self.heads, self.key_heads))
 
-    def store(self, place: Any, dq: cute.Tensor, first_feature: int = 0) -> None:
+    def store(self, place: Place, dq: cute.Tensor, first_feature: int = 0) -> None:
         """With `store_leaks`, a sweep by queries leaves what a sweep by keys would have added up."""
         for half, (head, row, exists) in enumerate(place.queries()):
             for i in range(half * 2, cute.size(dq), 4):
                 address = self.pair_at(head, row, first_feature + i // 4 * 8)
                 ptx.store("global", address, dq[i], dq[i + 1], when=exists)
 
-    def store_leaks(self, place: Any, leaks: list[tuple[Float32, Float32]]) -> None:
+    def store_leaks(self, place: Place, leaks: list[tuple[Float32, Float32]]) -> None:
         for words, (head, row, exists) in zip(leaks, place.queries(), strict=True):
             ptx.store("global", self.leak_at(head, row), *words, when=exists & (ptx.lane() & 3 == 0))
 

@@ -11,6 +11,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from keen_attn.kernels.attention.stages.leaks import LeakSums
+from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.softmax import Queries, RoundedForward, Softmax, pair
 from keen_attn.kernels.attention.weights.weighting import Rows
 from keen_attn.kernels.device import ptx
@@ -33,7 +34,7 @@ class Deferred(Softmax):
 class _Queries(Queries):
     needs_mean = False
 
-    def leaks(self, place: Any) -> list[tuple[Float32, Float32]]:
+    def leaks(self, place: Place) -> list[tuple[Float32, Float32]]:
         self.save_remainders(place)
         return super().leaks(place)
 
@@ -53,7 +54,7 @@ class Correction:
     length: Int32  # how many rows each index of the leading dimension of `dq` has
 
     def write(
-        self, place: Any, acc: cute.Tensor, scales: list[Float32], factor: Float32, first_feature: int = 0
+        self, place: Place, acc: cute.Tensor, scales: list[Float32], factor: Float32, first_feature: int = 0
     ) -> None:
         """`acc` times the `scales` is the mean key, and `factor` is that of `dq`."""
         for half, (head, own, exists) in enumerate(place.queries()):

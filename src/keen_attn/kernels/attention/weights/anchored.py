@@ -15,6 +15,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
+from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.rests import Rests, scale_rows
 from keen_attn.kernels.attention.weights.softmax import (
     Keys,
@@ -72,7 +73,7 @@ class Anchored(Softmax):
         return Anchor(key, log_total.bitcast(Float32), other, reach)
 
     def save_rest(
-        self, place: Any, acc: cute.Tensor, scales: list[Float32], first_feature: int = 0
+        self, place: Place, acc: cute.Tensor, scales: list[Float32], first_feature: int = 0
     ) -> list[Float32]:
         """As `Rows.save`."""
         for values, (head, row, exists) in zip(scale_rows(acc, scales), place.queries(), strict=True):
@@ -92,21 +93,26 @@ class _Forward(RoundedForward):
     softmax: Anchored
     anchor: cute.Tensor
 
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         anchors = [ptx.select(place.first, -1, self.anchor[half]) for half in range(2)]
         moved, levels = self.measure(place, scores, anchors)
         return _ForwardTile(self, place.first, moved, levels, [Float32(0.0)] * 2)
 
     @cute.jit
     def move_anchors(
-        self, place: Any, scores: cute.Tensor, tops: list[Float32], rose: list[Boolean], anchors: list[Int32]
+        self,
+        place: Place,
+        scores: cute.Tensor,
+        tops: list[Float32],
+        rose: list[Boolean],
+        anchors: list[Int32],
     ) -> list[Int32]:
         if cute.arch.vote_any_sync(rose[0] | rose[1]):
             anchors = _search(place, scores, tops, rose, anchors)
         return anchors
 
     def save_row(
-        self, place: Any, half: int, head: Int32, row: Int32, found: Normaliser, when: Boolean
+        self, place: Place, half: int, head: Int32, row: Int32, found: Normaliser, when: Boolean
     ) -> None:
         """Each 128 rows share eight other keys, which keeps those in the cache."""
         super().save_row(place, half, head, row, found, when)
@@ -116,12 +122,12 @@ class _Forward(RoundedForward):
         anchor = Anchor(self.anchor[half], found.log_total, other, end - start)
         ptx.store("global", self.softmax.anchor_at(head, row), *anchor, when=when)
 
-    def save(self, place: Any, acc: cute.Tensor, scales: list[Float32]) -> list[Float32]:
+    def save(self, place: Place, acc: cute.Tensor, scales: list[Float32]) -> list[Float32]:
         return self.softmax.save_rest(place, acc, scales)
 
 
 def _search(
-    place: Any, scores: cute.Tensor, tops: list[Float32], rose: list[Boolean], anchors: list[Int32]
+    place: Place, scores: cute.Tensor, tops: list[Float32], rose: list[Boolean], anchors: list[Int32]
 ) -> list[Int32]:
     columns = [Int32(-8), Int32(-8)]
     for i in range(cute.size(scores)):
@@ -144,7 +150,7 @@ class _ForwardTile(RoundedTile):
 
 @dataclass(frozen=True)
 class _Keys(Keys):
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         gain, anchors = self.softmax.gain_in(place), place.spread_notes(1, 1)
         return _KeysTile(self.softmax, place, {}, gain, anchors, place.first_key())
 
@@ -164,12 +170,12 @@ class _KeysTile(KeysTile):
 
 
 @cute.jit
-def _skip_anchors_if(found: Boolean, gain: Any, place: Any, weight_gradients: cute.Tensor) -> None:
+def _skip_anchors_if(found: Boolean, gain: Any, place: Place, weight_gradients: cute.Tensor) -> None:
     if cute.arch.vote_any_sync(found):
         _skip_anchors(gain, place, place.first_key() + (ptx.lane() >> 2), weight_gradients)
 
 
-def _skip_anchors(gain: Float32 | None, place: Any, key: Int32, weight_gradients: cute.Tensor) -> None:
+def _skip_anchors(gain: Float32 | None, place: Place, key: Int32, weight_gradients: cute.Tensor) -> None:
     unit = ungained(Float32(1.0), gain)
     for first in range(0, cute.size(weight_gradients), 8):
         centres, anchors = (place.notes(1, which, first // 8) for which in range(2))
@@ -189,14 +195,14 @@ class _Queries(Queries):
 
     needs_mean = False
 
-    def begin(self, place: Any) -> None:
+    def begin(self, place: Place) -> None:
         super().begin(place)
         for half, (head, row, exists) in enumerate(place.queries()):
             self.anchor[half] = ptx.load(
                 "global", self.softmax.centres.at(head, ptx.select(exists, row, 0)) + 4
             )
 
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         self.begin_if_first(place)
         first_key = place.first_key()
         for half in range(2):
@@ -209,7 +215,7 @@ class _Queries(Queries):
     def counted(self, gradient: Any, i: int) -> Float32:
         return -gradient if SIGNS >> (i // 4 * 2 + i % 2) % 16 & 1 else gradient
 
-    def leaks(self, place: Any) -> list[tuple[Float32, Float32]]:
+    def leaks(self, place: Place) -> list[tuple[Float32, Float32]]:
         sign = ptx.select((ptx.lane() + 1) & 2 == 0, 1.0, -1.0, Float32)
         sums = ((self.leak[half], self.remainder[half] * sign) for half in range(2))
         return [(across_row(operator.add, leak), across_row(operator.add, probe)) for leak, probe in sums]

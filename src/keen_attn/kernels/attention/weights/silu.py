@@ -14,6 +14,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
+from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.weighting import Pending, Rows, TileWeights
 from keen_attn.kernels.device import pairs, ptx
 from keen_attn.kernels.specs.attention import Tiling
@@ -42,10 +43,13 @@ class Silu:
         hidden = ptx.select(vanishes, 0.0, Float32(_HIDDEN) / alpha, Float32)
         return cls(alpha * 0.5, hidden, scale, alpha * scale * 0.5, grouped)
 
+    def modify(self, place: Place, scores: cute.Tensor) -> None:
+        pass
+
     def notes(self, sweep: Tiling) -> tuple[Any, ...]:
         return ()
 
-    def score_scales(self, place: Any) -> list[Float32]:
+    def score_scales(self, place: Place) -> list[Float32]:
         return [self.score_scale] * 2
 
     def follow(self, sweep: Tiling) -> Rows:
@@ -67,10 +71,10 @@ class ExactSilu(Silu):
 class _Exact(Rows, TileWeights):
     silu: Silu
 
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         return self
 
-    def value_scales(self, place: Any) -> list[Float32]:
+    def value_scales(self, place: Place) -> list[Float32]:
         return [self.silu.value_scale] * 2
 
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
@@ -89,11 +93,11 @@ class _Sampled(_Exact):
     covered: cute.Tensor  # how many steps the last sample still vouches for
     coverage: Int32  # and how many it does at first
 
-    def needs_adjusting(self, place: Any) -> Boolean:
+    def needs_adjusting(self, place: Place) -> Boolean:
         self.covered[0] = ptx.select(place.first, 0, self.covered[0] - 1)
         return self.covered[0] <= 0
 
-    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
+    def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
         lanes = cute.arch.vote_ballot_sync(_has_ordinary(self.silu, scores, _AMPLE))
         ample = cute.arch.popc(lanes) >= 16
         if pending is not None:

@@ -21,6 +21,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
+from keen_attn.kernels.attention.weights.modifications import Modification
+from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.weighting import Pending, Rows, TileWeights
 from keen_attn.kernels.device import pairs, ptx
 from keen_attn.kernels.specs.attention import NOTE_BYTES, Tiling
@@ -59,6 +61,7 @@ class Softmax:
     centres: Notes  # the centre, and the remainder; both times the gain
     gains: Int64  # fp32 `[heads, rows]`, in a backward with a lift
     lift: Constexpr[int]
+    modifications: tuple[Modification, ...]
 
     @property
     def hidden(self) -> Float32:
@@ -73,7 +76,7 @@ class Softmax:
             return None
         return ptx.load("global", self.gains + (ptx.wide(head, self.stats.rows) + row) * 4, 1, Float32)
 
-    def gain_in(self, place: Any) -> Float32 | None:
+    def gain_in(self, place: Place) -> Float32 | None:
         return self.gain(*place.first_query()) if self.lift else None
 
     def unlifted(self, x: Float32) -> Float32:
@@ -86,8 +89,12 @@ class Softmax:
         """The factor for sums of gradients that have this gain."""
         return ungained(self.unlifted(self.scale), gain)
 
-    def score_scales(self, place: Any) -> list[Float32]:
+    def score_scales(self, place: Place) -> list[Float32]:
         return [self.scale_after(self.gain_in(place))] * 2
+
+    def modify(self, place: Place, scores: cute.Tensor) -> None:
+        for modification in self.modifications:
+            modification.apply(place, scores, self.scale)
 
     def notes(self, sweep: Tiling) -> tuple[Notes, ...]:
         return (self.stats, self.centres)[: sweep.by_keys * (1 + sweep.differentiates)]
@@ -164,12 +171,12 @@ class Forward(Rows):
     top: cute.Tensor
     total: cute.Tensor  # of this thread's weights
 
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         moved, levels = self.measure(place, scores, [])
         return ForwardTile(self, place.first, moved, levels, [Float32(0.0)] * 2)
 
     @cute.jit
-    def measure(self, place: Any, scores: cute.Tensor, anchors: list[Int32]) -> tuple[Boolean, Levels]:
+    def measure(self, place: Place, scores: cute.Tensor, anchors: list[Int32]) -> tuple[Boolean, Levels]:
         """Whether the levels may have moved, and the levels."""
         tops = [ptx.select(place.first, NO_TOP, self.top[half], Float32) for half in range(2)]
         offsets, decays = [self.offset_of(top) for top in tops], [Float32(1.0), Float32(1.0)]
@@ -187,7 +194,7 @@ class Forward(Rows):
             moves |= (highest > limit) | (Uint32(limit) > (unit * _MODERATE).bitcast(Uint32))
         return moves
 
-    def move(self, place: Any, scores: cute.Tensor, before: list[Float32], anchors: list[Int32]) -> tuple:
+    def move(self, place: Place, scores: cute.Tensor, before: list[Float32], anchors: list[Int32]) -> tuple:
         larger, factor = functools.partial(ptx.real, "max"), self.softmax.factor
         highest = [across_row(larger, _fold(larger, _own(scores, half))) for half in range(2)]
         rose = [(new - old) * factor > _RISE for new, old in zip(highest, before, strict=True)]
@@ -203,7 +210,12 @@ class Forward(Rows):
         return self.softmax.lifting(top * self.softmax.factor)
 
     def move_anchors(
-        self, place: Any, scores: cute.Tensor, tops: list[Float32], rose: list[Boolean], anchors: list[Int32]
+        self,
+        place: Place,
+        scores: cute.Tensor,
+        tops: list[Float32],
+        rose: list[Boolean],
+        anchors: list[Int32],
     ) -> list[Int32]:
         return anchors
 
@@ -225,7 +237,7 @@ class Forward(Rows):
         offset = ptx.real("mul.rn", self.top[half] - shift, self.softmax.factor) + log_total
         return Normaliser(total, log_total, offset, shift)
 
-    def value_scales(self, place: Any) -> list[Float32]:
+    def value_scales(self, place: Place) -> list[Float32]:
         scales = []
         for half, (head, row, exists) in enumerate(place.queries()):
             found, saves = self.normaliser(half), exists & (self.softmax.stats.address != 0)
@@ -234,7 +246,7 @@ class Forward(Rows):
         return scales
 
     def save_row(
-        self, place: Any, half: int, head: Int32, row: Int32, found: "Normaliser", when: Boolean
+        self, place: Place, half: int, head: Int32, row: Int32, found: "Normaliser", when: Boolean
     ) -> None:
         offset = self.softmax.lifting(found.offset)
         ptx.store("global", self.softmax.stats.at(head, row), offset, found.shift, when=when)
@@ -253,7 +265,7 @@ class Normaliser(NamedTuple):
 class RoundedForward(Forward):
     """It sums the weights once they are rounded, so that the output is a true mean of the values."""
 
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         moved, levels = self.measure(place, scores, [])
         return RoundedTile(self, place.first, moved, levels, [Float32(0.0)] * 2)
 
@@ -291,8 +303,12 @@ class ForwardTile(TileWeights):
         self.sums[half_of(i)] = pairs.add(self.sums[half_of(i)], weight)
         return weight, weight
 
+    def decays(self) -> tuple[Boolean, list[Float32]]:
+        return self.moved & ~self.first, self.levels.decays
+
     def rescale(self, acc: cute.Tensor) -> None:
-        _by_rows_if(self.moved & ~self.first, operator.mul, acc, self.levels.decays)
+        moved, decays = self.decays()
+        _by_rows_if(moved, operator.mul, acc, decays)
 
     def close(self) -> None:
         for half in range(2):
@@ -327,16 +343,16 @@ class Queries(Rows, TileWeights):
     def own_gain(self) -> Float32 | None:
         return self.gain[0] if self.softmax.lift else None
 
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         self.begin_if_first(place)
         return self
 
     @cute.jit
-    def begin_if_first(self, place: Any) -> None:
+    def begin_if_first(self, place: Place) -> None:
         if place.first:
             self.begin(place)
 
-    def begin(self, place: Any) -> None:
+    def begin(self, place: Place) -> None:
         for half, (head, row, exists) in enumerate(place.queries()):
             row = ptx.select(exists, row, 0)
             self.offsets[half], self.shifts[half] = ptx.load(
@@ -347,10 +363,10 @@ class Queries(Rows, TileWeights):
         if self.softmax.lift:
             self.gain[0] = self.softmax.gain_in(place)
 
-    def needs_adjusting(self, place: Any) -> Boolean:
+    def needs_adjusting(self, place: Place) -> Boolean:
         return any_set([self.shifts[half] for half in range(2)])
 
-    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
+    def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
         by_rows(operator.sub, scores, [self.shifts[half] for half in range(2)])
 
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
@@ -368,17 +384,17 @@ class Queries(Rows, TileWeights):
         low, high = ptx.unpack(dtype, word)
         self.leak[half_of(i)] = self.leak[half_of(i)] + (low + high)
 
-    def leaks(self, place: Any) -> list[tuple[Float32, Float32]]:
+    def leaks(self, place: Place) -> list[tuple[Float32, Float32]]:
         return [(across_row(operator.add, self.leak[half]), Float32(0.0)) for half in range(2)]
 
-    def correct(self, place: Any, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
+    def correct(self, place: Place, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
         """The gradients of a row's scores should sum to 0. Take their true sum out along the mean key."""
         leaks = [self.softmax.unlifted(leak) for leak, _ in self.leaks(place)]
         for i in range(cute.size(dq)):
             dq[i] = dq[i] - leaks[half_of(i)] * mean_key[i]
         self.save_remainders(place)
 
-    def save_remainders(self, place: Any) -> None:
+    def save_remainders(self, place: Place) -> None:
         for half, (head, row, exists) in enumerate(place.queries()):
             remainder = self.softmax.unlifted(across_row(operator.add, self.remainder[half]))
             address = self.softmax.centres.at(head, row) + 4
@@ -389,26 +405,26 @@ class Queries(Rows, TileWeights):
 class Keys(Rows):
     softmax: Softmax
 
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         return KeysTile(self.softmax, place, {}, self.softmax.gain_in(place) if scores is None else None)
 
-    def needs_adjusting(self, place: Any) -> Boolean:
+    def needs_adjusting(self, place: Place) -> Boolean:
         return any_set(place.spread_notes(0, 1))
 
-    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
+    def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
         for first in range(0, cute.size(scores), 8):
             shifts = place.notes(0, 1, first // 8)
             for i in range(first, first + 8):
                 scores[i] = scores[i] - shifts[note_of(i)]
 
-    def value_scales(self, place: Any) -> list[Float32]:
+    def value_scales(self, place: Place) -> list[Float32]:
         return [Float32(2.0**-self.softmax.lift)] * 2
 
 
 @dataclass(frozen=True)
 class KeysTile(TileWeights):
     softmax: Softmax
-    place: Any
+    place: Place
     loaded: dict[tuple[int, ...], tuple[Float32, ...]]
     gain: Float32 | None
 

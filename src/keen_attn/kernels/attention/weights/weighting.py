@@ -1,9 +1,7 @@
 """How scores become weights, and how that is differentiated. Kernels call this while tracing.
 
-A thread has scores in two rows. Score `i` is in row `i // 2 % 2` of those, and in column `i % 2` of the two
-that the thread has in group `i // 4`. A `place` is a consumer's `Place`.
-
-`weigh` and `gradient` also take a `Pair` of the scores `i` and `i + 1`.
+`pipeline` says in which order, and `place` how a thread's scores are numbered. `weigh` and `gradient` also
+take a `Pair` of the scores `i` and `i + 1`.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
+from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling
 
@@ -30,8 +29,12 @@ class TileWeights:
         """The weight, and the slope that `gradient` needs."""
         raise NotImplementedError
 
+    def decays(self) -> tuple[Boolean, list[Float32]] | None:
+        """If earlier steps' sums may have to shrink to this one's scale: whether they do, and by how much."""
+        return None
+
     def rescale(self, acc: cute.Tensor) -> None:
-        """Bring the sum of earlier steps to this one's scale. Later scores may be weighed after this."""
+        """Apply those. Later scores may be weighed after this."""
 
     def centre(self, weight_gradients: cute.Tensor) -> None:
         """Change the gradients of the weights in place."""
@@ -51,26 +54,26 @@ class Rows:
 
     needs_mean = False  # whether `correct` is to be called
 
-    def needs_adjusting(self, place: Any) -> Boolean | None:
+    def needs_adjusting(self, place: Place) -> Boolean | None:
         """Asked once in each step, for a whole warp. It is None if the answer is always no."""
         return None
 
-    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
+    def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
         """Change the scores in place once they are hidden, and perhaps their weights' gradients too."""
 
-    def adjust_if_needed(self, place: Any, scores: cute.Tensor, pending: Pending | None = None) -> None:
+    def adjust_if_needed(self, place: Place, scores: cute.Tensor, pending: Pending | None = None) -> None:
         if (needed := self.needs_adjusting(place)) is not None:
             ptx.choose(needed, lambda: self.adjust(place, scores, pending))
 
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         """Begin a step: a `GradientSweep` before it has the scores, and a `ValueSweep` after `adjust`."""
         raise NotImplementedError
 
-    def value_scales(self, place: Any) -> list[Float32]:
+    def value_scales(self, place: Place) -> list[Float32]:
         """End the rows, and give each its factor for sums of weights times values."""
         raise NotImplementedError
 
-    def save(self, place: Any, acc: cute.Tensor, scales: list[Float32]) -> list[Float32]:
+    def save(self, place: Place, acc: cute.Tensor, scales: list[Float32]) -> list[Float32]:
         """A `ValueSweep` is about to write its rows. This may apply their scales, and gives the rest."""
         return scales
 
@@ -81,11 +84,11 @@ class Rows:
     def decays_since(self, marks: Sequence[Float32]) -> list[Float32]:
         raise NotImplementedError
 
-    def leaks(self, place: Any) -> list[tuple[Float32, Float32]]:
+    def leaks(self, place: Place) -> list[tuple[Float32, Float32]]:
         """End the rows of a sweep by queries without `correct`, and give what `LeakSums` keeps of each."""
         raise NotImplementedError
 
-    def correct(self, place: Any, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
+    def correct(self, place: Place, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
         """End the rows of a sweep by queries."""
         raise NotImplementedError
 
@@ -95,7 +98,10 @@ class Weighting(Protocol):
     def hidden(self) -> Float32:
         """A score whose weight and gradient are exactly 0."""
 
-    def score_scales(self, place: Any) -> list[Float32]:
+    def modify(self, place: Place, scores: cute.Tensor) -> None:
+        """Change the scores in place, before the mask hides any."""
+
+    def score_scales(self, place: Place) -> list[Float32]:
         """Each row's factor for sums of `gradient` times queries or keys."""
 
     def notes(self, sweep: Tiling) -> tuple[Any, ...]:

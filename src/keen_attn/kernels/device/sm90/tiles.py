@@ -148,10 +148,16 @@ def operand(width: int, dtype: Any) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, 2), 1, width // 16), dtype)
 
 
-def round_pair(registers: cute.Tensor, i: int, low: Float32, high: Float32) -> Int32:
-    """Set elements `i` and `i + 1` of an operand, and return their word."""
-    word = cute.recast_tensor(registers, Int32)[i // 2] = ptx.pack(registers.element_type, low, high)
-    return word
+def set_operand(registers: cute.Tensor, words: list[Int32]) -> cute.Tensor:
+    """Each word holds two elements. Returns the registers."""
+    view = cute.recast_tensor(registers, Int32)
+    for i, word in enumerate(words):
+        view[i] = word
+    return registers
+
+
+def operand_of(words: list[Int32], dtype: Any) -> cute.Tensor:
+    return set_operand(operand(4 * len(words), dtype), words)
 
 
 def load_operand(registers: cute.Tensor, tile: Tile) -> None:

@@ -21,6 +21,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
+from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.tiles import BAND, Tile, Words
@@ -151,13 +152,9 @@ class _Block:
                 weight_gradients.append(ptx.add_in_pairs(terms[self.half - 1 :]))
         gather.hide(scores, ids)
         rows.adjust_if_needed(None, scores)
-        weights = [rows.weigh(scores[i], i)[0] for i in range(count)]
-        gradients = [rows.gradient(weights[i], weight_gradients[i], i) for i in range(count)]
-        for tile, values in (self.shared.weights, weights), (self.shared.gradients, gradients):
-            words = [ptx.pack(tile.dtype, *values[i : i + 2]) for i in range(0, count, 2)]
+        results = pipeline.differentiate(rows, scores, weight_gradients, self.shared.weights.dtype)
+        for tile, words in zip((self.shared.weights, self.shared.gradients), results, strict=True):
             tiles.store_operand(self.own(tile), [words])
-        for i, word in enumerate(words):
-            rows.tally(word, tile.dtype, 2 * i)
 
     @cute.jit
     def for_last_features(self, action: Any) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
+from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.softmax import NO_TOP
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_operand
@@ -71,11 +72,7 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
         gather.hide(scores, ids)
         tile = rows.open(band, scores)
         tile.rescale(sums[0])
-        weights = [tile.weigh(scores[i], i)[0] for i in range(cute.size(scores))]
-        words = [ptx.pack(dtype, *weights[i : i + 2]) for i in range(0, len(weights), 2)]
-        for i, word in enumerate(words):
-            tile.tally(word, dtype, 2 * i)
-        tile.close()
+        words = pipeline.weigh(tile, scores, dtype)
         tiles.add_product(sums, [words], keys.take_features(*own[0]))
 
     walk.run(visit)

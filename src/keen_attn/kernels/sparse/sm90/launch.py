@@ -81,7 +81,7 @@ class _Gathered(wide_sweep.Feed):
         return [cute.arch.vote_ballot_sync(key < 0) for key in keys]
 
     @cute.jit
-    def hide(self, scores: cute.Tensor, step: Cue, seen: list[Int32]) -> None:
+    def hide(self, place: Any, scores: cute.Tensor, seen: list[Int32]) -> None:
         if seen[0] | seen[1] != 0:
             own = [word >> (ptx.lane() & 3) for word in seen]
             for i in cutlass.range_constexpr(cute.size(scores)):
