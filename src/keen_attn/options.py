@@ -44,10 +44,11 @@ class SoftmaxOptions(NamedTuple):
     scale: float | None  # the default stays None, so that a symbolic head size stays symbolic
     centered: bool
     backend: str
+    softcap: float | None = None
 
     def modifications(self) -> dict[str, float]:
         """The options that change the scores, for the kernels' `MODIFICATIONS` of the same names."""
-        return {}
+        return {} if self.softcap is None else {"softcap": self.softcap}
 
     def scale_for(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale

@@ -31,6 +31,7 @@ SPECS = [
     for description in descriptions
     for backward in (False, True)
 ]
+SPECS += [make_spec(BF16, dim, dim, "band", modifications=("softcap",)) for dim in (64, 256)]
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)

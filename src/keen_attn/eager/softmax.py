@@ -20,7 +20,6 @@ from keen_attn.options import SoftmaxOptions
 def forward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor | None, options: SoftmaxOptions
 ) -> None:
-    scale = options.scale_for(q.shape[-1])
     with accumulating(q) as least:
         (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
         out.zero_()
@@ -31,7 +30,7 @@ def forward(
             group_k, group_v = (keys.gather_heads(x, kv_heads, dtype) for x in (k, v))
             group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[-1])
             for strip in strips:
-                weights, total = _weights(group_q, strip.take(group_k), strip, scale, score_dtype)
+                weights, total, _ = _weights(group_q, strip.take(group_k), strip, options, score_dtype)
                 cut(group_out, strip.queries).copy_((weights @ strip.take(group_v)).div_(total))
             queries.scatter_heads(group_out, out)
 
@@ -59,9 +58,11 @@ def backward(
             group_dq, group_dk, group_dv = map(torch.zeros_like, (group_q, group_k, group_v))
             for strip in strips:
                 strip_k, strip_dout = strip.take(group_k), cut(group_dout, strip.queries)
-                weights, total = _weights(group_q, strip_k, strip, scale, score_dtype)
+                weights, total, slopes = _weights(group_q, strip_k, strip, options, score_dtype)
                 weights.div_(total)
                 dscores = _dscores(weights, strip_dout, strip.take(group_v))
+                if slopes is not None:
+                    dscores.mul_(slopes)
                 strip.add(group_dv, weights.mT @ strip_dout)
                 strip.add(group_dk, dscores.mT @ cut(group_q, strip.queries))
                 cut(group_dq, strip.queries).copy_(dscores @ strip_k)
@@ -82,19 +83,26 @@ def _dtypes(q: Tensor, least: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
 
 
 def _weights(
-    group_q: Tensor, k: Tensor, strip: Strip, scale: float, score_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """A strip's weights, 1 at each row's top key, and their sums. A row that sees no key has zeros and 1."""
+    group_q: Tensor, k: Tensor, strip: Strip, options: SoftmaxOptions, score_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A strip's weights, 1 at each row's top key, their sums, and the slopes of any soft cap.
+
+    A row that sees no key has zeros and a sum of 1.
+    """
     # Scaling rounds, so large scores lose their maximum first. Only the sign, which is exact, comes before.
-    q = cut(group_q, strip.queries).to(score_dtype)
+    q, scale, slopes = cut(group_q, strip.queries).to(score_dtype), options.scale_for(k.shape[-1]), None
     scores = (-q if scale < 0 else q) @ k.to(score_dtype).mT
+    if options.softcap is not None:
+        scores.mul_(abs(scale) / options.softcap)
+        slopes, scale = scores.cosh().pow_(-2).to(k.dtype), options.softcap
+        scores.tanh_()
     for columns, hidden in strip.hidden:
         scores.unflatten(2, (-1, group_q.shape[3]))[..., columns].masked_fill_(hidden, -math.inf)
     limits = torch.finfo(k.dtype)
     scores = scores.sub_(scores.amax(3, keepdim=True).clamp_(min=limits.min)).to(k.dtype)
     # A factor of 0 or infinity would make NaN of a hidden score or of the top one.
     weights = scores.mul_(min(max(abs(scale), limits.tiny), limits.max)).exp_()
-    return weights, weights.sum(3, keepdim=True).clamp_(min=1)
+    return weights, weights.sum(3, keepdim=True).clamp_(min=1), slopes
 
 
 def _dscores(weights: Tensor, dout: Tensor, v: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ def attention(
     window: Window | None = None,
     mask: Tensor | Intervals | Targets | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
     precision: Precision = "high",
     deterministic: bool = False,
     backend: Backend = "auto",
@@ -42,6 +43,7 @@ def attention(
         mask: a bool tensor that broadcasts to `[B, H, Sq, Sk]`, True where a key is seen, or `Intervals`.
             `causal` and `window` restrict either further. `Targets` goes alone.
         scale: multiplies the scores, and may have any sign. Defaults to `D ** -0.5`.
+        softcap: replaces each scaled score by `softcap * tanh(score / softcap)`. It has no backward kernel.
         precision: of the gradients. The torch backend always gives `"highest"`.
         deterministic: give the same bits of gradient on each run.
         backend: `"cute"` for a GPU kernel, `"torch"` for plain PyTorch, `"auto"` for a kernel if one exists.
@@ -53,7 +55,7 @@ def attention(
         q, k, v = autocast(q), autocast(k), autocast(v)
     check_padded_qkv(q, k, v)
     flat, allowed = flatten_padded_mask(causal, window, mask, q, k)
-    options = check_options(scale, precision, deterministic, backend, flat, allowed)
+    options = check_options(scale, precision, deterministic, backend, softcap, flat, allowed)
     return dispatch.attention(q, k, v, options)
 
 
@@ -68,6 +70,7 @@ def attention_packed(
     window: Window | None = None,
     mask: Intervals | Targets | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
     precision: Precision = "high",
     deterministic: bool = False,
     backend: Backend = "auto",
@@ -90,7 +93,9 @@ def attention_packed(
     check_qkv(q, k, v)
     batch, cu_seqlens_k = check_offset_pair(cu_seqlens_q, cu_seqlens_k, q.device)
     flat = flatten_mask(causal, window, mask, q, batch)
-    options = check_options(scale, precision, deterministic, backend, flat, None, cu_seqlens_q, cu_seqlens_k)
+    options = check_options(
+        scale, precision, deterministic, backend, softcap, flat, None, cu_seqlens_q, cu_seqlens_k
+    )
     return dispatch.attention(q, k, v, options)
 
 
@@ -99,6 +104,7 @@ def check_options(
     precision: Precision,
     deterministic: bool,
     backend: Backend,
+    softcap: float | None = None,
     mask: FlatMask = _NO_MASK,
     allowed: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -111,5 +117,9 @@ def check_options(
     check_backend(backend)
     if scale is not None:
         scale = float(check_real("scale", scale))
+    if softcap is not None:
+        softcap = float(check_real("softcap", softcap, True))
+        if not 2.0**-20 <= softcap <= 2.0**60:  # so that its ratio to a scale fits in fp32
+            raise ValueError(f"softcap must be from 2 ** -20 to 2 ** 60, got {softcap}")
     centered = deterministic or precision == "highest"
-    return SoftmaxOptions(cu_seqlens_q, cu_seqlens_k, allowed, mask, scale, centered, backend)
+    return SoftmaxOptions(cu_seqlens_q, cu_seqlens_k, allowed, mask, scale, centered, backend, softcap)
