@@ -10,14 +10,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import keen_attn as ka
 from hstu_problems import Problem
 from keen_attn.masks import FlatMask
-from keen_attn.ops.parameters import flatten
+from keen_attn.ops import hstu_dispatch  # noqa: F401
+from keen_attn.ops.flat_mask import split_mask
 from sites import CPU
 
 
 def test_operators_pass_pytorchs_own_checks():
     problem = Problem(CPU, [5, 9], [7, 20], "targets", dims=(4, 4), dtype=torch.float32)
     mask = FlatMask(targets=True, num_targets=problem.options["mask"].num_targets, num_contexts=1)
-    call = flatten((problem.cu_q, problem.cu_k, mask, 0.5, 20, False, "auto"))
+    call = problem.cu_q, problem.cu_k, *split_mask(mask), 0.5, 20, False, "auto"
     pages = problem.pages(16)
     paging = pages["kv_cache"].nan_to_num(), None, None, pages["page_ids"], pages["page_indptr"]
     operators = torch.ops.keen_attn

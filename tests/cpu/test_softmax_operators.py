@@ -10,7 +10,7 @@ import keen_attn as ka
 from behaviour.hstu_layouts import every_other, odd_row_stride, reversed_axes
 from keen_attn.masks import FlatMask
 from keen_attn.ops import softmax_dispatch
-from keen_attn.ops.parameters import flatten
+from keen_attn.ops.flat_mask import split_mask
 from sites import CPU
 from softmax_problems import Packed, Padded
 
@@ -25,7 +25,7 @@ def test_operators_pass_pytorchs_own_checks(padded):
     else:
         problem = Packed(CPU, [5, 9], [7, 20], **SMALL)
         metadata = problem.cu_q, problem.cu_k, None
-    call = flatten((*metadata, FlatMask(right=0), None, False, "auto", None))
+    call = *metadata, *split_mask(FlatMask(right=0)), None, False, "auto", None
     operands, operators = (problem.q, problem.k, problem.v), torch.ops.keen_attn
     saved = operators.softmax_forward_v3(*operands, *call, True)
     torch.library.opcheck(operators.softmax_backward_v3, (problem.dout, *operands, *saved, *call))

@@ -29,10 +29,10 @@ def empty_in_order(x: Tensor, width: int) -> Tensor:
     shape, strides = x.shape, x.stride()
     sizes = *shape[:-1], width
     if x.is_contiguous():
-        return x.new_empty(sizes)
+        return x.new_empty(*sizes)
     order = [axis for axis, size in enumerate(shape) if size != 1]
     if any(strides[axis] == 0 for axis in order):
-        return x.new_empty(sizes)
+        return x.new_empty(*sizes)
     order.sort(key=strides.__getitem__, reverse=True)
     for axis in range(len(shape)):
         if axis not in order:

@@ -3,7 +3,7 @@
 import inspect
 import operator
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,62 +23,53 @@ class Field(NamedTuple):
     operand: Operand | None
 
 
-def flatten(values: Sequence[Any]) -> list[Any]:
-    """A function's arguments as its operator's."""
-    flat: list[Any] = []
-    for value in values:
-        if isinstance(value, FlatMask):
-            flat.extend(split_mask(value))
-        elif isinstance(value, tuple):
-            flat.extend(flatten(value))
-        else:
-            flat.append(value)
-    return flat
-
-
-def with_tensors(values: Sequence[Any], tensors: list[Any]) -> list[Any]:
-    """A function's arguments with other `tensors`, which this uses up, in the order that `flatten` gives."""
-    replaced: list[Any] = []
-    for value in values:
-        if isinstance(value, FlatMask):
-            value = join_mask(tensors.pop(0), tensors.pop(0), tensors.pop(0), split_mask(value)[-1])
-        elif isinstance(value, tuple):
-            value = type(value)(*with_tensors(value, tensors))
-        elif tensors:
-            value = tensors.pop(0)
-        replaced.append(value)
-    return replaced
-
-
 class Parameters:
     """The positional parameters of a function, one of which may be a record of `options.py`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         hints = typing.get_type_hints(function, include_extras=True)
         names = inspect.getfullargspec(function).args
-        self._hints = {name: hints[name] for name in names}
-        self.fields = tuple(_fields(self._hints))
+        hints = {name: hints[name] for name in names}
+        self.fields = tuple(_fields(hints))
         self.names = [field.name for field in self.fields]
         self.schema = ", ".join(f"{field.schema} {field.name}" for field in self.fields)
         self.tensor_count = sum(field.schema.startswith("Tensor") for field in self.fields)
         assert all(field.schema.startswith("Tensor") for field in self.fields[: self.tensor_count])
         self.learned = tuple(i for i, x in enumerate(self.fields) if x.operand and x.operand.learns)
 
-        # The tensors are the leading arguments, and then some attributes of the record that follows them.
-        self._leading = next((i for i, x in enumerate(self._hints.values()) if _is_record(x)), len(names))
-        self._leading = min(self._leading, self.tensor_count)
-        inner = self.names[self._leading : self.tensor_count]
+        # Every call takes the methods below, so they work by places that are found here once.
+        self._start = next((i for i, x in enumerate(hints.values()) if _is_record(x)), len(names))
+        self._record: Any = hints[names[self._start]] if self._start < len(names) else None
+        self._end = len(self.fields) - (len(names) - self._start - 1)
+        self._mask = self.names.index("bounds") if "bounds" in self.names else None
         self.tensor_names = [f"mask.{x}" if x in MASK_AXES else x for x in self.names[: self.tensor_count]]
-        self._inner = operator.attrgetter(*self.tensor_names[self._leading :]) if inner else None
+        inner = self.tensor_names[self._start :]
+        self._inner = operator.attrgetter(*inner) if inner else None
 
     def tensors(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Those among a call's arguments, without the time of `flatten`. A mask's count may be an int."""
-        leading = arguments[: self._leading]
-        return leading if self._inner is None else leading + self._inner(arguments[self._leading])
+        """Those among a call's arguments. A mask's count may be an int."""
+        if self._inner is None:
+            return arguments[: self.tensor_count]
+        return arguments[: self._start] + self._inner(arguments[self._start])
 
-    def nest(self, flat: Sequence[Any]) -> list[Any]:
-        """The inverse of `flatten`."""
-        return _nest(self._hints, iter(flat))
+    def flatten(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The function's arguments as the operator's."""
+        start, mask = self._start, self._mask
+        if self._record is None:
+            return arguments
+        flat = (*arguments[:start], *arguments[start], *arguments[start + 1 :])
+        return flat if mask is None else flat[:mask] + split_mask(flat[mask]) + flat[mask + 1 :]
+
+    def nest(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inverse."""
+        start, mask, end = self._start, self._mask, self._end
+        if self._record is None:
+            return flat
+        if mask is None:
+            return (*flat[:start], self._record(*flat[start:end]), *flat[end:])
+        after = mask + len(MASK_SCHEMA)
+        record = self._record(*flat[start:mask], join_mask(*flat[mask:after]), *flat[after:end])
+        return (*flat[:start], record, *flat[end:])
 
 
 def _is_record(hint: Any) -> bool:
@@ -99,15 +90,3 @@ def _fields(hints: dict[str, Any]) -> Iterator[Field]:
             else:
                 kind, *optional = typing.get_args(kind) or (kind,)
                 yield Field(name, _TYPES[kind] + "?" * len(optional), note)
-
-
-def _nest(hints: dict[str, Any], flat: Iterator[Any]) -> list[Any]:
-    values: list[Any] = []
-    for hint in hints.values():
-        if hint is FlatMask:
-            values.append(join_mask(*[next(flat) for _ in MASK_SCHEMA]))
-        elif _is_record(hint):
-            values.append(hint(*_nest(hint.__annotations__, flat)))
-        else:
-            values.append(next(flat))
-    return values

@@ -18,7 +18,7 @@ from keen_attn.ops import sharded
 from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.modes import has_tangent, needs_operator
 from keen_attn.ops.outputs import claim, deliver
-from keen_attn.ops.parameters import Parameters, flatten
+from keen_attn.ops.parameters import Parameters
 
 
 class Operator:
@@ -41,20 +41,16 @@ class Operator:
         )
         self.registered.register_fake(lambda *flat: _without_none(fake(*self.parameters.nest(flat))))
 
-    def is_needed(self, arguments: tuple[Any, ...], given: tuple[Tensor | None, ...] = ()) -> bool:
-        """Whether a call has to go through the dispatcher."""
-        return is_compiling() or needs_operator(*self.parameters.tensors(arguments), *given)
-
     def __call__(self, *arguments: Any, given: tuple[Tensor | None, ...] = ()) -> Any:
         """`given` has a tensor or None for each output. `run` overwrites those, with no autograd."""
-        if self.is_needed(arguments, given):
+        if is_compiling() or needs_operator(*self.parameters.tensors(arguments), *given):
+            flat = self.parameters.flatten(arguments)
             if not given:
-                return self.registered(*flatten(arguments))
+                return self.registered(*flat)
             with torch.no_grad():
-                results = self.registered(*flatten(arguments))
-                if len(given) > 1:
-                    return tuple(deliver(result, given[i]) for i, result in enumerate(results))
-                return deliver(results, given[0])
+                if len(given) == 1:
+                    return deliver(self.registered(*flat), given[0])
+                return tuple(deliver(result, given[i]) for i, result in enumerate(self.registered(*flat)))
         for output in given:
             if output is not None:
                 outputs = dict(zip(self.outputs, given, strict=True))
@@ -93,6 +89,7 @@ class Differentiable:
         known = [*forward.parameters.names, *forward.outputs, *facts]
         wanted = [known.index(name) for name in backward.parameters.names[self.results :]]
         self._wanted, self._saved_count = itemgetter(*wanted), backward.parameters.tensor_count - self.results
+        self._learned_among = itemgetter(*(wanted.index(i) for i in self.learned))
         self._differentiate = first_order(self._gradients)
         forward.registered.register_autograd(self._operators_backward, setup_context=self._operators_save)
 
@@ -102,13 +99,12 @@ class Differentiable:
             @staticmethod
             def forward(ctx: Any, arguments: tuple[Any, ...], *learned: Tensor | None) -> Any:
                 outputs = self.forward.run(*arguments)
-                self._save(ctx, flatten(arguments), outputs)
+                self._save(ctx, self.forward.parameters.flatten(arguments), outputs)
                 return self._public(outputs)
 
             @staticmethod
             def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-                found = zip(self._differentiate(ctx, *grads), ctx.needs_input_grad[1:], strict=True)
-                return None, *[gradient if needed else None for gradient, needed in found]
+                return None, *self._differentiate(ctx, *grads)
 
         self._eager = Eager
 
@@ -120,10 +116,11 @@ class Differentiable:
             for x in learned:
                 training = training or (x is not None and x.requires_grad)
         arguments = (*given, training) if self.has_training else given
-        if self.forward.is_needed(arguments):
+        parameters = self.forward.parameters
+        if is_compiling() or needs_operator(*parameters.tensors(arguments)):
             if sharded.is_sharded(*given):
                 return self.forward.on_shards(self, given)
-            return self._public(self.forward.registered(*flatten(arguments)))
+            return self._public(self.forward.registered(*parameters.flatten(arguments)))
         if training:
             return self._eager.apply(arguments, *learned)
         return self._public(self.forward.run(*arguments))
@@ -157,7 +154,9 @@ class Differentiable:
         if ctx.repeats:
             kept = self._inputs_of_backward(kept, self.forward.registered(*kept[:-1], True))
         if needs_operator(*saved, *grads):
-            return self.backward.registered(*grads, *kept)
+            found = self.backward.registered(*grads, *kept)
+            inputs = self._learned_among(kept)
+            return tuple(None if x is None else gradient for x, gradient in zip(inputs, found, strict=True))
         return self.backward.run(*self.backward.parameters.nest(grads + kept))
 
     def _operators_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -167,4 +166,4 @@ class Differentiable:
 
     def _operators_backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         found = dict(zip(self.learned, self._differentiate(ctx, *grads[: self.results]), strict=True))
-        return tuple(found.get(i) if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+        return tuple(found.get(i) for i in range(len(ctx.needs_input_grad)))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from keen_attn.ops.derivatives import guarded
-from keen_attn.ops.parameters import Parameters, flatten, with_tensors
+from keen_attn.ops.parameters import Parameters
 
 _WORDS = {"b": "batch", "h": "head", "t": "query"}
 
@@ -83,20 +83,22 @@ class Layout:
 
 def run(function: Callable[..., Any], parameters: Parameters, arguments: Any, outputs: list[str]) -> Any:
     """`function(*arguments)`, whose results have those axes. Packed operands are split by head only."""
-    flat, count = flatten(arguments), parameters.tensor_count
+    flat, count = parameters.flatten(arguments), parameters.tensor_count
 
     def on_shards(*tensors: Any) -> Any:
         rank, names = tensors[0].ndim, parameters.tensor_names
         axes = [_spelling(x.operand.axes, rank) if x.operand else "" for x in parameters.fields[:count]]
         layout = Layout(names[0], tensors[0], axes[0])
         local = [layout.local(names[i], x, axes[i]) for i, x in enumerate(tensors)]
-        result = function(*with_tensors(arguments, local))
+        result = function(*parameters.nest((*local, *flat[count:])))
         if len(outputs) == 1:
             return layout.whole(result, _spelling(outputs[0], rank))
         return tuple(layout.whole(x, _spelling(outputs[i], rank)) for i, x in enumerate(result))
 
     return (
-        guarded(on_shards, flat[:count]) if _CUTS_GRAPHS and not is_compiling() else on_shards(*flat[:count])
+        guarded(on_shards, list(flat[:count]))
+        if _CUTS_GRAPHS and not is_compiling()
+        else on_shards(*flat[:count])
     )
 
 

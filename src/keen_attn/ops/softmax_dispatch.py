@@ -109,7 +109,7 @@ def _empty_results(
     dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
     may_anchor = may_run_kernel(options.backend, q) and (not q.is_cuda or _may_be_hopper(q.get_device()))
     width = kernels.stats_width(shape[-1], v.shape[-1], options.centered) if may_anchor else 2
-    return out, q.new_empty((*rows, width), dtype=dtype)
+    return out, q.new_empty(*rows, width, dtype=dtype)
 
 
 attention = Differentiable(

@@ -171,16 +171,18 @@ def _run(
         q, scale = q.detach() * sign, abs(scale) if sign else 1.0
     tensors = *map(reader(device), (q, k, v)), *others
 
+    shape_q, shape_k = q.shape, k.shape
+    heads, key_heads = shape_q[-2], shape_k[-2]
     offsets: tuple[Tensor | int, Tensor | int]
     bounds_skew = 0
     if cu_q is None or cu_k is None:
-        batch, offsets = q.shape[0], (q.shape[1], k.shape[1])
-        sizes = batch, batch * q.shape[1], batch * k.shape[1]
+        batch, offsets = shape_q[0], (shape_q[1], shape_k[1])
+        sizes = batch, batch * shape_q[1], batch * shape_k[1]
         if (bounds := mask.bounds) is not None:
             bounds_skew = (bounds.stride(0) - bounds.shape[1] * bounds.stride(1)) * bounds.itemsize
             mask = mask._replace(bounds=bounds[0])
     else:
-        sizes, offsets = (cu_q.numel() - 1, q.shape[0], k.shape[0]), (cu_q, cu_k)
+        sizes, offsets = (cu_q.numel() - 1, shape_q[0], shape_k[0]), (cu_q, cu_k)
         tensors = tuple(x.unsqueeze(0) for x in tensors)
 
     # Both passes decide this alike, so an anchored backward finds what it needs.
@@ -188,7 +190,7 @@ def _run(
     anchored = can_anchor and is_long(min(sizes[1:]), sizes[0], mask)
     kind, changes = mask_of(options), options.modifications()
     spec, kernel = _kernel(
-        device, q.dtype, q.shape[-1], v.shape[-1], kind, backward, anchored, tuple(changes)
+        device, q.dtype, shape_q[-1], v.shape[-1], kind, backward, anchored, tuple(changes)
     )
     long = takes_long(spec, sizes, mask)
     booleans, table_bytes = (0, 0, 0, 0, 0), 0
@@ -196,20 +198,28 @@ def _run(
         booleans = allowed.data_ptr(), *allowed.stride()  # type: ignore[assignment]
         sweeps = (spec.long if long else spec.sweeps) + spec.redo
         table_bytes = max(_boolean_table_bytes(sweep, allowed) for sweep in sweeps)
-    keys, members = sizes[2] * k.shape[-2], q.shape[-2] // k.shape[-2]
-    verdicts = sizes[0] * (q.shape[-2] + 1)
-    sums_bytes = _sums_bytes(spec, sizes[1] * q.shape[-2], keys, verdicts) if backward else 0
+    keys, members = sizes[2] * key_heads, heads // key_heads
+    verdicts = sizes[0] * (heads + 1)
+    sums_bytes = _sums_bytes(spec, sizes[1] * heads, keys, verdicts) if backward else 0
     if spec.sweeps[0].adds_dq and members > 1:
         waves = keys / (spec.sweeps[0].tile_rows * device.sm_count)
         if _splits_groups(waves, members * spec.head_dim, sizes, mask):
             members, sums_bytes = 1, sums_bytes + keys * (spec.head_dim + spec.value_dim) * 4
     # The most terms that a sum over keys, and one over queries, can have.
-    terms = k.shape[-3], q.shape[-3] * (q.shape[-2] // k.shape[-2]) * backward
+    terms = shape_k[-3], shape_q[-3] * (heads // key_heads) * backward
     chunks = chunk(_CHUNK if stats is None else ANCHORED_CHUNK, terms[0]), chunk(_CHUNK, terms[1])
     needs_gains = backward and q.dtype == torch.float16
-    gains = q.new_empty((sizes[1] * q.shape[-2] + keys) * 2) if needs_gains else None
-    saved, gains_address, tally = map(address_of, (stats, gains, _tallies[-1] if _tallies else None))
-    more = saved, members, gains_address, tally, bounds_skew, *booleans, *map(float_bits, changes.values())
+    gains = q.new_empty((sizes[1] * heads + keys) * 2) if needs_gains else None
+    tally = _tallies[-1].data_ptr() if _tallies else 0
+    more = (
+        address_of(stats),
+        members,
+        address_of(gains),
+        tally,
+        bounds_skew,
+        *booleans,
+        *map(float_bits, changes.values()),
+    )
     factor, (start_q, start_k) = scale * math.log2(math.e), offsets
     numbers = factor, scale, sums_bytes, long, chunks, more, table_bytes
     prepare(kernel, spec, device, sizes, start_q, start_k, mask, *numbers)(tensors)

@@ -14,6 +14,8 @@ def addressable(x: Tensor) -> bool:
     strides = x.stride()
     if len(strides) == 3:  # every call comes here several times, and the general way takes twice as long
         step = strides[0] | strides[1]
+    elif len(strides) == 4:
+        step = strides[0] | strides[1] | strides[2]
     else:
         step = math.gcd(*strides[:-1])
     return strides[-1] == 1 and not (step * x.itemsize | x.data_ptr()) & 15
