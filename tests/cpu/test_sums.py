@@ -5,14 +5,14 @@ import math
 import pytest
 import torch
 
-from keen_attn.kernels.launch.sums import Sums, reach
+from keen_attn.kernels.launch.sums import KeySumsBuffer, reach
 
 
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
 def test_terms_within_the_bound_add_up_exactly_in_any_order(size):
     terms = torch.randn(1000, generator=torch.Generator().manual_seed(0)).pow(5) * size
     bounds = torch.cat([terms.abs(), torch.tensor([math.nan, math.inf])])
-    per_unit = Sums.like(torch.empty(1, 32), 32, bounds).per_unit
+    per_unit = KeySumsBuffer.like(torch.empty(1, 32), 32, bounds).per_unit
     units = (terms * per_unit).round().double().tolist()
     assert sum(units) == sum(sorted(units)) == sum(map(int, units))
     assert sum(units) / float(per_unit) == pytest.approx(float(terms.double().sum()), rel=1e-9, abs=0)
@@ -20,7 +20,7 @@ def test_terms_within_the_bound_add_up_exactly_in_any_order(size):
 
 def test_a_bound_of_zero_gives_zeros():
     out = torch.full((3, 64), math.nan)
-    Sums.like(out, 64, torch.zeros(5)).round(out, 0.5, "sm90", True)
+    KeySumsBuffer.like(out, 64, torch.zeros(5)).round(out, 0.5, "sm90", True)
     assert not out.any()
 
 
@@ -36,7 +36,7 @@ def test_a_bound_of_zero_gives_zeros():
 )
 def test_the_features_that_stand_first(family, exact, vector_adds, first):
     out = torch.empty(1, 32)
-    sums = Sums.like(out, 32, torch.ones(1) if exact else None)
+    sums = KeySumsBuffer.like(out, 32, torch.ones(1) if exact else None)
     sums.values[0] = torch.arange(32)
     sums.round(out, 1.0, family, vector_adds)
     assert out[0].argsort()[:8].tolist() == first

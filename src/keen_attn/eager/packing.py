@@ -14,7 +14,7 @@ _PADDING = 1.25  # a group may do this many times its useful work,
 _FREE_SCORES = 1 << 17  # and this many scores more, which take about as long as starting another group
 
 
-class Rows:
+class PackedRows:
     """The query rows, or the key rows, of a group: `[sequences, longest]` slots, some of them padding."""
 
     def __init__(self, starts: list[int], lengths: list[int], device: torch.device) -> None:
@@ -43,7 +43,7 @@ class Rows:
         out.index_copy_(0, self._rows[self._real_slots], slots.to(out.dtype))
 
 
-class BatchRows(Rows):
+class BatchRows(PackedRows):
     """The rows of some consecutive sequences of a `[B, S, ...]` batch. No slot is padding."""
 
     def __init__(self, sequences: range, length: int, device: torch.device) -> None:
@@ -67,8 +67,8 @@ def cut(heads: Tensor, rows: slice) -> Tensor:
 
 class Group(NamedTuple):
     sequences: list[int]
-    queries: Rows
-    keys: Rows
+    queries: PackedRows
+    keys: PackedRows
 
 
 def groups(cu_q: Tensor, cu_k: Tensor, heads: int, most_rows: int) -> Iterator[Group]:
@@ -89,8 +89,8 @@ def groups(cu_q: Tensor, cu_k: Tensor, heads: int, most_rows: int) -> Iterator[G
             batches.append([b])
             longest_q, useful = len_q[b], len_q[b] * len_k[b]
     for batch in batches:
-        queries = Rows([start_q[b] for b in batch], [len_q[b] for b in batch], cu_q.device)
-        keys = Rows([start_k[b] for b in batch], [len_k[b] for b in batch], cu_q.device)
+        queries = PackedRows([start_q[b] for b in batch], [len_q[b] for b in batch], cu_q.device)
+        keys = PackedRows([start_k[b] for b in batch], [len_k[b] for b in batch], cu_q.device)
         yield Group(batch, queries, keys)
 
 

@@ -11,7 +11,7 @@ from keen_attn.kernels.attention.weights.place import Coordinates
 from keen_attn.kernels.attention.weights.weighting import Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 
 class Band:
@@ -63,7 +63,7 @@ class Band:
         return words
 
     def write_rows(
-        self, out: Destination, acc: cute.Tensor, scales: list[Float32], item: Item, head: Int32
+        self, out: GlobalTensor, acc: cute.Tensor, scales: list[Float32], item: Item, head: Int32
     ) -> None:
         """Scale a thread's two rows into `out`. Four lanes trade words, so that each stores 16 bytes."""
         lane = ptx.lane()

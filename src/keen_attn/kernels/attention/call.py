@@ -14,7 +14,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from keen_attn.kernels.attention.schedule.carry import Carry
-from keen_attn.kernels.attention.schedule.masks import Band, Booleans, Intervals, Mask, Targets
+from keen_attn.kernels.attention.schedule.masks import Booleans, Intervals, Mask, Targets, Window
 from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.plan import Plan, Redo
 from keen_attn.kernels.attention.schedule.problem import Ints, Offsets, Problem
@@ -24,7 +24,7 @@ from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.verdicts import CENTERED, MEAN_KEYS
 from keen_attn.kernels.attention.weights.modifications import MODIFICATIONS, Modification
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import ELEMENT_TYPES, Destination, fake_tensor
+from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor
 from keen_attn.kernels.specs.attention import AttentionSpec, Numbers, PageNumbers, SoftmaxNumbers, Tiling
 
 
@@ -57,9 +57,9 @@ class Call:
         return Call(*named, modifications, q, k, (), None, spec)
 
     def writing(self, by_queries: tuple[Any, ...], by_keys: tuple[Any, ...] = ()) -> "Call":
-        """With these `results`, each a tensor or a `Destination`."""
+        """With these `results`, each a tensor or a `GlobalTensor`."""
         results = (
-            Result(x if isinstance(x, Destination) else Destination.of(x), Int32(like.shape[-2]), of_keys)
+            Result(x if isinstance(x, GlobalTensor) else GlobalTensor.of(x), Int32(like.shape[-2]), of_keys)
             for side, like, of_keys in ((by_queries, self.q, False), (by_keys, self.k, True))
             for x in side
         )
@@ -121,7 +121,7 @@ class Call:
 
     def _mask(self, table: Int64) -> Mask:
         n, kind, intervals, booleans = self.n, self.spec.mask, None, None
-        rule: Band | Targets = Band(Int32(n.left), Int32(n.right))
+        rule: Window | Targets = Window(Int32(n.left), Int32(n.right))
         if kind == "targets":
             rule = Targets(Int32(n.group_size), Int32(n.max_attn_len), Int32(n.min_full_attn_len))
         if kind == "intervals":

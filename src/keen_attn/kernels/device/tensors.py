@@ -30,8 +30,8 @@ def integers(count: int) -> tuple[Int64, ...]:
 
 
 @dataclass(frozen=True)
-class Destination:
-    """A 16-bit `[rows, heads, width]` output. Its width is a multiple of 8, and its rows are aligned."""
+class GlobalTensor:
+    """A 16-bit `[rows, heads, width]` tensor. Its width is a multiple of 8, and its rows are aligned."""
 
     address: Int64
     row_bytes: Int64
@@ -41,14 +41,14 @@ class Destination:
     dtype: Constexpr[Any]
 
     @staticmethod
-    def of(tensor: cute.Tensor) -> "Destination":
+    def of(tensor: cute.Tensor) -> "GlobalTensor":
         *skew, row_bytes, head_bytes = (Int64(stride) * 2 for stride in tensor.stride[:-1])
         address, width = Int64(tensor.iterator.toint()), Int32(tensor.shape[-1])
-        return Destination(
+        return GlobalTensor(
             address, row_bytes, head_bytes, width, skew[0] if skew else None, tensor.element_type
         )
 
-    def from_feature(self, first: Any) -> "Destination":
+    def from_feature(self, first: Any) -> "GlobalTensor":
         return dataclasses.replace(self, address=self.address + first * 2, width=self.width - first)
 
     def at(self, row: Int32, head: Int32, feature: Any, sequence: Int32 | None = None) -> Int64:

@@ -12,7 +12,7 @@ from keen_attn.kernels.launch.arguments import dtype_name
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.sparse import plain_ids, selection, with_positive_scale
 from keen_attn.kernels.launch.staging import readable, writable, write_back
-from keen_attn.kernels.launch.sums import Sums
+from keen_attn.kernels.launch.sums import KeySumsBuffer
 from keen_attn.kernels.specs.tuning import sm80_sparse as sparse_tuning
 from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
 from keen_attn.kernels.specs.wide import (
@@ -137,7 +137,7 @@ def backward(
         lengths = torch.linalg.vector_norm(q.detach(), dim=2, dtype=torch.float32)
         pulls = torch.linalg.vector_norm(slopes, 1, dim=1) * dloss * index_scale
         bounds = (pulls[:, None] * lengths * weights).abs()
-    sums = Sums.like(keys, INDEX_DIM, bounds)
+    sums = KeySumsBuffer.like(keys, INDEX_DIM, bounds)
     addresses = *sums.addresses, *(x.data_ptr() for x in (dloss, slopes, weights, weight_sums))
     kernel(q, keys.unsqueeze(1), dq, index_scale, selection(device, ids, len(keys), q.shape[1]), addresses)
     sums.round(dk, 1.0, spec.family, spec.vector_adds)

@@ -14,7 +14,7 @@ from torch import Tensor
 from keen_attn.kernels.launch.arguments import address_of, check_rows, dtype_name, sign_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.staging import readable, writable, write_back
-from keen_attn.kernels.launch.sums import Sums, reach
+from keen_attn.kernels.launch.sums import KeySumsBuffer, reach
 from keen_attn.kernels.specs.tuning import sm80_sparse as sparse_tuning
 from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
 from keen_attn.kernels.specs.wide import ROWS, VALUE_DIM, SparseSpec, WarpSparseSpec
@@ -202,7 +202,7 @@ def backward(
     lift = 2.0**lift_log2
     gains = _gains(dout, dlse, kv, ids, scale, lift_log2) if q.dtype == torch.float16 else None
     bounds = _bounds(dout, dlse, q, kv, ids, scale) * lift if deterministic else None
-    sums = Sums.like(kv, kv.shape[1], bounds)
+    sums = KeySumsBuffer.like(kv, kv.shape[1], bounds)
     kernel(
         *(q, readable(kv).unsqueeze(1), readable(dout), readable(out), written),
         (scale * math.log2(math.e), scale, float(lift_log2)),

@@ -5,36 +5,36 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from keen_attn.kernels.specs.wide import Family
+from keen_attn.kernels.specs.wide import FamilyName
 
 # fp64 holds whole numbers up to 2 ** 53. The rest is room for the rounding of the terms and of their bound.
 _BITS = 51
 
 
 @dataclass(frozen=True)
-class Sums:
+class KeySumsBuffer:
     values: Tensor
     per_unit: Tensor | None
 
     @staticmethod
-    def like(keys: Tensor, width: int, bounds: Tensor | None) -> "Sums":
+    def like(keys: Tensor, width: int, bounds: Tensor | None) -> "KeySumsBuffer":
         """With `bounds`, sums that give the same bits in any order.
 
         The total of the finite bounds must exceed every sum of the magnitudes of finite terms. Terms are then
         rounded to a unit in which no partial sum has a rounding error. NaN and infinity spread as usual.
         """
         if bounds is None:
-            return Sums(keys.new_zeros(len(keys), width, dtype=torch.float32), None)
+            return KeySumsBuffer(keys.new_zeros(len(keys), width, dtype=torch.float32), None)
         total = bounds.nan_to_num(0.0, 0.0, 0.0).sum(dtype=torch.float64)
         exponent = (_BITS - total.log2().ceil()).clamp(-120, 120).int()
         per_unit = ((exponent + 127) << 23).view(torch.float32)
-        return Sums(keys.new_zeros(len(keys), width, dtype=torch.float64), per_unit)
+        return KeySumsBuffer(keys.new_zeros(len(keys), width, dtype=torch.float64), per_unit)
 
     @property
     def addresses(self) -> tuple[int, int]:
         return self.values.data_ptr(), 0 if self.per_unit is None else self.per_unit.data_ptr()
 
-    def round(self, out: Tensor, factor: float, family: Family, vector_adds: bool) -> None:
+    def round(self, out: Tensor, factor: float, family: FamilyName, vector_adds: bool) -> None:
         """Write the sums times `factor`. They are in the order in which a family's lanes hold features.
 
         Feature `16 h + 8 g + 2 c + e` of each 32 stands on Hopper at `h, c, g, e` in fp32, and `g, e, h, c`

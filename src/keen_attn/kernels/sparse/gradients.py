@@ -14,10 +14,10 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float16, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.weights.softmax import NO_TOP, across_row, any_set, by_rows, half_of, pair
-from keen_attn.kernels.attention.weights.weighting import Pending, Rows, TileWeights
+from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_row
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.sparse.softmax import Normalisers, sigmoid, write_features
 
 # The gradient of `lse` rides on the weights, so a sink may lower those only this far below it, in octaves.
@@ -41,8 +41,8 @@ class Backward:
     """
 
     normalisers: Normalisers  # whose `lse` is the gradient of that
-    out: Destination
-    dq: Destination
+    out: GlobalTensor
+    dq: GlobalTensor
     pulls: Int64  # fp32 `[rows, heads]`, each row's share of the gradient of its sink; or 0
     lift_log2: Float32
     gains: Int64  # fp32 `[rows]`, as exponents of 2; only in fp16
@@ -103,7 +103,7 @@ class Backward:
 
 
 @dataclass(frozen=True)
-class SparseGradients(Rows, TileWeights):
+class SparseGradients(RowState, TileWeights):
     given: Backward
     offsets: cute.Tensor
     shifts: cute.Tensor

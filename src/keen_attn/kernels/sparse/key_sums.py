@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64
 
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.specs.wide import Family
+from keen_attn.kernels.specs.wide import FamilyName
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class KeySums:
     width: Constexpr[int]
     exact: Constexpr[bool]
     vector_adds: Constexpr[bool]
-    family: Constexpr[Family]
+    family: Constexpr[FamilyName]
 
     @property
     def size(self) -> int:

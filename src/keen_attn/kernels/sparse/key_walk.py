@@ -14,7 +14,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.sparse.key_sums import KeySums
 from keen_attn.kernels.sparse.selection import Selection, Work
 from keen_attn.kernels.specs.wide import SparseTiling
@@ -27,10 +27,10 @@ class Copies(Protocol):
 
     def tile(self, address: Int32, rows: int, width: int, dtype: Any) -> Tile: ...
 
-    def copy_keys(self, tile: Tile, keys: Destination, ids: list[Int32]) -> None:
+    def copy_keys(self, tile: Tile, keys: GlobalTensor, ids: list[Int32]) -> None:
         """Start the copies. A key that does not count is not read, and becomes zeros."""
 
-    def copy_heads(self, tile: Tile, x: Destination, selection: Selection, work: Work) -> None:
+    def copy_heads(self, tile: Tile, x: GlobalTensor, selection: Selection, work: Work) -> None:
         """The same. So do heads past the last, and all of a `work` without keys."""
 
     def show(self) -> None:
@@ -75,7 +75,7 @@ def launch(kernel: Any, selection: Selection, tiling: SparseTiling, shared_bytes
 class KeyWalk:
     selection: Selection
     work: Work  # which ends at its last key that counts
-    keys: Destination
+    keys: GlobalTensor
     first_stage: Tile
     stages: Constexpr[int]
     copies: Constexpr[Copies]
@@ -83,7 +83,7 @@ class KeyWalk:
     @staticmethod
     def of(
         selection: Selection,
-        keys: Destination,
+        keys: GlobalTensor,
         first_stage: Tile,
         stages: int,
         copies: Copies,

@@ -13,7 +13,7 @@ from keen_attn.kernels.attention.stages.centres import Centres
 from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import Notes, Softmax, lift_of
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import ELEMENT_TYPES, Destination, fake_tensor, integers
+from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.sparse.gradients import Backward
 from keen_attn.kernels.sparse.key_sums import KeySums
 from keen_attn.kernels.sparse.merge import merge
@@ -46,7 +46,7 @@ class _Passes:
         own_lse, own_sinks = [ptx.select(selection.parts > 1, 0, address, Int64) for address in (lse, sinks)]
         given = self.attending(parts, factors, own_lse, own_sinks, part_saved)
         self.launch(
-            SparseCall(selection, Destination.of(kv), (Destination.of(q),), given, None, self.spec), stream
+            SparseCall(selection, GlobalTensor.of(kv), (GlobalTensor.of(q),), given, None, self.spec), stream
         )
         if selection.parts > 1:
             merge(given, self.attending(out, factors, lse, sinks, saved), selection, stream)
@@ -54,7 +54,7 @@ class _Passes:
     def attending(self, out: Any, factors: tuple, lse: Int64, sinks: Int64, saved: Int64) -> Attending:
         softmax = _softmax(out, factors, saved, Int64(0), lift_of(out.element_type))
         normalisers = Normalisers(softmax, lse, sinks, Int32(out.shape[1]))
-        return Attending(Destination.of(out), normalisers, _rests(out, saved) if self.spec.saves else None)
+        return Attending(GlobalTensor.of(out), normalisers, _rests(out, saved) if self.spec.saves else None)
 
     @cute.jit
     def backward(
@@ -77,11 +77,11 @@ class _Passes:
         spec, selection = self.spec, Selection.of(numbers)
         saved, centres, dlse, sinks, pulls, gains, sums, per_unit = more
         softmax = _softmax(out, factors, saved, centres, 0)
-        rows = Destination.of(q), Destination.of(dout)
+        rows = GlobalTensor.of(q), GlobalTensor.of(dout)
         fields = (
             softmax,
             rows[1],
-            Destination.of(out),
+            GlobalTensor.of(out),
             selection.queries,
             selection.heads,
             _rests(out, saved),
@@ -95,9 +95,9 @@ class _Passes:
         else:
             Centres(*fields, VALUE_DIM, most.score_parts, True).find(stream)
         normalisers = Normalisers(softmax, dlse, sinks, selection.heads)
-        given = Backward(normalisers, Destination.of(out), Destination.of(dq), pulls, factors[2], gains)
+        given = Backward(normalisers, GlobalTensor.of(out), GlobalTensor.of(dq), pulls, factors[2], gains)
         key_sums = KeySums(sums, per_unit, spec.width, spec.exact, spec.vector_adds, spec.family)
-        self.launch(SparseCall(selection, Destination.of(kv), rows, given, key_sums, spec), stream)
+        self.launch(SparseCall(selection, GlobalTensor.of(kv), rows, given, key_sums, spec), stream)
 
 
 def _softmax(out: Any, factors: tuple, saved: Int64, centres: Int64, lift: int) -> Softmax:

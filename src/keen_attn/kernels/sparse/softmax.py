@@ -25,7 +25,7 @@ from keen_attn.kernels.attention.weights.softmax import (
 from keen_attn.kernels.attention.weights.weighting import TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.sparse.key_sums import KeySums
 from keen_attn.kernels.sparse.selection import Selection
 
@@ -69,7 +69,7 @@ def sigmoid(exponent: Float32) -> Float32:
 class Attending:
     """Where a forward's results go."""
 
-    out: Destination
+    out: GlobalTensor
     normalisers: Normalisers
     rests: Rests | None  # if it saves for a backward
 
@@ -93,7 +93,14 @@ class Attending:
 
 
 def write_features(
-    x: Destination, row: Int32, head: Int32, exists: Boolean, first: Any, acc: Any, half: int, factor: Float32
+    x: GlobalTensor,
+    row: Int32,
+    head: Int32,
+    exists: Boolean,
+    first: Any,
+    acc: Any,
+    half: int,
+    factor: Float32,
 ) -> None:
     address = x.at(row, head, first + (ptx.lane() & 3) * 8)
     write_row(address, ptx.select(exists, cute.size(acc) * 2, 0), x.dtype, acc, half, factor)
@@ -153,8 +160,8 @@ class SparseCall:
     """The arguments of a sweep, in either pass and either family."""
 
     selection: Selection
-    kv: Destination
-    rows: tuple[Destination, ...]  # `q`, and for the backward `dout`
+    kv: GlobalTensor
+    rows: tuple[GlobalTensor, ...]  # `q`, and for the backward `dout`
     given: Any  # `Attending` or `Backward`
     sums: KeySums | None
     spec: Constexpr[Any]

@@ -9,7 +9,7 @@ PANEL = 64  # features
 VALUE_DIM, INDEX_DIM = 512, 128
 HALF = VALUE_DIM // 2
 
-Family = Literal["sm80", "sm90"]
+FamilyName = Literal["sm80", "sm90"]
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class SparseSpec:
     exact: bool = False  # whether the backward adds whole numbers in fp64, so that their order cannot matter
     saves: bool = False  # whether the forward saves what the backward needs
 
-    family: ClassVar[Family] = "sm90"
+    family: ClassVar[FamilyName] = "sm90"
     vector_adds: ClassVar[bool] = True
 
     @property
@@ -119,7 +119,7 @@ class WarpSparseSpec:
     vector_adds: bool = False  # whether the backward adds four fp32 values with one instruction
     saves: bool = False
 
-    family: ClassVar[Family] = "sm80"
+    family: ClassVar[FamilyName] = "sm80"
 
     def tiling(self, heads: int) -> SparseTiling:
         return next((tiling for tiling in self.tilings if heads <= tiling.rows), self.tilings[-1])
@@ -140,7 +140,7 @@ class HeadSumsSpec:
     dtype: Literal["float16", "bfloat16"]
     width: int
     softmax: bool
-    family: Family
+    family: FamilyName
     tiling: SparseTiling
 
     def __str__(self) -> str:
@@ -158,7 +158,7 @@ class IndexGradientsSpec:
     dtype: Literal["float16", "bfloat16"]
     exact: bool  # as in `WarpSparseSpec`
     vector_adds: bool  # likewise
-    family: Family
+    family: FamilyName
     tiling: SparseTiling
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ from keen_attn.kernels.attention.call import Call, fake_arguments
 from keen_attn.kernels.attention.passes.family import Family
 from keen_attn.kernels.attention.stages.finish import PartSums
 from keen_attn.kernels.attention.weights.silu import ExactSilu, Silu
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import AttentionSpec, PageNumbers, Tiling
 
 
@@ -92,7 +92,7 @@ def _attend(
     out: Any,
     stream: Any,
 ) -> None:
-    plan, destination = call.plan(sweeps[0], may_split=call.n.sums != 0), Destination.of(out)
+    plan, destination = call.plan(sweeps[0], may_split=call.n.sums != 0), GlobalTensor.of(out)
     sums = PartSums(call.n.sums, plan.heads, plan.sweep.tile_rows, call.spec.value_dim)
     family.attend(call.writing((out,)), plan, weighting, operands, out, sums, stream)
     sums.merge(plan, destination, weighting.value_scale, stream)
@@ -112,5 +112,5 @@ def _differentiate(
         return family.differentiate(marking, sweeps, weighting, operands, gradients, None, stream)
     sums = family.query_sums(sweeps[0], call.n.sums, call.rows_q, Int32(call.q.shape[1]), call.spec.head_dim)
     family.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
-    sums.round(Destination.of(gradients[0]), weighting.score_scale, stream)
+    sums.round(GlobalTensor.of(gradients[0]), weighting.score_scale, stream)
     marking.make_plans([], stream)  # only now, since the rounding writes every row

@@ -25,7 +25,7 @@ from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import Notes, Softmax, lift_of
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import NOTE_BYTES, AttentionSpec, SoftmaxNumbers, Tiling
 
 
@@ -105,10 +105,10 @@ def _attend(
     )
 
 
-def _by_heads(call: Call, address: Int64, size: int) -> Destination:
+def _by_heads(call: Call, address: Int64, size: int) -> GlobalTensor:
     """`[heads, rows]` records of that size, unless the forward saves nothing."""
     width = ptx.select(call.more.stats == 0, 0, size // 2)
-    return Destination(address, Int64(size), ptx.wide(call.rows_q, size), width, None, call.q.element_type)
+    return GlobalTensor(address, Int64(size), ptx.wide(call.rows_q, size), width, None, call.q.element_type)
 
 
 def _differentiate(
@@ -133,7 +133,9 @@ def _differentiate(
         _find_gains(call, dout, v, softmax.lift, stream)
 
     shape = spec.value_dim, sweeps[0].score_parts, sweeps[0].family == "sm80"
-    centres = partial(Centres, softmax, Destination.of(dout), Destination.of(out), lengths[0], problem.heads)
+    centres = partial(
+        Centres, softmax, GlobalTensor.of(dout), GlobalTensor.of(out), lengths[0], problem.heads
+    )
     if sums is None or not spec.anchored:
         family.find_centres(centres(None, None, *shape), stream)
         return family.differentiate(marking, sweeps, softmax, operands, gradients, sums, stream)
@@ -141,12 +143,12 @@ def _differentiate(
     anchored = _anchored(call, softmax, v, softmax.centres.at(problem.heads, Int32(0)))
     family.find_centres(centres(anchored.rests, Anchoring(anchored, sums), *shape), stream)
     family.differentiate(call, sweeps, anchored, operands, gradients, sums, stream)
-    dq, dk, dv = map(Destination.of, gradients)
+    dq, dk, dv = map(GlobalTensor.of, gradients)
     if sums.groups is not None:
         sums.groups.round(dk, dv, softmax, lengths[1], stream)
     estimates, verdicts = anchored.centres.at(problem.heads, Int32(0)), Redo(sums.verdicts, problem.heads, 0)
     judge = Judge(problem, estimates, verdicts, call.more.tally, q.element_type)
-    Repair(anchored, sums, judge, lengths, Destination.of(q), Destination.of(k), dq, dk).run(stream)
+    Repair(anchored, sums, judge, lengths, GlobalTensor.of(q), GlobalTensor.of(k), dq, dk).run(stream)
 
     redoing = dataclasses.replace(marking, verdicts=sums.verdicts)
     family.differentiate(redoing, spec.redo, softmax, operands, gradients, sums, stream)
@@ -154,7 +156,7 @@ def _differentiate(
 
 def _find_gains(call: Call, dout: cute.Tensor, v: cute.Tensor, lift: int, stream: Any) -> None:
     def sizes(address: Int64, x: cute.Tensor, rows: Int32) -> Sizes:
-        return Sizes(address, Destination.of(x), Int32(x.shape[2]), rows, Int32(x.shape[1]), width)
+        return Sizes(address, GlobalTensor.of(x), Int32(x.shape[2]), rows, Int32(x.shape[1]), width)
 
     problem, width = call.problem, call.spec.value_dim
     of_dout = sizes(call.more.gains, dout, problem.rows_q)

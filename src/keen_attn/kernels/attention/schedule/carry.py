@@ -12,7 +12,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import CARRY_MARKS, Tiling
 
@@ -43,7 +43,7 @@ class Carry:
         """Each of up to four warps that have the same rows takes its own `slot`."""
         return self._at(first_row, slot * 8)
 
-    def decays(self, rows: Rows, first_row: Int32, slot: Int32 | int = 0) -> list[Float32] | None:
+    def decays(self, rows: RowState, first_row: Int32, slot: Int32 | int = 0) -> list[Float32] | None:
         """By how much each row's carry has shrunk since the last call, if the weighting rescales."""
         if (marks := rows.marks()) is None:
             return None

@@ -23,7 +23,7 @@ Span = tuple[Int32, Int32]
 
 
 @dataclass(frozen=True)
-class Band:
+class Window:
     """Full, causal and window attention. An unbounded side has a width that no sequence reaches."""
 
     left: Int32
@@ -132,7 +132,7 @@ class Booleans:
 class Mask:
     """A key is seen when the rule allows it, and the intervals or booleans too if there are any."""
 
-    rule: Band | Targets
+    rule: Window | Targets
     intervals: Intervals | None
     booleans: Booleans | None
 

@@ -1,4 +1,4 @@
-"""The centres of `common/centres.py`, by the same instruction as the sweeps' `dout . v`.
+"""The centres of `stages/centres.py`, by the same instruction as the sweeps' `dout . v`.
 
 Nothing promises that `mma.sync` rounds as `tcgen05.mma` does, and a saturated row needs the two to cancel
 exactly. So a block multiplies 64 rows of `dout` by the same rows of `out`, and keeps the diagonal.
@@ -15,7 +15,7 @@ from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Channel
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm100 import memory
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 _ROWS, _THREADS = 64, 128
 
@@ -58,7 +58,7 @@ def _find(c: Centres) -> None:
         memory.free(acc, _ROWS)
 
 
-def _copy(c: Centres, x: Destination, address: Int32, first: Int32, head: Int32) -> Any:
+def _copy(c: Centres, x: GlobalTensor, address: Int32, first: Int32, head: Int32) -> Any:
     def locate(own: Int32, further: int) -> Any:
         row = first + own + further
         return x.at(row, head, 0, ptx.divide(row, c.length)), row < c.softmax.centres.rows

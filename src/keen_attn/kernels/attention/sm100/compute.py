@@ -17,22 +17,22 @@ from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, LAST, LOADS, PARTIAL, STORES, Cue
-from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
+from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
 from keen_attn.kernels.attention.sm100.shared import Shared
 from keen_attn.kernels.attention.stages.finish import PartSums
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.weighting import Pending, Rows, TileWeights, Weighting
+from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.pairs import Pair
 from keen_attn.kernels.device.sm100 import memory
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 _CHUNK = 64  # columns of sums that are in registers at once
 
 
 @dataclass(frozen=True)
 class Results:
-    outputs: tuple[Destination, ...]  # one for each accumulator but a mean key
+    outputs: tuple[GlobalTensor, ...]  # one for each accumulator but a mean key
     part_sums: PartSums | None
 
 
@@ -79,7 +79,7 @@ class Compute:
             count += 1
             step = self.receive(count)
 
-    def follow(self) -> list[Rows]:
+    def follow(self) -> list[RowState]:
         return [self.weighting.follow(self.plan.sweep) for _ in range(self.shared.sweep.row_parts)]
 
     def receive(self, count: Int32) -> Cue:
@@ -112,7 +112,7 @@ class Compute:
                 memory.before_barrier()
                 shared.copies[i].publish(item)
 
-    def weigh(self, rows: list[Rows], step: Cue, count: Int32) -> None:
+    def weigh(self, rows: list[RowState], step: Cue, count: Int32) -> None:
         shared, sweep, bands, job = self.shared, self.shared.sweep, self.bands(), self.job(count)
         starts = [lanes + shared.scores_at(job, i) for i in range(len(shared.rows)) for _, lanes in bands]
         loaded = memory.load(starts, sweep.tile_columns)
@@ -120,10 +120,10 @@ class Compute:
             memory.before_barrier()
             shared.gradients.release(job)
         for (me, _), scores in zip(bands, loaded, strict=False):
-            self.weighting.modify(Place(me, step, count), scores)
+            self.weighting.modify(WarpgroupPlace(me, step, count), scores)
         self.hide(loaded[: len(bands)], step)
         tiles = [
-            _open(own, Place(me, step, count), scores, loaded[1] if sweep.differentiates else None)
+            _open(own, WarpgroupPlace(me, step, count), scores, loaded[1] if sweep.differentiates else None)
             for own, (me, _), scores in zip(rows, bands, loaded, strict=False)
         ]
         for tile, (_, lanes), scores in zip(tiles, bands, loaded, strict=False):
@@ -164,7 +164,7 @@ class Compute:
                 for address in cutlass.range(first, first + self.shared.sum_width(1), _CHUNK, unroll=1):
                     _scale(address, decays)
 
-    def carry(self, rows: list[Rows], step: Cue) -> None:
+    def carry(self, rows: list[RowState], step: Cue) -> None:
         memory.await_stores()  # of the rescaled sums
         for own, (me, lanes) in zip(rows, self.bands(), strict=True):
             decays, feature = self.plan.carry.decays(own, me.first_row()), 0
@@ -185,11 +185,11 @@ class Compute:
             )
             memory.store(address + first, acc)
 
-    def finish(self, rows: list[Rows], step: Cue, count: Int32) -> None:
+    def finish(self, rows: list[RowState], step: Cue, count: Int32) -> None:
         shared, sweep = self.shared, self.shared.sweep
         self.await_sums(count)
         for own, (me, lanes) in zip(rows, self.bands(), strict=True):
-            place = Place(me, step, count)
+            place = WarpgroupPlace(me, step, count)
             for index, out in enumerate(self.results.outputs):
                 of_scores, operand = sweep.differentiates and index == 0, sweep.summed[index]
                 scales = self.weighting.score_scales(place) if of_scores else own.value_scales(place)
@@ -204,7 +204,7 @@ class Compute:
 
     @cute.jit
     def write(
-        self, place: Place, out: Destination, first: Any, acc: cute.Tensor, scales: list[Float32]
+        self, place: WarpgroupPlace, out: GlobalTensor, first: Any, acc: cute.Tensor, scales: list[Float32]
     ) -> None:
         me, step, sums = place.me, place.step, self.results.part_sums
         if cutlass.const_expr(sums is None):
@@ -218,7 +218,9 @@ class Compute:
                 me.write_part(dataclasses.replace(sums, address=sums.address + first * 4), acc, item, head)
 
 
-def _open(rows: Rows, place: Place, scores: cute.Tensor, weight_gradients: cute.Tensor | None) -> TileWeights:
+def _open(
+    rows: RowState, place: WarpgroupPlace, scores: cute.Tensor, weight_gradients: cute.Tensor | None
+) -> TileWeights:
     if weight_gradients is None:
         rows.adjust_if_needed(place, scores)
         return rows.open(place, scores)

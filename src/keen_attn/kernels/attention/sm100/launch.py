@@ -8,7 +8,7 @@ from keen_attn.kernels.attention.sm100 import centres
 from keen_attn.kernels.attention.sm100 import sweep as kernel
 from keen_attn.kernels.attention.sm100.compute import Results
 from keen_attn.kernels.attention.stages.finish import PartSums
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 find_centres = centres.find
 
@@ -18,14 +18,14 @@ def attend(
 ) -> None:
     call.make_plans([plan], stream)
     kernel.launch(
-        call.spec, plan, weighting, Results((Destination.of(out),), sums), operands, call.pages, True, stream
+        call.spec, plan, weighting, Results((GlobalTensor.of(out),), sums), operands, call.pages, True, stream
     )
 
 
 def differentiate(
     call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: None, stream: Any
 ) -> None:
-    outputs = dict(zip(("dq", "dk", "dv"), map(Destination.of, gradients), strict=True))
+    outputs = dict(zip(("dq", "dk", "dv"), map(GlobalTensor.of, gradients), strict=True))
     plans = [call.plan(sweep, index) for index, sweep in enumerate(sweeps)]
     call.make_plans(plans, stream)
     for plan, sweep in zip(plans, sweeps, strict=True):

@@ -12,12 +12,12 @@ from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.attention.schedule.stream import FIRST, PARTIAL
 from keen_attn.kernels.attention.sm80.loads import Loads
 from keen_attn.kernels.attention.sm80.steps import Step
-from keen_attn.kernels.attention.weights.weighting import Rows, Weighting
+from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.crew import Crew
 from keen_attn.kernels.device.sm80.tiles import BAND, Tile, Words
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 Held = list[list[Words]]  # for each row operand, or in a pair for the warp's own
 
@@ -87,10 +87,10 @@ class Consumer:
                 accs[0][i] = ptx.add_in_pairs([acc[i] for acc in accs])
         return slices[0]
 
-    def places(self, step: Step, stage: Int32) -> list["Place"]:
+    def places(self, step: Step, stage: Int32) -> list["WarpPlace"]:
         first_row = self.crew_index * (BAND * self.sweep.bands)
         return [
-            Place(self.loads.plan, self.weighting, self.loads, step, stage, first_row + BAND * band)
+            WarpPlace(self.loads.plan, self.weighting, self.loads, step, stage, first_row + BAND * band)
             for band in range(self.sweep.bands)
         ]
 
@@ -104,11 +104,11 @@ class Consumer:
         for place, own in zip(self.places(step, Int32(0)), scores, strict=True):
             place.hide_unseen(own, place.seen())
 
-    def adjust(self, rows: list[Rows], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
+    def adjust(self, rows: list[RowState], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
         for own, place, band in zip(rows, self.places(step, stage), scores, strict=True):
             own.adjust_if_needed(place, band)
 
-    def carry(self, rows: list[Rows], sums: Any, loads: Boolean, stores: Boolean) -> None:
+    def carry(self, rows: list[RowState], sums: Any, loads: Boolean, stores: Boolean) -> None:
         """Warps that have the same rows each take their own part of those rows' `Carry`."""
         carry, features = self.loads.plan.carry, sum(cute.size(accs[0]) * 2 for accs in sums)
         member = Int32(self.weighs) if self.sweep.paired else self.crew.member
@@ -120,14 +120,14 @@ class Consumer:
                 carry.exchange(acc, first_row, feature, decays, loads, stores)
                 feature += cute.size(acc) * 2
 
-    def write(self, out: Destination, place: "Place", acc: cute.Tensor, scales: list[Float32]) -> None:
+    def write(self, out: GlobalTensor, place: "WarpPlace", acc: cute.Tensor, scales: list[Float32]) -> None:
         head = self.loads.steps.heads()[self.sweep.by_keys]
         own = out.from_feature(self.crew.member * (cute.size(acc) * 2))
         place.write_rows(own, acc, scales, self.loads.steps.item(), head)
 
 
 @dataclass(frozen=True)
-class Place(Band, StepPlace):
+class WarpPlace(Band, StepPlace):
     """One of a warp's bands in one step, as a weighting sees it."""
 
     plan: Plan

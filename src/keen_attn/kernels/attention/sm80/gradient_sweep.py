@@ -14,31 +14,38 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, Place
+from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, WarpPlace
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
 from keen_attn.kernels.attention.sm80.value_sweep import Sums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.tiles import BAND, Tile, Words
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 
 @dataclass(frozen=True)
 class GradientSweep:
-    first: Destination
-    dv: Destination | None
+    first: GlobalTensor
+    dv: GlobalTensor | None
     dq_sums: PlaneSums | None
 
-    def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
+    def begin(self, me: Consumer, rows: list[RowState], step: Step) -> Sums:
         me.loads.start_columns([0, 1], step, Int32(0))
         operands = (0, 1) if self.dv is not None else (0, 0) if rows[0].needs_mean else (0,)
         return [tiles.accumulators(me.sweep.bands, me.loads.own_width(i)) for i in operands]
 
     def step(
-        self, me: Consumer, rows: list[Rows], held: Held, sums: Sums, step: Step, ahead: Cursor, stage: Int32
+        self,
+        me: Consumer,
+        rows: list[RowState],
+        held: Held,
+        sums: Sums,
+        step: Step,
+        ahead: Cursor,
+        stage: Int32,
     ) -> Step:
         loads, stages = me.loads, me.sweep.column_stages[1]
         tiles.await_copies()
@@ -79,7 +86,7 @@ class GradientSweep:
         tiles.dot_columns(accs, gradients.take_features(query, queries), keys.take_features(feature, width))
         self.dq_sums.add(accs, head, row + query, feature, step.valid - query)
 
-    def finish(self, me: Consumer, rows: Rows, place: Place, accs: list[cute.Tensor]) -> None:
+    def finish(self, me: Consumer, rows: RowState, place: WarpPlace, accs: list[cute.Tensor]) -> None:
         if rows.needs_mean:
             rows.correct(place, *accs)
         me.write(self.first, place, accs[0], me.weighting.score_scales(place))
@@ -92,7 +99,7 @@ def _exchange(me: Consumer) -> Tile:
 
 
 def _differentiate(
-    me: Consumer, rows: list[Rows], held: Held, scores: list[cute.Tensor], step: Step, stage: Int32
+    me: Consumer, rows: list[RowState], held: Held, scores: list[cute.Tensor], step: Step, stage: Int32
 ) -> tuple[list[Words], list[Words]]:
     """The step's weights and the gradients of its scores, in 16 bits."""
     alone = me.sweep.crew_size == 1

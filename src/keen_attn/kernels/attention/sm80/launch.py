@@ -11,7 +11,7 @@ from keen_attn.kernels.attention.sm80.value_sweep import ValueSweep
 from keen_attn.kernels.attention.stages.centres import Centres
 from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 find_centres = Centres.find
 
@@ -25,14 +25,14 @@ def attend(
 ) -> None:
     call.make_plans([plan], stream)
     kernel.launch(
-        call.spec, plan, weighting, ValueSweep(Destination.of(out), sums), operands, call.pages, stream
+        call.spec, plan, weighting, ValueSweep(GlobalTensor.of(out), sums), operands, call.pages, stream
     )
 
 
 def differentiate(
     call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
-    (dq, dk, dv), plans = map(Destination.of, gradients), [call.plan(x, i) for i, x in enumerate(sweeps)]
+    (dq, dk, dv), plans = map(GlobalTensor.of, gradients), [call.plan(x, i) for i, x in enumerate(sweeps)]
     call.make_plans(plans, stream, sums)
     for plan in plans:
         by_keys, kind = plan.sweep.by_keys, PairedSweep if plan.sweep.paired else GradientSweep

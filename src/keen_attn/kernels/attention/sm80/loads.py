@@ -15,16 +15,16 @@ from keen_attn.kernels.attention.weights.softmax import Notes, note_place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.tiles import Locate, Tile
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import NOTE_BYTES
 from keen_attn.kernels.specs.sm80 import WarpLayout
 
 
 @dataclass(frozen=True)
 class Operands:
-    rows: tuple[Destination, ...]
-    columns: tuple[Destination, ...]  # the cache, if there are `pages`
-    beside: tuple[Destination, ...]  # the targets, if they are not in the cache
+    rows: tuple[GlobalTensor, ...]
+    columns: tuple[GlobalTensor, ...]  # the cache, if there are `pages`
+    beside: tuple[GlobalTensor, ...]  # the targets, if they are not in the cache
     pages: Pages | None
     widths: Constexpr[tuple[int, int]]
 
@@ -129,7 +129,7 @@ class Loads:
         )
 
 
-def _in_order(x: Destination, first: Int32, head: Int32, sequence: Sequence, valid: Int32) -> Locate:
+def _in_order(x: GlobalTensor, first: Int32, head: Int32, sequence: Sequence, valid: Int32) -> Locate:
     def locate(row: Int32, further: int) -> tuple[Int64, Boolean]:
         return x.at(first + row, head, 0, sequence.index) + x.row_bytes * further, row < valid - further
 

@@ -14,24 +14,31 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, Place
+from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, WarpPlace
 from keen_attn.kernels.attention.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
 from keen_attn.kernels.attention.sm80.value_sweep import Sums
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 
 
 @dataclass(frozen=True)
 class PairedSweep(GradientSweep):
-    def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
+    def begin(self, me: Consumer, rows: list[RowState], step: Step) -> Sums:
         _unless(me.weighs, lambda: me.loads.start_columns([0, 1], step, Int32(0)))
         return [tiles.accumulators(me.sweep.bands, me.loads.own_width(0))]
 
     def step(
-        self, me: Consumer, rows: list[Rows], held: Held, sums: Sums, step: Step, ahead: Cursor, stage: Int32
+        self,
+        me: Consumer,
+        rows: list[RowState],
+        held: Held,
+        sums: Sums,
+        step: Step,
+        ahead: Cursor,
+        stage: Int32,
     ) -> Step:
         loads, stages = me.loads, me.sweep.column_stages[1]
         columns = [me.own_columns(i, stage) for i in range(2)]
@@ -63,7 +70,7 @@ class PairedSweep(GradientSweep):
         self.add_dq(me, step)
         return following
 
-    def finish(self, me: Consumer, rows: Rows, place: Place, accs: list[cute.Tensor]) -> None:
+    def finish(self, me: Consumer, rows: RowState, place: WarpPlace, accs: list[cute.Tensor]) -> None:
         (acc,), dv = accs, self.dv
 
         def write_first() -> None:
@@ -91,7 +98,7 @@ class PairedSweep(GradientSweep):
         _unless(me.weighs, correct)
 
 
-def _weigh(me: Consumer, rows: list[Rows], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
+def _weigh(me: Consumer, rows: list[RowState], scores: list[cute.Tensor], step: Step, stage: Int32) -> None:
     me.hide(scores, step, stage)
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
     me.adjust(rows, scores, step, stage)
@@ -104,7 +111,7 @@ def _weigh(me: Consumer, rows: list[Rows], scores: list[cute.Tensor], step: Step
 
 
 def _differentiate(
-    me: Consumer, rows: list[Rows], products: list[cute.Tensor], step: Step, stage: Int32
+    me: Consumer, rows: list[RowState], products: list[cute.Tensor], step: Step, stage: Int32
 ) -> None:
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
     for tile, own in zip(opened, products, strict=True):

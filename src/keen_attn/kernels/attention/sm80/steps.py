@@ -31,7 +31,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Step:
-    word: Int32  # the flags of `common/stream.py`, and above them `valid`
+    word: Int32  # the flags of `schedule/stream.py`, and above them `valid`
     column: Int32
     member: Int32
 

@@ -18,9 +18,9 @@ from keen_attn.kernels.attention.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm80.loads import Loads, Operands
 from keen_attn.kernels.attention.sm80.steps import Step
 from keen_attn.kernels.attention.sm80.value_sweep import Sums, ValueSweep
-from keen_attn.kernels.attention.weights.weighting import Rows, Weighting
+from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import AttentionSpec
 
 
@@ -56,10 +56,10 @@ class _Block:
         self.finish(me, rows, sums, step)
         return steps.close(claim)
 
-    def follow(self) -> list[Rows]:
+    def follow(self) -> list[RowState]:
         return [self.weighting.follow(self.plan.sweep) for _ in range(self.plan.sweep.bands)]
 
-    def finish(self, me: Consumer, rows: list[Rows], sums: Sums, step: Step) -> None:
+    def finish(self, me: Consumer, rows: list[RowState], sums: Sums, step: Step) -> None:
         for own, place, *accs in zip(rows, me.places(step, Int32(0)), *sums, strict=True):
             self.work.finish(me, own, place, accs)
 
@@ -81,7 +81,7 @@ def launch(
     stream: Any,
 ) -> None:
     """`tensors` are the rows', the columns', and any beside the cache."""
-    rows, columns, beside, *_ = (tuple(map(Destination.of, side)) for side in (*tensors, ()))
+    rows, columns, beside, *_ = (tuple(map(GlobalTensor.of, side)) for side in (*tensors, ()))
     operands = Operands(rows, columns, beside, pages, (spec.head_dim, spec.value_dim))
     block = _Block(plan, weighting, work, operands, spec.softmax and not plan.sweep.by_keys)
     _sweep(block).launch(

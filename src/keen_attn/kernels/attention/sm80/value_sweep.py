@@ -10,28 +10,35 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, Place
+from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, WarpPlace
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
 from keen_attn.kernels.attention.stages.finish import PartSums
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device.sm80 import tiles
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 Sums = list[list[cute.Tensor]]  # for each output, an accumulator for each band
 
 
 @dataclass(frozen=True)
 class ValueSweep:
-    out: Destination
+    out: GlobalTensor
     part_sums: PartSums | None
 
-    def begin(self, me: Consumer, rows: list[Rows], step: Step) -> Sums:
+    def begin(self, me: Consumer, rows: list[RowState], step: Step) -> Sums:
         me.loads.start_columns(range(me.sweep.column_stages[1]), step, Int32(0))
         return [tiles.accumulators(me.sweep.bands, me.loads.own_width(1))]
 
     def step(
-        self, me: Consumer, rows: list[Rows], held: Held, sums: Sums, step: Step, ahead: Cursor, stage: Int32
+        self,
+        me: Consumer,
+        rows: list[RowState],
+        held: Held,
+        sums: Sums,
+        step: Step,
+        ahead: Cursor,
+        stage: Int32,
     ) -> Step:
         """Returns the next one. Its addresses are worked out behind the first product."""
         tiles.await_copies()
@@ -58,11 +65,11 @@ class ValueSweep:
         tiles.add_product(sums[0], weights, values)
         return following
 
-    def finish(self, me: Consumer, rows: Rows, place: Place, accs: list[cute.Tensor]) -> None:
+    def finish(self, me: Consumer, rows: RowState, place: WarpPlace, accs: list[cute.Tensor]) -> None:
         self._write(me, place, accs[0], rows.value_scales(place))
 
     @cute.jit
-    def _write(self, me: Consumer, place: Place, acc: cute.Tensor, scales: list[Float32]) -> None:
+    def _write(self, me: Consumer, place: WarpPlace, acc: cute.Tensor, scales: list[Float32]) -> None:
         if cutlass.const_expr(self.part_sums is None):
             me.write(self.out, place, acc, scales)
         else:

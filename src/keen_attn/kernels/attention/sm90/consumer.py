@@ -12,11 +12,11 @@ from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.attention.schedule.stream import FIRST, LAST, LOADS, PARTIAL, STORES, Cue
 from keen_attn.kernels.attention.sm90.shared import Shared
-from keen_attn.kernels.attention.weights.weighting import Rows, Weighting
+from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.sm90.turns import Turns
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,12 @@ class Consumer(Band):
             self.hide_unseen(scores, seen)
 
     def prepare(
-        self, place: "Place", scores: cute.Tensor, seen: list[Int32], needed: Boolean | None, adjust: Any
+        self,
+        place: "WarpgroupPlace",
+        scores: cute.Tensor,
+        seen: list[Int32],
+        needed: Boolean | None,
+        adjust: Any,
     ) -> None:
         """Modify, hide and `adjust` the scores. One branch serves two, since each costs narrow heads 2%."""
         self.weighting.modify(place, scores)
@@ -121,7 +126,7 @@ class Consumer(Band):
         words = table.words(item.sequence, step.head, item.row, step.column, self.warp * 32 + ptx.lane())
         return [a & b for a, b in zip(seen, words, strict=True)]
 
-    def carry(self, step: Cue, rows: Rows, accs: list[cute.Tensor]) -> None:
+    def carry(self, step: Cue, rows: RowState, accs: list[cute.Tensor]) -> None:
         """Do what the step asks of the `Carry`."""
         carry, feature = self.plan.carry, 0
         decays = carry.decays(rows, self.first_row())
@@ -129,13 +134,13 @@ class Consumer(Band):
             carry.exchange(acc, self.first_row(), feature, decays, step.has(LOADS), step.has(STORES))
             feature += cute.size(acc) * 2
 
-    def write(self, out: Destination, acc: cute.Tensor, scales: list[Float32], step: Cue) -> None:
+    def write(self, out: GlobalTensor, acc: cute.Tensor, scales: list[Float32], step: Cue) -> None:
         item, whole = self.shared.stream.item(step.item), self.shared.stream.look_up(step)
         self.write_rows(out, acc, scales, item, whole.kv_head if self.plan.sweep.by_keys else whole.head)
 
 
 @dataclass(frozen=True)
-class Place(StepPlace):
+class WarpgroupPlace(StepPlace):
     """A consumer thread in one step, as a weighting sees it."""
 
     me: Consumer

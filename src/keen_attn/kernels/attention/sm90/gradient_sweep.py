@@ -18,17 +18,17 @@ from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, Cue
 from keen_attn.kernels.attention.sm90 import dq_adder
-from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
+from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
 from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.softmax import Softmax, ungained
-from keen_attn.kernels.attention.weights.weighting import Pending, Rows
+from keen_attn.kernels.attention.weights.weighting import Pending, RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.sm90.turns import FREE_BARRIER
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 Product = tuple[cute.Tensor, cute.Tensor]
 Held = tuple[cute.Tensor | None, cute.Tensor | None]
@@ -36,8 +36,8 @@ Held = tuple[cute.Tensor | None, cute.Tensor | None]
 
 @dataclass(frozen=True)
 class GradientSweep:
-    first: Destination
-    dv: Destination | None
+    first: GlobalTensor
+    dv: GlobalTensor | None
     dq_sums: QuerySums | None
 
     @cute.jit
@@ -54,20 +54,20 @@ class GradientSweep:
             following = self.accumulate(me, step, count, (first_acc, score_gradients), (second_acc, weights))
             if step.has(LAST) | following.has(CARRIES):
                 if step.has(LAST):
-                    self.finish(rows, Place(me, step, count), first_acc, second_acc)
+                    self.finish(rows, WarpgroupPlace(me, step, count), first_acc, second_acc)
                 else:
                     me.carry(following, rows, [acc for acc in (first_acc, second_acc) if acc is not None])
             count += 1
             step = following
         me.turns.close()
 
-    def second_accumulator(self, me: Consumer, rows: Rows) -> cute.Tensor | None:
+    def second_accumulator(self, me: Consumer, rows: RowState) -> cute.Tensor | None:
         if self.dv is not None:
             return tiles.accumulator(me.shared.widths[1])
         return tiles.accumulator(_features(me)[1]) if rows.needs_mean else None
 
     def finish(
-        self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None
+        self, rows: RowState, place: WarpgroupPlace, first_acc: cute.Tensor, second_acc: cute.Tensor | None
     ) -> None:
         if not isinstance(self.dq_sums, LeakSums):
             self.write(rows, place, first_acc, second_acc)
@@ -82,7 +82,9 @@ class GradientSweep:
                 lambda: self.write(rows, place, first_acc, second_acc),
             )
 
-    def write(self, rows: Rows, place: Place, first_acc: cute.Tensor, second_acc: cute.Tensor | None) -> None:
+    def write(
+        self, rows: RowState, place: WarpgroupPlace, first_acc: cute.Tensor, second_acc: cute.Tensor | None
+    ) -> None:
         me = place.me
         if rows.needs_mean:
             rows.correct(place, first_acc, second_acc)
@@ -93,7 +95,7 @@ class GradientSweep:
             me.write(self.dv, second_acc, rows.value_scales(place), place.step)
 
     def differentiate(
-        self, me: Consumer, rows: Rows, step: Cue, count: Int32, held: Held
+        self, me: Consumer, rows: RowState, step: Cue, count: Int32, held: Held
     ) -> tuple[cute.Tensor, cute.Tensor]:
         """The step's weights and the gradients of its scores, in 16 bits."""
         shared, sweep = me.shared, me.plan.sweep
@@ -104,7 +106,7 @@ class GradientSweep:
         tiles.dot_rows(scores, me.own_rows(0, step), held[0], shared.column_tile(0, count))
         if not sweep.looks_ahead:
             shared.columns[1].wait(count)
-        tile = rows.open(place := Place(me, step, count), None)
+        tile = rows.open(place := WarpgroupPlace(me, step, count), None)
         tiles.dot_rows(weight_gradients, me.own_rows(1, step), held[1], shared.column_tile(1, count))
         me.turns.hand_on()
         seen, needed = me.seen(step), rows.needs_adjusting(place)
@@ -164,7 +166,7 @@ class GradientSweep:
         return following
 
 
-def _add_to_group(groups: GroupSums, place: Place, dk: cute.Tensor, dv: cute.Tensor) -> None:
+def _add_to_group(groups: GroupSums, place: WarpgroupPlace, dk: cute.Tensor, dv: cute.Tensor) -> None:
     stream, softmax = place.me.shared.stream, place.me.weighting
     assert isinstance(softmax, Softmax)
     if (gain := softmax.gain_in(place)) is not None:

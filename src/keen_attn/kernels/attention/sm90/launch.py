@@ -16,7 +16,7 @@ from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
 from keen_attn.kernels.attention.weights.anchored import Anchored
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 find_centres = Centres.find
 
@@ -30,7 +30,7 @@ def attend(
 ) -> None:
     if call.spec.wide:
         return wide_dense.attend(call, (plan.sweep,), weighting, operands, out, stream)
-    job = Job(plan, ValueSweep(Destination.of(out), sums), operands, call.spec, call.pages)
+    job = Job(plan, ValueSweep(GlobalTensor.of(out), sums), operands, call.spec, call.pages)
     launch(call, weighting, [job], None, stream)
 
 
@@ -45,7 +45,7 @@ def differentiate(
 ) -> None:
     if call.spec.wide:
         return wide_dense.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
-    dq, dk, dv = map(Destination.of, gradients)
+    dq, dk, dv = map(GlobalTensor.of, gradients)
     jobs, spec = [], call.spec
     for index, sweep in enumerate(sweeps):
         plan = call.plan(sweep, index)

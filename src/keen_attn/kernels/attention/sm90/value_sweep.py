@@ -13,18 +13,18 @@ from cutlass import Boolean, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, Cue
-from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
+from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
 from keen_attn.kernels.attention.stages.finish import PartSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.weighting import Rows, TileWeights
+from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device.sm90 import tiles
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 
 @dataclass(frozen=True)
 class ValueSweep:
-    out: Destination | Correction
+    out: GlobalTensor | Correction
     part_sums: PartSums | None
 
     @cute.jit
@@ -67,7 +67,7 @@ class ValueSweep:
                 warpgroup.wait_group(0)
                 shared.columns[1].release(count)
                 if step.has(LAST):
-                    self.finish(rows, Place(me, step, count), acc)
+                    self.finish(rows, WarpgroupPlace(me, step, count), acc)
                 tile.rescale(acc)
                 tiles.set_operand(weights, pipeline.weigh(tile, scores, shared.dtype, early))
                 if cutlass.const_expr(not sweep.looks_ahead):
@@ -78,16 +78,16 @@ class ValueSweep:
         me.turns.close()
 
     @cute.jit
-    def finish(self, rows: Rows, place: Place, acc: cute.Tensor) -> None:
+    def finish(self, rows: RowState, place: WarpgroupPlace, acc: cute.Tensor) -> None:
         me, step, scales = place.me, place.step, rows.value_scales(place)
         if cutlass.const_expr(isinstance(self.out, Correction)):
             assert isinstance(self.out, Correction)
             self.out.write(place, acc, scales, me.weighting.score_scales(place)[0])
         elif cutlass.const_expr(self.part_sums is None):
-            assert isinstance(self.out, Destination)
+            assert isinstance(self.out, GlobalTensor)
             me.write(self.out, acc, rows.save(place, acc, scales), step)
         else:
-            assert self.part_sums is not None and isinstance(self.out, Destination)
+            assert self.part_sums is not None and isinstance(self.out, GlobalTensor)
             item = me.shared.stream.item(step.item)
             if item.parts == 1:
                 me.write(self.out, acc, scales, step)
@@ -96,10 +96,10 @@ class ValueSweep:
 
 
 def _take_scores(
-    me: Consumer, rows: Rows, scores: cute.Tensor, step: Cue, count: Int32, seen: list[Int32]
+    me: Consumer, rows: RowState, scores: cute.Tensor, step: Cue, count: Int32, seen: list[Int32]
 ) -> TileWeights:
     me.shared.columns[0].release(count)
     me.close_rows(0, step)
-    needed = rows.needs_adjusting(place := Place(me, step, count))
+    needed = rows.needs_adjusting(place := WarpgroupPlace(me, step, count))
     me.prepare(place, scores, seen, needed, lambda: rows.adjust(place, scores, None))
     return rows.open(place, scores)

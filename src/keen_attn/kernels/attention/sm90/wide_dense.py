@@ -36,19 +36,19 @@ from keen_attn.kernels.attention.schedule.stream import (
     Stream,
 )
 from keen_attn.kernels.attention.sm90 import wide_sweep
-from keen_attn.kernels.attention.sm90.consumer import Consumer, Place
+from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
 from keen_attn.kernels.attention.sm90.loaders import ColumnLoader, Operand, RowLoader
 from keen_attn.kernels.attention.sm90.wide_shared import WideShared
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.attention.weights.softmax import Softmax
-from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Allocator, Channel
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.sm90.tiles import Source
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import NOTE_BYTES, Sweep
 from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
 from keen_attn.kernels.specs.wide import PANEL, ROWS, VALUE_DIM
@@ -77,7 +77,7 @@ class _Shared(WideShared):
 class _Arguments:
     plan: Plan
     softmax: Softmax
-    out: Destination | LeakSums | Correction  # the last two for `dq`, and for the mean key
+    out: GlobalTensor | LeakSums | Correction  # the last two for `dq`, and for the mean key
     sources: tuple[Source, ...]  # the rows, then the columns
     dtype: Constexpr[Any]
 
@@ -170,19 +170,19 @@ class _Dense(wide_sweep.Feed):
         shared: Any = self.shared
         return Consumer(self.call.plan, shared, self.call.softmax, (ptx.thread() >> 5) & 3, ptx.lane())
 
-    def follow(self) -> Rows:
+    def follow(self) -> RowState:
         return self.call.softmax.follow(self.call.plan.sweep)
 
-    def place(self, step: Cue, count: Int32) -> Place:
-        return Place(self.me, step, count)
+    def place(self, step: Cue, count: Int32) -> WarpgroupPlace:
+        return WarpgroupPlace(self.me, step, count)
 
     def seen(self, step: Cue, count: Int32) -> list[Int32]:
         return self.me.seen(step)
 
-    def hide(self, place: Place, scores: cute.Tensor, seen: list[Int32]) -> None:
+    def hide(self, place: WarpgroupPlace, scores: cute.Tensor, seen: list[Int32]) -> None:
         self.me.prepare(place, scores, seen, None, None)
 
-    def close(self, rows: Rows, place: Any) -> list[Float32]:
+    def close(self, rows: RowState, place: Any) -> list[Float32]:
         if not self.shared.sweep.differentiates:
             return rows.value_scales(place)
         if isinstance(self.call.out, LeakSums):
@@ -193,7 +193,7 @@ class _Dense(wide_sweep.Feed):
     def rescales(self) -> bool:
         return self.call.plan.sweep.outputs == ("out",)
 
-    def pass_on_decays(self, rows: Rows, step: Cue) -> None:
+    def pass_on_decays(self, rows: RowState, step: Cue) -> None:
         """Through a slot of the carry's marks. An item's last step may follow a chunk's first at once."""
 
         def store() -> None:
@@ -271,14 +271,14 @@ def _launch(call: Call, sweeps: tuple[Sweep, ...], softmax: Softmax, jobs: list[
 
 
 def attend(call: Call, sweeps: tuple[Sweep], softmax: Softmax, operands: Any, out: Any, stream: Any) -> None:
-    _launch(call, sweeps, softmax, [(Destination.of(out), (*operands[0], *operands[1]))], stream)
+    _launch(call, sweeps, softmax, [(GlobalTensor.of(out), (*operands[0], *operands[1]))], stream)
 
 
 def differentiate(
     call: Call, sweeps: Any, softmax: Softmax, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
     """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`."""
-    ((q, dout), (k, v)), (dq, dk, dv) = operands, map(Destination.of, gradients)
+    ((q, dout), (k, v)), (dq, dk, dv) = operands, map(GlobalTensor.of, gradients)
     jobs = {
         "dv": (dv, (k, q, dout)),
         "dq": (sums, (q, dout, k, v)),

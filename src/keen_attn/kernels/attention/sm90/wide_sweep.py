@@ -24,7 +24,7 @@ from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.attention.sm90.wide_shared import WideShared
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.softmax import half_of
-from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.specs.wide import HALF, PANEL
@@ -44,7 +44,7 @@ class Feed:
         """The whole work of the first warpgroup."""
         raise NotImplementedError
 
-    def follow(self) -> Rows:
+    def follow(self) -> RowState:
         raise NotImplementedError
 
     def place(self, step: Cue, count: Int32) -> Any:
@@ -63,17 +63,17 @@ class Feed:
         """Modify the scores first."""
         raise NotImplementedError
 
-    def close(self, rows: Rows, place: Any) -> list[Float32]:
+    def close(self, rows: RowState, place: Any) -> list[Float32]:
         """End the scorer's two rows, and give a factor for each to `write`."""
         return rows.value_scales(place)
 
-    def pass_on_decays(self, rows: Rows, step: Cue) -> None:
+    def pass_on_decays(self, rows: RowState, step: Cue) -> None:
         """For the scorer, before it hands over a step: leave what `carry` needs to know of the rows."""
 
     def carry(self, acc: cute.Tensor, first_feature: int, step: Cue) -> None:
         """For a summer, before it adds a step: do what that asks of the `Carry`."""
 
-    def scatter(self, rows: Rows, step: Cue, count: Int32) -> None:
+    def scatter(self, rows: RowState, step: Cue, count: Int32) -> None:
         """Find the gradients of the step's columns, from the tiles that the scorer has just written."""
         raise NotImplementedError
 
@@ -185,7 +185,7 @@ class _Scorer:
         if started == self.feed.shared.sweep.lead:
             self.feed.shared.handoff.publish(count - 1, when=~step.has(FIRST))
 
-    def weigh(self, rows: Rows, step: Cue, count: Int32, held: cute.Tensor | None) -> Cue:
+    def weigh(self, rows: RowState, step: Cue, count: Int32, held: cute.Tensor | None) -> Cue:
         """A step of the forward. Returns the next one."""
         feed, shared, sweep = self.feed, self.feed.shared, self.feed.shared.sweep
         scores, own = tiles.accumulator(sweep.tile_columns), shared.row_tile(0, step.item)
@@ -211,7 +211,7 @@ class _Scorer:
         self.hand_over(rows, step, count, weights, decays)
         return following
 
-    def differentiate(self, rows: Rows, step: Cue, count: Int32) -> Cue:
+    def differentiate(self, rows: RowState, step: Cue, count: Int32) -> Cue:
         feed, shared, sweep = self.feed, self.feed.shared, self.feed.shared.sweep
         scores, weight_gradients = (tiles.accumulator(sweep.tile_columns) for _ in range(2))
         own = [shared.row_tile(operand, step.item) for operand in range(2)]
@@ -249,7 +249,7 @@ class _Scorer:
 
     @cute.jit
     def hand_over(
-        self, rows: Rows, step: Cue, count: Int32, left: cute.Tensor, decays: Any, weights: Any = None
+        self, rows: RowState, step: Cue, count: Int32, left: cute.Tensor, decays: Any, weights: Any = None
     ) -> None:
         """Write the left operand of the summers' product, and any `weights` for the scorer's own use."""
         shared, leads = self.feed.shared, ptx.lane() & 3 == 0

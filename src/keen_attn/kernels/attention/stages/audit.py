@@ -16,7 +16,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64
 from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.problem import Damage, Ints, Problem
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.faults import Fault
 
 THREADS = 576  # a power of two of sequences and the two spare ones fit in one round
@@ -28,7 +28,7 @@ _NONE = 2**31 - 1
 class Result:
     """What a pass writes for each query, or for each key. Its rows are whole multiples of 8 bytes."""
 
-    tensor: Destination
+    tensor: GlobalTensor
     heads: Int32
     by_keys: Constexpr[bool]
 

@@ -17,7 +17,7 @@ from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
 from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import NO_TOP, Softmax, across_row, gained
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 _THREADS = 256
 _ROWS = _THREADS // 4
@@ -34,8 +34,8 @@ class Anchoring:
 @dataclass(frozen=True)
 class Centres:
     softmax: Softmax
-    dout: Destination
-    out: Destination
+    dout: GlobalTensor
+    out: GlobalTensor
     length: Int32  # how many rows each index of the leading dimension has
     heads: Int32
     rests: Rests | None  # their product with `dout` is noted as the remainder
@@ -103,7 +103,7 @@ def _diagonal(steps: list[Any], dtype: Any) -> Float32:
     return ptx.select(ptx.lane() & 4 == 0, sums[0], sums[1], Float32)
 
 
-def _load_steps(x: Destination, row: Int32, head: Int32, sequence: Int32 | None, width: int) -> list[Any]:
+def _load_steps(x: GlobalTensor, row: Int32, head: Int32, sequence: Int32 | None, width: int) -> list[Any]:
     """Two words of each 16 features. Hopper sums all 16 at once, so a lane may have any four."""
     feature, code = (ptx.lane() & 3) * 4, "ld.global.nc.v2.b32 { %0, %1 }, [%2];"
     address = x.at(row, head, feature, sequence)
@@ -113,7 +113,7 @@ def _load_steps(x: Destination, row: Int32, head: Int32, sequence: Int32 | None,
     ]
 
 
-def _load_steps_in_order(x: Destination, row: Int32, head: Int32, sequence: Int32, width: int) -> list[Any]:
+def _load_steps_in_order(x: GlobalTensor, row: Int32, head: Int32, sequence: Int32, width: int) -> list[Any]:
     """Ampere and Ada round after the first eight. The true width is a multiple of 8."""
     address, code = x.at(row, head, (ptx.lane() & 3) * 2, sequence), "ld.global.nc.b32 %0, [%1];"
     words = [ptx.asm(code, address + at * 2, returns=[Int32], when=at < x.width) for at in range(0, width, 8)]

@@ -9,7 +9,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 THREADS = 256
 
@@ -31,7 +31,7 @@ class PartSums:
         return self.address + (((slot * self.heads + head) * self.tile_rows + row) * self.width + feature) * 4
 
     @cute.jit
-    def merge(self, plan: Plan, out: Destination, scale: Float32, stream: Any) -> None:
+    def merge(self, plan: Plan, out: GlobalTensor, scale: Float32, stream: Any) -> None:
         if plan.may_split:
             grid = [plan.problem.blocks, self.tile_rows * self.width // (8 * THREADS), 1]
             _merge(self, plan, out, scale).launch(
@@ -40,7 +40,7 @@ class PartSums:
 
 
 @cute.kernel
-def _merge(sums: PartSums, plan: Plan, out: Destination, scale: Float32) -> None:
+def _merge(sums: PartSums, plan: Plan, out: GlobalTensor, scale: Float32) -> None:
     """The blocks of a tile's first part add all its parts in order, which gives the same bits each run."""
     ptx.await_predecessor(plan.sweep.chains)
     slot = ptx.divide(ptx.block(), sums.heads)
@@ -102,7 +102,7 @@ class QuerySums:
     def load(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
         return load_eight(self.feature_at(head, row, feature))
 
-    def round(self, out: Destination, scale: Float32, stream: Any, length: Int32 | None = None) -> None:
+    def round(self, out: GlobalTensor, scale: Float32, stream: Any, length: Int32 | None = None) -> None:
         """A padded `out` has sequences of `length`."""
         grid = [row_blocks(self.rows, self.heads, self.width), 1, 1]
         _round(self, out, scale, length).launch(
@@ -124,13 +124,13 @@ def row_share(heads: Int32, width: int) -> tuple[Int32, list[Int32], Int32]:
 
 
 @cute.kernel
-def _round(sums: QuerySums, out: Destination, scale: Float32, length: Int32 | None) -> None:
+def _round(sums: QuerySums, out: GlobalTensor, scale: Float32, length: Int32 | None) -> None:
     ptx.admit_successor(sums.chains)
     ptx.await_predecessor(sums.chains)
     _round_block(sums, out, scale, length)
 
 
-def _round_block(sums: QuerySums, out: Destination, scale: Float32, length: Int32 | None) -> None:
+def _round_block(sums: QuerySums, out: GlobalTensor, scale: Float32, length: Int32 | None) -> None:
     head, rows, feature = row_share(sums.heads, sums.width)
     loaded = [sums.load(head, ptx.least(row, sums.rows - 1), feature) for row in rows]
     for row, values in zip(rows, loaded, strict=True):

@@ -16,7 +16,7 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from keen_attn.kernels.attention.schedule.problem import Problem
 from keen_attn.kernels.attention.stages.finish import THREADS, row_blocks, row_share
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 _MOST = 24  # doublings
 _LEAST = 2.0**-60  # the size of a row of zeros
@@ -27,7 +27,7 @@ class Sizes:
     """fp32 `[heads, rows]`: an operand's squared lengths, rounded down to powers of two."""
 
     address: Int64
-    tensor: Destination
+    tensor: GlobalTensor
     heads: Int32
     rows: Int32
     length: Int32  # how many rows each index of the tensor's leading dimension has

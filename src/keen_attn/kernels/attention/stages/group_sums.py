@@ -13,7 +13,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from keen_attn.kernels.attention.schedule.plan import Item
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.attention.weights.softmax import Softmax
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class GroupSums:
             sums.add([acc], head, item.sequence.k_start + row, Int32(0), item.sequence.len_k - row)
 
     @cute.jit
-    def round(self, dk: Destination, dv: Destination, softmax: Softmax, length: Int32, stream: Any) -> None:
+    def round(self, dk: GlobalTensor, dv: GlobalTensor, softmax: Softmax, length: Int32, stream: Any) -> None:
         if self.in_use:
             self.dk.round(dk, softmax.scale_after(None), stream, length)
             self.dv.round(dv, softmax.unlifted(Float32(1.0)), stream, length)

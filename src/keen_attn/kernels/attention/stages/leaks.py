@@ -20,7 +20,7 @@ from keen_attn.kernels.attention.stages.verdicts import Estimates, Judge, hypot
 from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import ANCHORED_CHUNK
 
 _NARROW = 3.0  # the log of a normaliser below which the anchor certainly stands for the row's keys
@@ -92,10 +92,10 @@ class Repair:
     sums: LeakSums
     judge: Judge
     lengths: tuple[Int32, Int32]  # of `q` and `k`, in their second dimension
-    q: Destination
-    k: Destination
-    dq: Destination
-    dk: Destination
+    q: GlobalTensor
+    k: GlobalTensor
+    dq: GlobalTensor
+    dk: GlobalTensor
 
     @property
     def span(self) -> int:
@@ -115,7 +115,7 @@ class Repair:
 
 
 def _read(
-    x: Destination, row: Int32, head: Int32, feature: Int32, length: Int32, when: Boolean
+    x: GlobalTensor, row: Int32, head: Int32, feature: Int32, length: Int32, when: Boolean
 ) -> list[Float32]:
     return x.load(row, head, feature, when, ptx.divide(row, length))
 

@@ -13,16 +13,16 @@ from cutlass import Float32, Int32
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.softmax import Queries, RoundedForward, Softmax, pair
-from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import Tiling
 
 
 @dataclass(frozen=True)
 class Deferred(Softmax):
-    def follow(self, sweep: Tiling) -> Rows:
+    def follow(self, sweep: Tiling) -> RowState:
         if sweep.by_keys:
             return super().follow(sweep)
         if sweep.differentiates:
@@ -50,7 +50,7 @@ class Correction:
     """What that forward sweep has in the place of an output."""
 
     sums: LeakSums
-    dq: Destination
+    dq: GlobalTensor
     length: Int32  # how many rows each index of the leading dimension of `dq` has
 
     def write(

@@ -31,7 +31,7 @@ from keen_attn.kernels.attention.weights.softmax import (
     pair,
     ungained,
 )
-from keen_attn.kernels.attention.weights.weighting import Rows, TileWeights
+from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling
 
@@ -75,12 +75,12 @@ class Anchored(Softmax):
     def save_rest(
         self, place: Place, acc: cute.Tensor, scales: list[Float32], first_feature: int = 0
     ) -> list[Float32]:
-        """As `Rows.save`."""
+        """As `RowState.save`."""
         for values, (head, row, exists) in zip(scale_rows(acc, scales), place.queries(), strict=True):
             self.rests.save(row, head, exists, first_feature, values)
         return [Float32(1.0)] * 2
 
-    def follow(self, sweep: Tiling) -> Rows:
+    def follow(self, sweep: Tiling) -> RowState:
         if sweep.by_keys:
             return _Keys(self) if sweep.differentiates else Keys(self)
         if sweep.differentiates:

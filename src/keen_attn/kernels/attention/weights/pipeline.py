@@ -1,7 +1,7 @@
 """The score pipeline, which every sweep of every family runs between its products.
 
 1. `Weighting.modify` changes the scores, and the mask then hides some.
-2. `Rows.adjust` handles rare cases, and `Rows.open` gives the step's `TileWeights`.
+2. `RowState.adjust` handles rare cases, and `RowState.open` gives the step's `TileWeights`.
 3. A forward sweep calls `weigh`, and a backward sweep `TileWeights.centre` and `differentiate`. They return
    words of two 16-bit values in the order of a left operand.
 

@@ -15,7 +15,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
 from keen_attn.kernels.attention.weights.place import Place
-from keen_attn.kernels.attention.weights.weighting import Pending, Rows, TileWeights
+from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import pairs, ptx
 from keen_attn.kernels.specs.attention import Tiling
 
@@ -52,7 +52,7 @@ class Silu:
     def score_scales(self, place: Place) -> list[Float32]:
         return [self.score_scale] * 2
 
-    def follow(self, sweep: Tiling) -> Rows:
+    def follow(self, sweep: Tiling) -> RowState:
         covered = cute.make_rmem_tensor(1, Int32)
         covered.fill(0)
         # By keys, the heads of a group take turns, and one head's weights say nothing of another's `dq`.
@@ -63,12 +63,12 @@ class Silu:
 class ExactSilu(Silu):
     """With two special functions and no branch, which lets a warp-level backward hide it behind a product."""
 
-    def follow(self, sweep: Tiling) -> Rows:
+    def follow(self, sweep: Tiling) -> RowState:
         return _Exact(self)
 
 
 @dataclass(frozen=True)
-class _Exact(Rows, TileWeights):
+class _Exact(RowState, TileWeights):
     silu: Silu
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:

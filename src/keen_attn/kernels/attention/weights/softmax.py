@@ -23,7 +23,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from keen_attn.kernels.attention.weights.modifications import Modification
 from keen_attn.kernels.attention.weights.place import Place
-from keen_attn.kernels.attention.weights.weighting import Pending, Rows, TileWeights
+from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import pairs, ptx
 from keen_attn.kernels.specs.attention import NOTE_BYTES, Tiling
 
@@ -99,7 +99,7 @@ class Softmax:
     def notes(self, sweep: Tiling) -> tuple[Notes, ...]:
         return (self.stats, self.centres)[: sweep.by_keys * (1 + sweep.differentiates)]
 
-    def follow(self, sweep: Tiling) -> Rows:
+    def follow(self, sweep: Tiling) -> RowState:
         if sweep.by_keys:
             return Keys(self)
         if sweep.differentiates:
@@ -166,7 +166,7 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Forward(Rows):
+class Forward(RowState):
     softmax: Softmax
     top: cute.Tensor
     total: cute.Tensor  # of this thread's weights
@@ -328,7 +328,7 @@ class RoundedTile(ForwardTile):
 
 
 @dataclass(frozen=True)
-class Queries(Rows, TileWeights):
+class Queries(RowState, TileWeights):
     softmax: Softmax
     offsets: cute.Tensor
     shifts: cute.Tensor
@@ -402,7 +402,7 @@ class Queries(Rows, TileWeights):
 
 
 @dataclass(frozen=True)
-class Keys(Rows):
+class Keys(RowState):
     softmax: Softmax
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:

@@ -49,7 +49,7 @@ class TileWeights:
         """End a step of a `ValueSweep`."""
 
 
-class Rows:
+class RowState:
     """What a weighting remembers of a thread's rows from step to step."""
 
     needs_mean = False  # whether `correct` is to be called
@@ -107,4 +107,4 @@ class Weighting(Protocol):
     def notes(self, sweep: Tiling) -> tuple[Any, ...]:
         """The `Notes` that are to be loaded with the first column operand, and with the second."""
 
-    def follow(self, sweep: Tiling) -> Rows: ...
+    def follow(self, sweep: Tiling) -> RowState: ...

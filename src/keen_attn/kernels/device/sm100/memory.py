@@ -1,7 +1,7 @@
 """Tensor memory, 128 lanes by 512 columns of words, and the products that read and write it.
 
 A warp reaches the quarter of the lanes that its place in the warpgroup names, as two *bands* of 16. It moves
-a band in the order of `common/fragments.py`, so masks and weightings see what they see on other GPUs.
+a band in the order of `device/fragments.py`, so masks and weightings see what they see on other GPUs.
 """
 
 from typing import Any

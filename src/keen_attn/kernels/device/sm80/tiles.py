@@ -1,7 +1,7 @@
 """Swizzled tiles in shared memory: how `cp.async` fills them, and how a warp multiplies them.
 
 A warp has one or more *bands* of 16 rows, which share each right operand that it loads. So accumulators and
-left operands come as lists with one entry for each band, in the order of `common/fragments.py`.
+left operands come as lists with one entry for each band, in the order of `device/fragments.py`.
 """
 
 import dataclasses

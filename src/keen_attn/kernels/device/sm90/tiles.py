@@ -139,7 +139,7 @@ class Source:
 
 
 def accumulator(width: int) -> cute.Tensor:
-    """64 by `width` fp32 values, in the order of `common/fragments.py`."""
+    """64 by `width` fp32 values, in the order of `device/fragments.py`."""
     return cute.make_rmem_tensor(((2, 2, width // 8), 1, 1), Float32)
 
 

@@ -21,7 +21,7 @@ from cutlass.cute.runtime import make_fake_stream
 from keen_attn.kernels.attention.weights.softmax import across_row, half_of, pair
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
-from keen_attn.kernels.device.tensors import ELEMENT_TYPES, Destination, fake_tensor, integers
+from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.sparse import key_walk
 from keen_attn.kernels.sparse.key_sums import KeySums
 from keen_attn.kernels.sparse.key_walk import KeyWalk, Products, Tile
@@ -35,9 +35,9 @@ _LIFT = 2.0**14  # slopes lie between -1 and 1
 @dataclass(frozen=True)
 class _Call:
     selection: Selection
-    q: Destination
-    keys: Destination
-    dq: Destination
+    q: GlobalTensor
+    keys: GlobalTensor
+    dq: GlobalTensor
     sums: KeySums
     scale: Float32
     # All fp32 and contiguous.
@@ -153,9 +153,9 @@ class _Pass:
         sums = KeySums(addresses[0], addresses[1], INDEX_DIM, spec.exact, spec.vector_adds, spec.family)
         call = _Call(
             selection,
-            Destination.of(q),
-            Destination.of(keys),
-            Destination.of(dq),
+            GlobalTensor.of(q),
+            GlobalTensor.of(keys),
+            GlobalTensor.of(dq),
             sums,
             scale,
             *addresses[2:],

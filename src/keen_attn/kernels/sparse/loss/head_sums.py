@@ -17,7 +17,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from keen_attn.kernels.attention.weights.softmax import NO_TOP, across_row, half_of
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import ELEMENT_TYPES, Destination, fake_tensor, integers
+from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.sparse import key_walk
 from keen_attn.kernels.sparse.key_walk import KeyWalk, Products, Tile
 from keen_attn.kernels.sparse.selection import Selection
@@ -30,8 +30,8 @@ _WARP_SUMS_BYTES = 4 * _COLUMNS * 4
 @dataclass(frozen=True)
 class _Call:
     selection: Selection
-    q: Destination
-    keys: Destination
+    q: GlobalTensor
+    keys: GlobalTensor
     weights: Int64  # the indexer's, fp32 `[queries, heads]`
     sums: Int64  # fp32 `[queries, head tiles, ids]`. What stands at an id that does not count is undefined
     factor: Float32  # from attention's score to an exponent of 2; above 0
@@ -152,7 +152,7 @@ class _Pass:
     def run(self, q: Any, keys: Any, factor: Float32, numbers: tuple, addresses: tuple, stream: Any) -> None:
         """`addresses` are those of the weights and the sums."""
         selection, (weights, sums) = Selection.of(numbers), addresses
-        operands = Destination.of(q), Destination.of(keys)
+        operands = GlobalTensor.of(q), GlobalTensor.of(keys)
         call = _Call(selection, *operands, weights, sums, factor, self.spec, self.products)
         key_walk.launch(
             _head_sums(call), selection, self.spec.tiling, call.tile_bytes + _WARP_SUMS_BYTES, stream

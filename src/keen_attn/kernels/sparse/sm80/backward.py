@@ -29,7 +29,7 @@ from keen_attn.kernels.sparse import key_walk
 from keen_attn.kernels.sparse.key_walk import KeyWalk
 from keen_attn.kernels.sparse.sm80 import gather
 from keen_attn.kernels.sparse.sm80.gather import STRIP
-from keen_attn.kernels.sparse.sm80.rows import Band, slices
+from keen_attn.kernels.sparse.sm80.rows import HeadBand, slices
 from keen_attn.kernels.sparse.softmax import SparseCall
 from keen_attn.kernels.specs.wide import VALUE_DIM, SparseTiling
 
@@ -67,7 +67,7 @@ class _Block:
         copies = gather.WarpCopies(tiling.threads)
         self.walk = KeyWalk.of(call.selection, call.kv, self.shared.keys, tiling.stages, copies)
         self.warp = Int32(cute.arch.make_warp_uniform(ptx.thread() >> 5))
-        self.band = Band(self.walk, ptx.divide(self.warp, tiling.crew))
+        self.band = HeadBand(self.walk, ptx.divide(self.warp, tiling.crew))
         # Warps four apart share a tensor core. They take opposite roles, as they already do in a crew of
         # eight, since the scores are more work.
         self.member = (self.warp ^ (self.warp >> 2) * (self.half % 4)) & (tiling.crew - 1)
@@ -201,12 +201,12 @@ class _Block:
 
         def write_last(band: Int32, first: Int32) -> None:
             leaks = ptx.load("shared", self.corrections_at(band) + 8, 2, Float32)
-            given.write_last(Band(self.walk, band), *self.last, first, leaks)
+            given.write_last(HeadBand(self.walk, band), *self.last, first, leaks)
 
         self.share_corrections()
         for band, acc in enumerate(self.dq):
             leaks = ptx.load("shared", self.corrections_at(band), 2, Float32)
-            given.write(Band(self.walk, band), acc, self.warp * _SHARE, leaks)
+            given.write(HeadBand(self.walk, band), acc, self.warp * _SHARE, leaks)
         self.for_last_features(write_last)
 
 

@@ -28,7 +28,7 @@ from keen_attn.kernels.device.sm80.tiles import BAND, Tile, Words
 from keen_attn.kernels.sparse import key_walk
 from keen_attn.kernels.sparse.key_walk import KeyWalk
 from keen_attn.kernels.sparse.sm80 import gather
-from keen_attn.kernels.sparse.sm80.rows import Band, slices
+from keen_attn.kernels.sparse.sm80.rows import HeadBand, slices
 from keen_attn.kernels.sparse.softmax import SparseCall
 from keen_attn.kernels.specs.wide import VALUE_DIM, SparseTiling
 
@@ -50,7 +50,7 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
     walk = KeyWalk.of(call.selection, call.kv, first_stage, tiling.stages, copies, split=True)
     assert tiling.crew == tiling.score_parts
     crew = Crew(tiling.crew, base + partial_scores)
-    band = Band(walk, crew.index)
+    band = HeadBand(walk, crew.index)
     own = slices(width, Int32(cute.arch.make_warp_uniform(crew.member)), crew.size)
     work, heads = band.heads()
     # Rows are independent, so those past the last head may repeat it.
@@ -77,7 +77,7 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
 
     walk.run(visit)
     # The same work, in a form that the compiler finds anew and does not keep in registers during the walk.
-    band = Band(replace(walk, work=walk.selection.work(ptx.least(walk.selection.blocks, 0))), crew.index)
+    band = HeadBand(replace(walk, work=walk.selection.work(ptx.least(walk.selection.blocks, 0))), crew.index)
     call.given.write(band, sums[0], own[0][0], rows.value_scales(band, saves=crew.member == 0))
 
 

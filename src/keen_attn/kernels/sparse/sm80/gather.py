@@ -15,7 +15,7 @@ from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_operand
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.tiles import BAND, Tile, Words
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.sparse.key_sums import KeySums
 from keen_attn.kernels.sparse.selection import Selection, Work
 
@@ -68,7 +68,7 @@ class WarpCopies:
     def tile(self, address: Int32, rows: int, width: int, dtype: Any) -> Tile:
         return Tile.at(address, rows, width, dtype)
 
-    def copy_keys(self, tile: Tile, keys: Destination, ids: list[Int32]) -> None:
+    def copy_keys(self, tile: Tile, keys: GlobalTensor, ids: list[Int32]) -> None:
         def locate(row: Int32, further: int) -> tuple[Int64, Boolean]:
             key = _key(ids, row, further)
             # Spelt out, or the compiler would keep the thread's place in row 0 in two registers.
@@ -78,7 +78,7 @@ class WarpCopies:
 
         tiles.start_copy(tile, self.threads, locate)
 
-    def copy_heads(self, tile: Tile, x: Destination, selection: Selection, work: Work) -> None:
+    def copy_heads(self, tile: Tile, x: GlobalTensor, selection: Selection, work: Work) -> None:
         def locate(row: Int32, further: int) -> tuple[Int64, Boolean]:
             head = work.head + row + further
             address = x.at(work.query, ptx.least(head, selection.heads - 1), 0)

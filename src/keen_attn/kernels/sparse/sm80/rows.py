@@ -12,7 +12,7 @@ from keen_attn.kernels.specs.wide import VALUE_DIM
 
 
 @dataclass(frozen=True)
-class Band:
+class HeadBand:
     """Sixteen heads, as a weighting's place. Rows begin before the walk, so no step is their `first`."""
 
     walk: KeyWalk

@@ -16,7 +16,7 @@ from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Channel
 from keen_attn.kernels.device.fragments import read_operand
 from keen_attn.kernels.device.sm90.tiles import Tile
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.sparse.selection import Selection, Work
 from keen_attn.kernels.specs.wide import PANEL, ROWS
 
@@ -36,7 +36,7 @@ def copy_row(tile: Tile, first: int, source: Int64, exists: Boolean) -> None:
     )
 
 
-def copy_heads(tile: Tile, x: Destination, selection: Selection, work: Work, needed: Boolean) -> None:
+def copy_heads(tile: Tile, x: GlobalTensor, selection: Selection, work: Work, needed: Boolean) -> None:
     """A query without keys may be a spare one that holds NaN. Unless it is `needed`, it becomes zeros."""
     for first in range(0, ROWS, AT_ONCE):
         head = work.head + first + (ptx.thread() >> 3)
@@ -59,9 +59,9 @@ def _publish_copies(channel: Channel, use: Int32) -> None:
 class Gatherer:
     selection: Selection
     shared: WideShared
-    kv: Destination
-    rows: tuple[Destination, ...]
-    closing: Destination | None  # what the summers read when they end an item
+    kv: GlobalTensor
+    rows: tuple[GlobalTensor, ...]
+    closing: GlobalTensor | None  # what the summers read when they end an item
 
     @cute.jit
     def run(self) -> None:
@@ -121,7 +121,7 @@ class Gatherer:
             _publish_copies(channel, item)
 
     @cute.jit
-    def prefetch_heads(self, x: Destination, work: Work) -> None:
+    def prefetch_heads(self, x: GlobalTensor, work: Work) -> None:
         head = ptx.least(work.head + (ptx.thread() >> 1), self.selection.heads - 1)
         for feature in cutlass.range((ptx.thread() & 1) * PANEL, x.width, 2 * PANEL, unroll=1):
             ptx.asm("prefetch.global.L2 [%0];", x.at(work.query, head, feature))

@@ -16,7 +16,7 @@ from cutlass import Boolean, Float32, Int32
 from keen_attn.kernels.attention.schedule.stream import FIRST, LAST, Cue
 from keen_attn.kernels.attention.sm90 import wide_sweep
 from keen_attn.kernels.attention.sm90.wide_shared import WideShared
-from keen_attn.kernels.attention.weights.weighting import Rows
+from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.sparse.gradients import Backward, SparseGradients
@@ -58,7 +58,7 @@ class _Gathered(wide_sweep.Feed):
         out = call.given.out if isinstance(call.given, Backward) else None
         gather.Gatherer(call.selection, self.shared, call.kv, call.rows, out).run()
 
-    def follow(self) -> Rows:
+    def follow(self) -> RowState:
         rows, extra = self.call.given.follow(), self.shared.sweep.width - VALUE_DIM
         if isinstance(rows, SparseGradients) and extra:
             return _WithLastFeatures(
@@ -87,10 +87,10 @@ class _Gathered(wide_sweep.Feed):
             for i in cutlass.range_constexpr(cute.size(scores)):
                 scores[i] = ptx.select(own[i % 2] & (1 << i // 4 * 4) == 0, scores[i], -math.inf, Float32)
 
-    def close(self, rows: Rows, place: Any) -> list[Float32]:
+    def close(self, rows: RowState, place: Any) -> list[Float32]:
         return rows.corrections(place)[0] if isinstance(rows, SparseGradients) else rows.value_scales(place)
 
-    def scatter(self, rows: Rows, step: Cue, count: Int32) -> None:
+    def scatter(self, rows: RowState, step: Cue, count: Int32) -> None:
         shared, sums, width = self.shared, self.call.sums, PANEL
         assert sums is not None
         left = shared.handoff_tile(count), shared.weight_tile()

@@ -9,7 +9,7 @@ from cutlass.cute.nvgpu import warpgroup
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.sm90.tiles import Tile
-from keen_attn.kernels.device.tensors import Destination
+from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.sparse.key_sums import KeySums
 from keen_attn.kernels.sparse.selection import Selection, Work, own_rows
 from keen_attn.kernels.sparse.sm90 import gather, scatter
@@ -19,12 +19,12 @@ class WarpgroupProducts:
     tile = staticmethod(Tile.at)
     accumulator = staticmethod(tiles.accumulator)
 
-    def copy_keys(self, tile: Tile, keys: Destination, ids: list[Int32]) -> None:
+    def copy_keys(self, tile: Tile, keys: GlobalTensor, ids: list[Int32]) -> None:
         for first in range(0, tile.rows, gather.AT_ONCE):
             key = cute.arch.shuffle_sync(ids[first // 32], first % 32 + (ptx.thread() >> 3))
             gather.copy_row(tile, first, keys.at(ptx.most(key, 0), Int32(0), 0), key >= 0)
 
-    def copy_heads(self, tile: Tile, x: Destination, selection: Selection, work: Work) -> None:
+    def copy_heads(self, tile: Tile, x: GlobalTensor, selection: Selection, work: Work) -> None:
         gather.copy_heads(tile, x, selection, work, work.end > 0)
 
     def show(self) -> None:
