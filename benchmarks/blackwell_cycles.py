@@ -1,6 +1,6 @@
 """Count, from their SASS and with no GPU, the cycles that one step of each Blackwell sweep asks of an SM.
 
-A step is one that no mask cuts, and in which no row's top score moves. An SM of a B200 is taken to do 8,192
+A step is one that no mask cuts, and in which no row maximum moves. An SM of a B200 is taken to do 8,192
 operations on the tensor cores, 16 exponentials, 128 bytes of shared memory and 4 instructions in a cycle. A
 product of 64 rows takes as long as one of 128, and a left operand in tensor memory costs nothing to read.
 These are lower bounds, with no latency, no wait for L2, and nothing that is done once for a tile of rows.

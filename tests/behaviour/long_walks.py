@@ -17,7 +17,7 @@ def test_hstu_in_chunks(site, dim, short_chunks):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256, 512])
-def test_softmax_in_chunks_while_the_top_keeps_rising(site, dim, short_chunks):
+def test_softmax_in_chunks_while_the_row_max_keeps_rising(site, dim, short_chunks):
     problem = Packed(site, [70, 3, 270], [640, 257, 270], heads=(2, 1), dims=(dim, dim))
     problem.q[..., 0], problem.k[..., 0] = 2, torch.linspace(0, 15 * dim**0.5, len(problem.k))[:, None]
     problem.check()

@@ -75,7 +75,7 @@ def test_a_negative_scale_centres_on_the_lowest_score(site, case):
 @dtypes
 @pytest.mark.parametrize(("first", "last"), [(0, 4), (0, 16), (-12, 12), (80, 98), (-98, -80), (20, 0)])
 def test_logits_that_drift_along_the_keys(site, first, last, dtype):
-    """Kernels move a row's top only after a clear rise, and treat negative tops and those past 89 apart."""
+    """Kernels move a row maximum only after a clear rise, and treat negative ones and those past 89 apart."""
     q, k, v, dout = CASES["normal"](1024, 128, dtype)
     q[:, 0], k[:, 0] = 2.0, torch.linspace(first, last, 1024) * 128**0.5 / 2
     truth = oracle(q, k, v, dout)

@@ -11,7 +11,7 @@ from softmax_oracle import BF16, CASES, oracle
 
 
 def outlying_anchor(length, dim, dtype, seed):
-    """Every row's top is key 0, by a hair. It alone lacks the keys' offset, which no query looks at."""
+    """Key 0 is every row's maximum, by a hair. It alone lacks the keys' offset, which no query sees."""
     q, k, v, dout = CASES["normal"](length, dim, dtype, seed)
     q /= 8
     q[:, :2], k[:, 0], k[:, 1] = q.new_tensor([0, 1]), 512, 0

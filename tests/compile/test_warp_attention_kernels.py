@@ -49,8 +49,8 @@ def test_every_pair_of_head_sizes_fits_and_has_the_same_scores_in_each_sweep(arc
             ]
             sweeps = [sweep for spec in specs for sweep in spec.sweeps + spec.long]
             for sweep in sweeps:
-                notes = 2 * (launcher is softmax and sweep.by_keys)
-                size = sweep.layout((specs[0].head_dim, specs[0].value_dim), notes).end
+                row_stats = 2 * (launcher is softmax and sweep.by_keys)
+                size = sweep.layout((specs[0].head_dim, specs[0].value_dim), row_stats).end
                 assert sweep.residents * (size + 1024) <= LIMITS[arch].shared_bytes + 1024
                 assert sweep.residents * sweep.threads == 256
             assert launcher is hstu or len({sweep.score_parts for sweep in sweeps}) == 1

@@ -84,7 +84,7 @@ def test_softmax_with_a_boolean_mask(arch):
 
 
 @pytest.mark.parametrize("case", ["saturated_deep", "tied_same_kv"])
-def test_centres_cancel_where_products_are_rounded_in_eights(case):
+def test_deltas_cancel_where_products_are_rounded_in_eights(case):
     inputs = CASES[case](129, 256, BF16)
     with simulate("sm_86"):
         results = one_head(SITE, *inputs, mask=torch.ones(129, 129, dtype=torch.bool))

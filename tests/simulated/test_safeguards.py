@@ -18,7 +18,7 @@ def every_length_is_long(monkeypatch):
 
 @families
 def test_sums_in_chunks(site, short_chunks):
-    long_walks.test_softmax_in_chunks_while_the_top_keeps_rising(site, 128, short_chunks)
+    long_walks.test_softmax_in_chunks_while_the_row_max_keeps_rising(site, 128, short_chunks)
 
 
 @pytest.mark.parametrize("simulation", ["sm_90a"], indirect=True)

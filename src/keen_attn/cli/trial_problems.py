@@ -95,7 +95,7 @@ def _arguments(trial: Trial, lengths: Lengths) -> dict[str, Any]:
         "v": normal(sum(keys), _KV_HEADS, trial.value_dim),
         "dout": normal(sum(queries), _HEADS, trial.value_dim),
     }
-    # Large scores make a row's top score jump between tiles, so that softmax has to rescale its sums.
+    # Large scores make a row's maximum jump between tiles, so that softmax has to rescale its sums.
     unit = trial.head_dim**-0.5
     options = {"scale": 4 * unit} if trial.softmax else {"alpha": unit, "scaling_seqlen": 16}
     options |= dict.fromkeys(trial.modifications.split(), 5.0)

@@ -46,12 +46,12 @@ class Block:
         """
         skipped, limit = self.skipped[:, None], torch.finfo(self.dtype).max
         if scale >= 0:
-            top = scores.masked_fill_(skipped, -limit).amax(2, keepdim=True)
+            row_max = scores.masked_fill_(skipped, -limit).amax(2, keepdim=True)
         else:
-            top = scores.masked_fill_(skipped, limit).amin(2, keepdim=True)
-        logits = scores.sub_(top).mul_(scale).masked_fill_(skipped, -math.inf)
+            row_max = scores.masked_fill_(skipped, limit).amin(2, keepdim=True)
+        logits = scores.sub_(row_max).mul_(scale).masked_fill_(skipped, -math.inf)
         log_total = logits.exp().sum(2, keepdim=True).clamp_(min=1).log_()
-        return logits.sub_(log_total), (top * scale + log_total).masked_fill_(self.empty, -math.inf)
+        return logits.sub_(log_total), (row_max * scale + log_total).masked_fill_(self.empty, -math.inf)
 
     def attend(self, q: Tensor, keys: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The attention weights of the block's queries over their gathered keys, and the lse."""

@@ -48,7 +48,7 @@ def backward(
             keys = block.gather(kv)
             weights, block_lse = block.attend(q, keys, scale)
             block_dout = block.take(dout).masked_fill(block.empty, 0)
-            rise, mean = _centre(block_dout @ keys[..., :value_dim].mT, weights)
+            rise, mean = _subtract_delta(block_dout @ keys[..., :value_dim].mT, weights)
             if sink is not None:
                 lead = _lead(block_lse, sink)
                 kept, lost = lead.sigmoid(), mean * lead.neg().sigmoid_()
@@ -73,8 +73,8 @@ def _lead(lse: Tensor, sink: Tensor) -> Tensor:
     return torch.where(lse == -math.inf, lse, lse - sink[:, None])
 
 
-def _centre(dweights: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """`dweights` less their weighted mean, in place, and that mean.
+def _subtract_delta(dweights: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """`dweights` less their weighted mean, in place, and that mean, which is the delta.
 
     They are first measured from the top key's, so that what the other keys add survives, however small.
     """

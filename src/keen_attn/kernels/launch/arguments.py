@@ -21,7 +21,7 @@ def dtype_name(dtype: torch.dtype) -> Any:
 
 
 def sign_of(scale: float) -> int:
-    """Kernels need a scale above 0, to find the top score and to hide one. So the queries take its sign."""
+    """Kernels need a scale above 0, to find a row maximum and hide a score. So the queries take its sign."""
     return 1 if scale >= _LEAST_SCALE else -1 if scale <= -_LEAST_SCALE else 0
 
 

@@ -27,7 +27,7 @@ from keen_attn.kernels.launch.attention import (
 )
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.staging import writable, write_back
-from keen_attn.kernels.specs.attention import ANCHORED_CHUNK, NOTE_BYTES, AttentionSpec, MaskKind, Tiling
+from keen_attn.kernels.specs.attention import ANCHORED_CHUNK, ROW_STATS_BYTES, AttentionSpec, MaskKind, Tiling
 from keen_attn.kernels.specs.tuning import sm80 as warp_tuning
 from keen_attn.kernels.specs.tuning import sm90_softmax as tuning
 from keen_attn.kernels.specs.tuning import sm100 as blackwell_tuning
@@ -151,7 +151,7 @@ def _sums_bytes(spec: AttentionSpec, queries: int, keys: int, verdicts: int) -> 
     )
     parts = (
         leak_sums * (spec.anchored or spec.wide),
-        queries * (NOTE_BYTES + (NOTE_BYTES + 16) * spec.anchored),
+        queries * (ROW_STATS_BYTES + (ROW_STATS_BYTES + 16) * spec.anchored),
     )
     return sum(-(-part // 16) * 16 for part in parts)
 
@@ -265,7 +265,7 @@ def backward(
         for gradient in (dq, dk, dv):
             gradient.detach().zero_()
         return
-    # The centres are found from four features at once. The other families' readers pad further.
+    # The deltas are found from four features at once. The other families' readers pad further.
     if device.arch == HOPPER and (padding := -out.shape[-1] % 4):
         dout, out = (F.pad(x.detach(), (0, padding)) for x in (dout, out))
     written = writable(dq), writable(dk), writable(dv)

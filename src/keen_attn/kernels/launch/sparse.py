@@ -23,7 +23,7 @@ from keen_attn.runtime.devices import Device
 
 HEAD_SIZES = (512, 576)
 _PART_IDS = 96  # a part with fewer costs more to merge than it saves
-_MOST_PART_IDS = 8192  # the tensor cores' cuts in a longer sum would show in the centres
+_MOST_PART_IDS = 8192  # the tensor cores' cuts in a longer sum would show in the deltas
 # The backward sums all of a query's ids at once, which with these many takes half of the error limit.
 _MOST_IDS = {torch.bfloat16: 2**20, torch.float16: 2**17}
 _MOST_LIFT = 14  # doublings of a weight of 1
@@ -122,7 +122,7 @@ def forward(
     (queries, heads), tiling = q.shape[:2], spec.tiling(q.shape[1])
     (q, scale), ids = with_positive_scale(q, scale), plain_ids(ids, len(kv))
     sink = None if sink is None else sink.contiguous()
-    written, levels = writable(out), lse if lse.is_contiguous() else lse.new_empty(lse.shape)
+    written, written_lse = writable(out), lse if lse.is_contiguous() else lse.new_empty(lse.shape)
 
     # Queries that would leave half of the GPU idle split their ids.
     tiles = -(-ids.shape[1] // tiling.columns)
@@ -135,12 +135,12 @@ def forward(
         part_saved = lse.new_empty(rows, heads, 2 if saved is None else SAVED_WORDS)
 
     numbers = selection(device, ids, len(kv), heads, part_tiles * tiling.columns, tiling.rows)
-    addresses = tuple(map(address_of, (levels, sink, saved, part_saved)))
+    addresses = tuple(map(address_of, (written_lse, sink, saved, part_saved)))
     kernel(
         q, readable(kv).unsqueeze(1), written, parts, (scale * math.log2(math.e), scale), numbers, addresses
     )
     write_back(out, written)
-    write_back(lse, levels)
+    write_back(lse, written_lse)
 
 
 def _bounds(dout: Tensor, dlse: Tensor | None, q: Tensor, kv: Tensor, ids: Tensor, scale: float) -> Tensor:
@@ -195,7 +195,7 @@ def backward(
     spec, kernel = _kernel(device, q.dtype, q.shape[-1], True, deterministic)
     sign, (q, scale), ids = sign_of(scale), with_positive_scale(q, scale), plain_ids(ids, len(kv))
     sink, dlse = (None if x is None else x.contiguous() for x in (sink, dlse))
-    written, centres = writable(dq), saved.new_empty(*q.shape[:2], 2)
+    written, deltas = writable(dq), saved.new_empty(*q.shape[:2], 2)
     pulls = None if dsink is None else saved.new_empty(q.shape[:2])
 
     lift_log2 = min(max(-math.frexp(scale)[1], 0), _MOST_LIFT)
@@ -207,7 +207,7 @@ def backward(
         *(q, readable(kv).unsqueeze(1), readable(dout), readable(out), written),
         (scale * math.log2(math.e), scale, float(lift_log2)),
         selection(device, ids, len(kv), q.shape[1], rows=spec.tiling(q.shape[1]).rows),
-        (*map(address_of, (saved, centres, dlse, sink, pulls, gains)), *sums.addresses),
+        (*map(address_of, (saved, deltas, dlse, sink, pulls, gains)), *sums.addresses),
     )
     sums.round(dkv, 1 / lift, spec.family, spec.vector_adds)
     write_back(dq, written)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Float16, Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.softmax import NO_TOP, across_row, any_set, by_rows, half_of, pair
+from keen_attn.kernels.attention.weights.softmax import NO_MAX, across_row, any_set, by_rows, half_of, pair
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_row
@@ -72,7 +72,7 @@ class Backward:
             "min", ptx.larger(_DEEPEST - ptx.real("lg2.approx", ptx.real("abs", dlse)), 0.0), 126.0
         )
         drop = ptx.select((dlse != 0) & (drop > deepest), deepest, drop, Float32)
-        return _Row(~exists | (shift == NO_TOP), offset, shift, lead, dlse, drop)
+        return _Row(~exists | (shift == NO_MAX), offset, shift, lead, dlse, drop)
 
     def write(self, place: Any, acc: cute.Tensor, first_feature: Any, leaks: list[Float32]) -> None:
         """The values' features of `dq`, given the first `SparseGradients.corrections`."""
@@ -107,7 +107,7 @@ class SparseGradients(RowState, TileWeights):
     given: Backward
     offsets: cute.Tensor
     shifts: cute.Tensor
-    centres: cute.Tensor
+    deltas: cute.Tensor
     biases: cute.Tensor  # what else is added to the gradient of each weight, times the scale
     leak: cute.Tensor  # this thread's share
 
@@ -124,15 +124,15 @@ class SparseGradients(RowState, TileWeights):
         (work, heads), given, normalisers = place.heads(), self.given, self.given.normalisers
         scale, lift = normalisers.softmax.scale, given.lift(work.query)
         for half, (head, exists) in enumerate(heads):
-            centre, rest = ptx.load("global", normalisers.softmax.centres.at(head, work.query), 2, Float32)
+            delta, rest = ptx.load("global", normalisers.softmax.deltas.at(head, work.query), 2, Float32)
             row = given.row(work.query, head, exists)
-            lost = (centre + rest) * sigmoid(-row.lead)
+            lost = (delta + rest) * sigmoid(-row.lead)
             bias = ptx.select(row.dlse != 0, row.dlse * ptx.exp2(row.drop), 0.0, Float32) - rest
             expected = (lost + row.dlse) * (scale * ptx.exp2(lift))
             self.offsets[half] = ptx.select(row.idle, math.inf, row.offset + row.drop - lift, Float32)
-            self.shifts[half], self.centres[half], self.biases[half], self.leak[half], pull = (
+            self.shifts[half], self.deltas[half], self.biases[half], self.leak[half], pull = (
                 ptx.select(row.idle, 0.0, x, Float32)
-                for x in (row.shift, centre, bias * scale, expected * -0.25, -lost)
+                for x in (row.shift, delta, bias * scale, expected * -0.25, -lost)
             )
             saves = exists & (given.pulls != 0) & (ptx.lane() & 3 == 0)
             ptx.store("global", given.pulls + normalisers.offset(work.query, head), pull, when=saves)
@@ -147,7 +147,7 @@ class SparseGradients(RowState, TileWeights):
         return self.given.normalisers.softmax.probability(score, self.offsets[half_of(i)])
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
-        centred, scale = weight_gradient - self.centres[half_of(i)], self.given.normalisers.softmax.scale
+        centred, scale = weight_gradient - self.deltas[half_of(i)], self.given.normalisers.softmax.scale
         return slope * ptx.real("fma.rn", centred, scale, self.biases[half_of(i)])
 
     def tally(self, word: Int32, dtype: Any, i: int) -> None:

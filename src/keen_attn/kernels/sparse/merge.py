@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from keen_attn.kernels.attention.weights.softmax import NO_TOP
+from keen_attn.kernels.attention.weights.softmax import NO_MAX
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_row
 from keen_attn.kernels.sparse.selection import Selection
@@ -26,10 +26,10 @@ def merge(parts: Attending, whole: Attending, of: Selection, stream: Any) -> Non
 
 @dataclass(frozen=True)
 class _Merged:
-    """The parts so far. Their levels are measured from the highest shift, and their weights from the top."""
+    """The parts so far. Each LSE is measured from the highest shift, and each weight from `max_lse`."""
 
     shift: Float32
-    top: Float32
+    max_lse: Float32
     total: Float32
     sums: list[Float32]
 
@@ -37,14 +37,14 @@ class _Merged:
         softmax = parts.normalisers.softmax
         offset, own_shift = ptx.load("global", softmax.stats.at(head, part), 2, Float32)
         values, shift = _values(parts, part, head), ptx.larger(self.shift, own_shift)
-        level = ptx.select(
-            own_shift == NO_TOP, -math.inf, (own_shift - shift) * softmax.factor + offset, Float32
+        lse = ptx.select(
+            own_shift == NO_MAX, -math.inf, (own_shift - shift) * softmax.factor + offset, Float32
         )
-        before = ptx.larger(self.top + (self.shift - shift) * softmax.factor, NO_TOP)
-        top = ptx.larger(before, level)
-        decay, weight = ptx.exp2(before - top), ptx.exp2(level - top)
+        before = ptx.larger(self.max_lse + (self.shift - shift) * softmax.factor, NO_MAX)
+        max_lse = ptx.larger(before, lse)
+        decay, weight = ptx.exp2(before - max_lse), ptx.exp2(lse - max_lse)
         sums = [x * decay + y * weight for x, y in zip(self.sums, values, strict=True)]
-        return _Merged(shift, top, self.total * decay + weight, sums)
+        return _Merged(shift, max_lse, self.total * decay + weight, sums)
 
 
 def _first_feature() -> Int32:
@@ -65,16 +65,16 @@ def _values(parts: Attending, part: Int32, head: Int32) -> list[Float32]:
 def _merge(parts: Attending, count: Int32, whole: Attending) -> None:
     row = ptx.divide(ptx.block(), whole.normalisers.heads)
     head = ptx.block() - row * whole.normalisers.heads
-    merged = _Merged(Float32(NO_TOP), Float32(NO_TOP), Float32(0.0), [Float32(0.0)] * (_FEATURES // 4))
+    merged = _Merged(Float32(NO_MAX), Float32(NO_MAX), Float32(0.0), [Float32(0.0)] * (_FEATURES // 4))
     for part in cutlass.range(row * count, (row + 1) * count, unroll=4):
         merged = merged.adding(parts, part, head)
     _write(merged, whole, row, head)
 
 
 def _write(merged: _Merged, whole: Attending, row: Int32, head: Int32) -> None:
-    empty = merged.shift == NO_TOP
+    empty = merged.shift == NO_MAX
     total = ptx.select(empty, 1.0, merged.total, Float32)
-    offset = ptx.select(empty, 0.0, merged.top + ptx.real("lg2.approx", total), Float32)
+    offset = ptx.select(empty, 0.0, merged.max_lse + ptx.real("lg2.approx", total), Float32)
     share = whole.normalisers.close(row, head, offset, merged.shift, ptx.lane() == 0)
     acc = cute.make_rmem_tensor(_FEATURES // 2, Float32)
     for i in range(cute.size(acc)):

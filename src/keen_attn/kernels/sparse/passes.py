@@ -9,9 +9,9 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
-from keen_attn.kernels.attention.stages.centres import Centres
+from keen_attn.kernels.attention.stages.deltas import Deltas
 from keen_attn.kernels.attention.weights.rests import Rests
-from keen_attn.kernels.attention.weights.softmax import Notes, Softmax, lift_of
+from keen_attn.kernels.attention.weights.softmax import RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.sparse.gradients import Backward
@@ -71,12 +71,12 @@ class _Passes:
     ) -> None:
         """The last factor is the lift.
 
-        `more` has the addresses of what was saved, scratch for the centres, the gradient of `lse`, the sinks,
+        `more` has the addresses of what was saved, scratch for the deltas, the gradient of `lse`, the sinks,
         the pulls, the gains and `KeySums`.
         """
         spec, selection = self.spec, Selection.of(numbers)
-        saved, centres, dlse, sinks, pulls, gains, sums, per_unit = more
-        softmax = _softmax(out, factors, saved, centres, 0)
+        saved, deltas, dlse, sinks, pulls, gains, sums, per_unit = more
+        softmax = _softmax(out, factors, saved, deltas, 0)
         rows = GlobalTensor.of(q), GlobalTensor.of(dout)
         fields = (
             softmax,
@@ -89,20 +89,20 @@ class _Passes:
         )
         fewest, most = spec.tiling(1), spec.tiling(ROWS)
         if cutlass.const_expr(spec.family == "sm90"):
-            Centres(*fields, VALUE_DIM, 1, False).find(stream)
+            Deltas(*fields, VALUE_DIM, 1, False).find(stream)
         elif selection.heads <= fewest.rows:
-            Centres(*fields, VALUE_DIM, fewest.score_parts, True).find(stream)
+            Deltas(*fields, VALUE_DIM, fewest.score_parts, True).find(stream)
         else:
-            Centres(*fields, VALUE_DIM, most.score_parts, True).find(stream)
+            Deltas(*fields, VALUE_DIM, most.score_parts, True).find(stream)
         normalisers = Normalisers(softmax, dlse, sinks, selection.heads)
         given = Backward(normalisers, GlobalTensor.of(out), GlobalTensor.of(dq), pulls, factors[2], gains)
         key_sums = KeySums(sums, per_unit, spec.width, spec.exact, spec.vector_adds, spec.family)
         self.launch(SparseCall(selection, GlobalTensor.of(kv), rows, given, key_sums, spec), stream)
 
 
-def _softmax(out: Any, factors: tuple, saved: Int64, centres: Int64, lift: int) -> Softmax:
-    stats, noted = (Notes(address, Int32(out.shape[0])) for address in (saved, centres))
-    return Softmax(factors[0], 1.0 / factors[0], factors[1], stats, noted, Int64(0), lift, ())
+def _softmax(out: Any, factors: tuple, saved: Int64, deltas: Int64, lift: int) -> Softmax:
+    stats, delta_stats = (RowStats(address, Int32(out.shape[0])) for address in (saved, deltas))
+    return Softmax(factors[0], 1.0 / factors[0], factors[1], stats, delta_stats, Int64(0), lift, ())
 
 
 def _rests(out: Any, saved: Int64) -> Rests:

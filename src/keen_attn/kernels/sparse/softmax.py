@@ -1,4 +1,4 @@
-"""Softmax for sparse MLA's forward, which has a sink and returns the log of its normaliser. Rows are heads.
+"""Softmax for sparse MLA's forward, which has a sink and returns its log-sum-exp (LSE). Rows are heads.
 
 A `place` has `first`, and `heads()`, which gives the `Work` and for each of the thread's two rows its head
 and whether that exists.
@@ -14,7 +14,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.weights.rests import Rests, scale_rows
 from keen_attn.kernels.attention.weights.softmax import (
-    NO_TOP,
+    NO_MAX,
     Forward,
     ForwardTile,
     Softmax,
@@ -53,7 +53,7 @@ class Normalisers:
 
     def close(self, row: Int32, head: Int32, offset: Float32, shift: Float32, saves: Boolean) -> Float32:
         """Save what is wanted of a row, and return the keys' share."""
-        stats, empty = self.softmax.stats, shift == NO_TOP
+        stats, empty = self.softmax.stats, shift == NO_MAX
         lse = ptx.select(empty, -math.inf, shift * self.softmax.scale + offset / _LOG2_E, Float32)
         ptx.store("global", self.lse + self.offset(row, head), lse, when=saves & (self.lse != 0))
         ptx.store("global", stats.at(head, row), offset, shift, when=saves & (stats.address != 0))
@@ -126,13 +126,13 @@ class SparseForward(Forward):
 
 @dataclass(frozen=True)
 class _SavingForward(SparseForward):
-    """The output is a true mean of the values, as the centres need, and `lse` keeps the exact sum."""
+    """The output is a true mean of the values, as the deltas need, and `lse` keeps the exact sum."""
 
     rounded: cute.Tensor  # the total of this thread's weights once they are rounded
 
     def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
-        moved, levels = self.measure(place, scores, [])
-        return _SavingTile(self, place.first, moved, levels, [Float32(0.0)] * 2, [Float32(0.0)] * 2)
+        moved, step_scale = self.measure(place, scores, [])
+        return _SavingTile(self, place.first, moved, step_scale, [Float32(0.0)] * 2, [Float32(0.0)] * 2)
 
     def divisor(self, half: int, total: Float32) -> Float32:
         rounded = across_row(operator.add, self.rounded[half])
@@ -152,7 +152,7 @@ class _SavingTile(ForwardTile):
         super().close()
         for half in range(2):
             before = ptx.select(self.first, 0.0, self.rows.rounded[half], Float32)
-            self.rows.rounded[half] = before * self.levels.decays[half] + self.rounded[half]
+            self.rows.rounded[half] = before * self.step_scale.decays[half] + self.rounded[half]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ MAX_ROWS = 2**30  # keeps sums of two positions inside an int32
 # Limits of every `Sweep`, which bound the size of plans, mask tables and the stream of steps.
 MIN_TILE, MAX_RESIDENTS, MAX_STAGES = 64, 3, 8
 ITEM_BYTES = 48  # one `Item` of a plan; the plan's header takes as much
-NOTE_BYTES = 8  # what `Notes` hold for one query and head
+ROW_STATS_BYTES = 8  # what `RowStats` hold for one query and head
 TABLE_ROW_BYTES = 256  # what a mask table holds for one query tile
 REACH_BYTES = 32  # and for one tile of a sweep's rows
 CARRY_MARKS = 32  # the words that a `Carry` has for each row beside its sums
@@ -186,7 +186,7 @@ class Numbers(NamedTuple):
 
     plan: Any  # the address of scratch for a `Plan`
     sweep_bytes: Any  # how much further each later sweep has its plan, its table and its carry
-    sums: Any  # of `QuerySums`, `PartSums` or softmax's centres; with 0, nothing is split
+    sums: Any  # of `QuerySums`, `PartSums` or softmax's deltas; with 0, nothing is split
     long: Any  # whether to run the spec's sweeps for long sequences
     sm_count: Any
     batch: Any

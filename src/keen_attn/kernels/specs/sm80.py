@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keen_attn.kernels.specs.attention import ITEM_BYTES, MAX_RESIDENTS, NOTE_BYTES, Output, Tiling
+from keen_attn.kernels.specs.attention import ITEM_BYTES, MAX_RESIDENTS, ROW_STATS_BYTES, Output, Tiling
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class WarpSweep(Tiling):
         """How many of the first threads copy the columns."""
         return 32 * self.crew_size * self.crews
 
-    def layout(self, widths: tuple[int, int], note_count: int) -> "WarpLayout":
+    def layout(self, widths: tuple[int, int], row_stats_count: int) -> "WarpLayout":
         """Features that go to registers arrive where the columns will be, unless `dq` needs them too."""
         ends = [0, 0]
 
@@ -71,8 +71,10 @@ class WarpSweep(Tiling):
         shared_parts = len(rows) * self.crew_size * (self.crew_size > 1)
         partials = take(scores * (2 if self.paired else 4 * shared_parts))
         exchange = take((self.adds_dq or self.paired) * scores * 2)
-        notes = take(2 * note_count * self.tile_columns * NOTE_BYTES)
-        return WarpLayout(rows, columns, partials, exchange, notes, max(ends), max(ends) + ITEM_BYTES + 16)
+        row_stats = take(2 * row_stats_count * self.tile_columns * ROW_STATS_BYTES)
+        return WarpLayout(
+            rows, columns, partials, exchange, row_stats, max(ends), max(ends) + ITEM_BYTES + 16
+        )
 
 
 class WarpLayout(NamedTuple):
@@ -82,6 +84,6 @@ class WarpLayout(NamedTuple):
     columns: list[int]
     partials: int  # of the crews, or half of the pairs' slopes
     exchange: int  # a tile of the scores' gradients, keys by queries
-    notes: int  # two stages
+    row_stats: int  # two stages
     item: int  # and four more words: see `Steps`
     end: int

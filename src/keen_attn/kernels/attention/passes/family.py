@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.schedule.plan import Plan
-from keen_attn.kernels.attention.stages.centres import Centres
+from keen_attn.kernels.attention.stages.deltas import Deltas
 from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
 
 
@@ -12,7 +12,7 @@ class Family(Protocol):
     def query_sums(self, sweep: Any, *fields: Any) -> QuerySums:
         """With the layout in which that sweep adds to them. Only a family with such sweeps has this."""
 
-    def find_centres(self, centres: Centres, stream: Any) -> None:
+    def find_deltas(self, deltas: Deltas, stream: Any) -> None:
         """By products that round as its sweeps' do."""
 
     def attend(

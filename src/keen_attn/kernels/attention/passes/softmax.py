@@ -15,7 +15,7 @@ from cutlass import Float32, Int32, Int64
 from keen_attn.kernels.attention.call import Call, fake_arguments
 from keen_attn.kernels.attention.passes.family import Family
 from keen_attn.kernels.attention.schedule.plan import Redo
-from keen_attn.kernels.attention.stages.centres import Anchoring, Centres
+from keen_attn.kernels.attention.stages.deltas import Anchoring, Deltas
 from keen_attn.kernels.attention.stages.gain import Sizes, find_gains
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.leaks import LeakSums, Repair
@@ -23,10 +23,10 @@ from keen_attn.kernels.attention.stages.mean_keys import Deferred
 from keen_attn.kernels.attention.stages.verdicts import Judge
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.attention.weights.rests import Rests
-from keen_attn.kernels.attention.weights.softmax import Notes, Softmax, lift_of
+from keen_attn.kernels.attention.weights.softmax import RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
-from keen_attn.kernels.specs.attention import NOTE_BYTES, AttentionSpec, SoftmaxNumbers, Tiling
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, AttentionSpec, SoftmaxNumbers, Tiling
 
 
 def build(spec: AttentionSpec, family: Family) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -70,18 +70,24 @@ class _Passes:
         )
 
 
-def _softmax(call: Call, factor: Float32, scale: Float32, centres: Int64, kind: Any = Softmax) -> Softmax:
-    notes = Notes(call.more.stats, call.rows_q), Notes(centres, call.rows_q)
+def _softmax(call: Call, factor: Float32, scale: Float32, deltas: Int64, kind: Any = Softmax) -> Softmax:
+    row_stats = RowStats(call.more.stats, call.rows_q), RowStats(deltas, call.rows_q)
     return kind(
-        factor, 1.0 / factor, scale, *notes, call.more.gains, lift_of(call.q.element_type), call.modifications
+        factor,
+        1.0 / factor,
+        scale,
+        *row_stats,
+        call.more.gains,
+        lift_of(call.q.element_type),
+        call.modifications,
     )
 
 
-def _anchored(call: Call, softmax: Softmax, v: cute.Tensor, centres: Int64) -> Anchored:
+def _anchored(call: Call, softmax: Softmax, v: cute.Tensor, deltas: Int64) -> Anchored:
     """What the forward saves has, for each query and head: 16 bytes for `stats`, 16 of anchors, the rest."""
     heads = Int32(call.q.shape[2])
     anchors, rests = (call.more.stats + ptx.wide(heads, call.rows_q) * size for size in (16, 32))
-    fields: dict[str, Any] = vars(softmax) | {"centres": Notes(centres, call.rows_q)}
+    fields: dict[str, Any] = vars(softmax) | {"deltas": RowStats(deltas, call.rows_q)}
     return Anchored(**fields, anchors=anchors, rests=Rests.of(rests, heads, v.shape[3], v.element_type))
 
 
@@ -96,7 +102,7 @@ def _attend(
     stream: Any,
 ) -> None:
     (q, k, v), softmax = inputs, _softmax(call, factor, scale, call.n.sums)
-    results = [out, _by_heads(call, call.more.stats, NOTE_BYTES)]
+    results = [out, _by_heads(call, call.more.stats, ROW_STATS_BYTES)]
     if call.spec.anchored:
         softmax = _anchored(call, softmax, v, call.n.sums)
         results.append(_by_heads(call, softmax.anchors, 16))
@@ -121,7 +127,7 @@ def _differentiate(
     scale: Float32,
     stream: Any,
 ) -> None:
-    """Its scratch has any `LeakSums`, and the centres. When anchored, then those centres, and estimates."""
+    """Its scratch has any `LeakSums`, and the deltas. When anchored, then those deltas, and estimates."""
     (q, k, v, dout, out), spec, problem = inputs, call.spec, call.problem
     operands, marking = ((q, dout), (k, v)), call.writing(gradients[:1], gradients[1:])
     lengths, defers = (Int32(q.shape[1]), Int32(k.shape[1])), spec.anchored or spec.wide
@@ -133,20 +139,18 @@ def _differentiate(
         _find_gains(call, dout, v, softmax.lift, stream)
 
     shape = spec.value_dim, sweeps[0].score_parts, sweeps[0].family == "sm80"
-    centres = partial(
-        Centres, softmax, GlobalTensor.of(dout), GlobalTensor.of(out), lengths[0], problem.heads
-    )
+    deltas = partial(Deltas, softmax, GlobalTensor.of(dout), GlobalTensor.of(out), lengths[0], problem.heads)
     if sums is None or not spec.anchored:
-        family.find_centres(centres(None, None, *shape), stream)
+        family.find_deltas(deltas(None, None, *shape), stream)
         return family.differentiate(marking, sweeps, softmax, operands, gradients, sums, stream)
 
-    anchored = _anchored(call, softmax, v, softmax.centres.at(problem.heads, Int32(0)))
-    family.find_centres(centres(anchored.rests, Anchoring(anchored, sums), *shape), stream)
+    anchored = _anchored(call, softmax, v, softmax.deltas.at(problem.heads, Int32(0)))
+    family.find_deltas(deltas(anchored.rests, Anchoring(anchored, sums), *shape), stream)
     family.differentiate(call, sweeps, anchored, operands, gradients, sums, stream)
     dq, dk, dv = map(GlobalTensor.of, gradients)
     if sums.groups is not None:
         sums.groups.round(dk, dv, softmax, lengths[1], stream)
-    estimates, verdicts = anchored.centres.at(problem.heads, Int32(0)), Redo(sums.verdicts, problem.heads, 0)
+    estimates, verdicts = anchored.deltas.at(problem.heads, Int32(0)), Redo(sums.verdicts, problem.heads, 0)
     judge = Judge(problem, estimates, verdicts, call.more.tally, q.element_type)
     Repair(anchored, sums, judge, lengths, GlobalTensor.of(q), GlobalTensor.of(k), dq, dk).run(stream)
 

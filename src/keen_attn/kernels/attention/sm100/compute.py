@@ -128,7 +128,7 @@ class Compute:
         ]
         for tile, (_, lanes), scores in zip(tiles, bands, loaded, strict=False):
             if sweep.differentiates:
-                tile.centre(loaded[1])
+                tile.subtract_delta(loaded[1])
                 lefts = list(pipeline.differentiate(tile, scores, loaded[1], shared.dtype, paired=True))[::-1]
             else:
                 lefts = [pipeline.weigh(tile, scores, shared.dtype, paired=True)]

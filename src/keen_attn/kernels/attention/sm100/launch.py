@@ -4,13 +4,13 @@ from typing import Any
 
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.schedule.plan import Plan
-from keen_attn.kernels.attention.sm100 import centres
+from keen_attn.kernels.attention.sm100 import deltas
 from keen_attn.kernels.attention.sm100 import sweep as kernel
 from keen_attn.kernels.attention.sm100.compute import Results
 from keen_attn.kernels.attention.stages.finish import PartSums
 from keen_attn.kernels.device.tensors import GlobalTensor
 
-find_centres = centres.find
+find_deltas = deltas.find
 
 
 def attend(

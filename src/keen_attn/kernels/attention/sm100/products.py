@@ -36,7 +36,7 @@ class Products:
 
     @cute.jit
     def begin(self, count: Int32, part: Constexpr[int]) -> None:
-        """The warp's own arrival passes on what it has seen arrive: the step, and its notes."""
+        """The warp's own arrival passes on what it has seen arrive: the step, and its row statistics."""
         shared, job = self.shared, count * self.shared.sweep.row_parts + part
         if cutlass.const_expr(part == 0):
             shared.columns[0].wait(count)

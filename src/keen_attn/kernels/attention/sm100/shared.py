@@ -18,7 +18,7 @@ from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Allocator, Channel
 from keen_attn.kernels.device.sm90.tiles import Tile
 from keen_attn.kernels.device.sm100.memory import BAND
-from keen_attn.kernels.specs.attention import NOTE_BYTES
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES
 from keen_attn.kernels.specs.sm100 import TENSOR_COLUMNS, BlackwellSweep
 
 _LOADERS = 3
@@ -31,7 +31,7 @@ class Shared:
     dtype: Any
     rows: tuple[Channel, ...]
     columns: tuple[Channel, ...]
-    notes: tuple[Channel, ...]
+    row_stats: tuple[Channel, ...]
     stream: Stream
     scores: Channel  # "full" when a job has its scores, and "empty" when it has its weights
     sums: Channel  # "full" when a job's weights have been added
@@ -42,7 +42,7 @@ class Shared:
 
     @staticmethod
     def at(
-        base: Any, sweep: BlackwellSweep, widths: tuple[int, int], dtype: Any, note_count: int
+        base: Any, sweep: BlackwellSweep, widths: tuple[int, int], dtype: Any, row_stats_count: int
     ) -> "Shared":
         memory, part_rows = Allocator(base), sweep.tile_rows // sweep.row_parts
         rings = [
@@ -59,20 +59,22 @@ class Shared:
         *rows, first, second = (
             channel(n, at, values * 2) for at, (n, values) in zip(buffers, rings, strict=True)
         )
-        # An operand that only makes scores is released up to two steps before its notes have been read.
-        size = sweep.tile_columns * NOTE_BYTES
-        places = (sweep.column_stages[i] + 2 * (i not in sweep.summed) for i in range(note_count))
-        notes = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
+        # An operand that only makes scores is released up to two steps before its row statistics are read.
+        size = sweep.tile_columns * ROW_STATS_BYTES
+        places = (sweep.column_stages[i] + 2 * (i not in sweep.summed) for i in range(row_stats_count))
+        row_stats = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
         stream = Stream(channel(LEAD), memory.take(STREAM_BYTES))
         copies = tuple(channel(int(held > 0)) for held in sweep.held(widths))
         gradients = channel(int(sweep.shares_gradients))
         signals = channel(2), channel(sweep.row_parts), gradients, copies, memory.take(4)
-        return Shared(sweep, widths, dtype, tuple(rows), (first, second), notes, stream, *signals, memory.end)
+        return Shared(
+            sweep, widths, dtype, tuple(rows), (first, second), row_stats, stream, *signals, memory.end
+        )
 
     def initialise(self) -> None:
         """The tensor cores release each operand, with one arrival."""
         for i, channel in enumerate(self.rows + self.columns, -len(self.rows)):
-            channel.initialise_threads(1 + 32 * (0 <= i < len(self.notes)), 1)
+            channel.initialise_threads(1 + 32 * (0 <= i < len(self.row_stats)), 1)
         self.stream.channel.initialise(_LOADERS, producer_threads=32)
         self.scores.initialise(self.sweep.compute_warps // self.sweep.row_parts, producer_threads=2)
         self.sums.initialise_threads(1, 1)

@@ -166,10 +166,10 @@ class WarpPlace(Band, StepPlace):
         allowed = table.words(item.sequence, head, item.row, step.column, self.row * 2 + ptx.lane())
         return [a & b for a, b in zip(seen, allowed, strict=True)]
 
-    def notes(self, index: int, which: int, group: int) -> tuple[Float32, ...]:
-        address = self.loads.notes_at(index, which, self.stage) + (ptx.lane() & 3) * 16 + group * 64
+    def row_stats(self, index: int, which: int, group: int) -> tuple[Float32, ...]:
+        address = self.loads.row_stats_at(index, which, self.stage) + (ptx.lane() & 3) * 16 + group * 64
         return ptx.load("shared", address, 4, Float32)
 
-    def spread_notes(self, index: int, which: int) -> tuple[Int32, ...]:
+    def spread_row_stats(self, index: int, which: int) -> tuple[Int32, ...]:
         pair = ptx.lane() & (self.plan.sweep.tile_columns // 2 - 1)
-        return ptx.load("shared", self.loads.notes_at(index, which, self.stage) + pair * 8, 2)
+        return ptx.load("shared", self.loads.row_stats_at(index, which, self.stage) + pair * 8, 2)

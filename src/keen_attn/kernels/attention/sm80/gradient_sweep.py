@@ -113,6 +113,6 @@ def _differentiate(
         weight_gradients = me.dot(1, held, stage)
     bands = []
     for tile, own, gradients in zip(opened, scores, weight_gradients, strict=True):
-        tile.centre(gradients)
+        tile.subtract_delta(gradients)
         bands.append(pipeline.differentiate(tile, own, gradients, me.loads.dtype))
     return [band[0] for band in bands], [band[1] for band in bands]

@@ -8,12 +8,12 @@ from keen_attn.kernels.attention.sm80 import sweep as kernel
 from keen_attn.kernels.attention.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm80.paired_sweep import PairedSweep
 from keen_attn.kernels.attention.sm80.value_sweep import ValueSweep
-from keen_attn.kernels.attention.stages.centres import Centres
+from keen_attn.kernels.attention.stages.deltas import Deltas
 from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.device.tensors import GlobalTensor
 
-find_centres = Centres.find
+find_deltas = Deltas.find
 
 
 def query_sums(sweep: Any, *fields: Any) -> QuerySums:

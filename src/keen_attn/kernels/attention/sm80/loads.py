@@ -11,12 +11,12 @@ from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.schedule.problem import Sequence
 from keen_attn.kernels.attention.sm80.steps import Step, Steps
-from keen_attn.kernels.attention.weights.softmax import Notes, note_place
+from keen_attn.kernels.attention.weights.softmax import RowStats, row_stat_place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.tiles import Locate, Tile
 from keen_attn.kernels.device.tensors import GlobalTensor
-from keen_attn.kernels.specs.attention import NOTE_BYTES
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES
 from keen_attn.kernels.specs.sm80 import WarpLayout
 
 
@@ -33,13 +33,13 @@ class Operands:
 class Loads:
     plan: Plan
     operands: Operands
-    notes: tuple[Notes, ...]
+    row_stats: tuple[RowStats, ...]
     hides_padding: bool
     base: Int32
 
     @property
     def layout(self) -> WarpLayout:
-        return self.plan.sweep.layout(self.operands.widths, len(self.notes))
+        return self.plan.sweep.layout(self.operands.widths, len(self.row_stats))
 
     @property
     def steps(self) -> Steps:
@@ -68,12 +68,12 @@ class Loads:
             offset += stage * (sweep.tile_columns * width * 2)
         return self.tile(offset, sweep.tile_columns, width)
 
-    def notes_at(self, index: int, which: int, stage: Int32) -> Int32:
-        size = self.plan.sweep.tile_columns * NOTE_BYTES
+    def row_stats_at(self, index: int, which: int, stage: Int32) -> Int32:
+        size = self.plan.sweep.tile_columns * ROW_STATS_BYTES
         return (
             self.base
-            + self.layout.notes
-            + stage * (len(self.notes) * size)
+            + self.layout.row_stats
+            + stage * (len(self.row_stats) * size)
             + (index * size + which * size // 2)
         )
 
@@ -89,7 +89,7 @@ class Loads:
                 x = x.from_feature(tile.width)
 
     def start_columns(self, operands: Iterable[int], step: Step, stage: Int32) -> None:
-        """The notes travel with the first operand."""
+        """The row statistics travel with the first operand."""
         sweep, sequence = self.plan.sweep, self.steps.item().sequence
         start = sequence.q_start if sweep.by_keys else sequence.k_start
         head = self.steps.heads(step)[not sweep.by_keys]
@@ -100,8 +100,8 @@ class Loads:
             else:
                 locate = self._in_pages(i, self.operands.pages, head, sequence, step)
             tiles.start_copy(self.column_tile(i, stage), sweep.copiers, locate, x.width)
-            for index, notes in enumerate(self.notes * (i == 0)):
-                self._start_notes(index, notes.at(head, start + step.column), step.valid, stage)
+            for index, row_stats in enumerate(self.row_stats * (i == 0)):
+                self._start_row_stats(index, row_stats.at(head, start + step.column), step.valid, stage)
 
     def _in_pages(self, operand: int, pages: Pages, head: Int32, sequence: Sequence, step: Step) -> Locate:
         def locate(row: Int32, further: int) -> tuple[Int64, Boolean]:
@@ -116,13 +116,13 @@ class Loads:
 
         return locate
 
-    def _start_notes(self, index: int, first: Int64, valid: Int32, stage: Int32) -> None:
+    def _start_row_stats(self, index: int, first: Int64, valid: Int32, stage: Int32) -> None:
         """As in the tile, what is past the sequence's end is zero."""
         column, which, columns = ptx.thread() >> 1, ptx.thread() & 1, self.plan.sweep.tile_columns
         assert 2 * columns <= self.plan.sweep.copiers
         ptx.asm(
             "cp.async.ca.shared.global [%0], [%1], 4, %2;",
-            self.notes_at(index, 0, stage) + (which * columns + note_place(column)) * 4,
+            self.row_stats_at(index, 0, stage) + (which * columns + row_stat_place(column)) * 4,
             first + ptx.thread() * 4,
             ptx.select(column < valid, 4, 0),
             when=column < columns,

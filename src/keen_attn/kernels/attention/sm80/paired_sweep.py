@@ -115,7 +115,7 @@ def _differentiate(
 ) -> None:
     opened = [x.open(place, None) for x, place in zip(rows, me.places(step, stage), strict=True)]
     for tile, own in zip(opened, products, strict=True):
-        tile.centre(own)
+        tile.subtract_delta(own)
     slopes, dtype = _take(_slope_addresses(me)), me.loads.dtype
     for tile, own in zip(opened, products, strict=True):
         taken: list[Float32] = []

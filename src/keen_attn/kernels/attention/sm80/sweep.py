@@ -33,8 +33,8 @@ class _Block:
     hides_padding: Constexpr[bool]
 
     def consumer(self, base: Any) -> Consumer:
-        notes = self.weighting.notes(self.plan.sweep)
-        return Consumer(Loads(self.plan, self.operands, notes, self.hides_padding, base), self.weighting)
+        row_stats = self.weighting.row_stats(self.plan.sweep)
+        return Consumer(Loads(self.plan, self.operands, row_stats, self.hides_padding, base), self.weighting)
 
     @cute.jit
     def sweep(self, me: Consumer, work: Int32) -> Int32:

@@ -164,15 +164,17 @@ class WarpgroupPlace(StepPlace):
     def column(self) -> Int32:
         return self.me.shared.stream.look_up(self.step).column
 
-    def _notes_at(self, index: int, which: int) -> Int32:
-        return self.me.shared.notes[index].buffer(self.count) + which * self.me.plan.sweep.tile_columns * 4
-
-    def notes(self, index: int, which: int, group: int) -> tuple[Float32, ...]:
-        return ptx.load(
-            "shared", self._notes_at(index, which) + (self.me.lane & 3) * 16 + group * 64, 4, Float32
+    def _row_stats_at(self, index: int, which: int) -> Int32:
+        return (
+            self.me.shared.row_stats[index].buffer(self.count) + which * self.me.plan.sweep.tile_columns * 4
         )
 
-    def spread_notes(self, index: int, which: int) -> tuple[Int32, ...]:
+    def row_stats(self, index: int, which: int, group: int) -> tuple[Float32, ...]:
+        return ptx.load(
+            "shared", self._row_stats_at(index, which) + (self.me.lane & 3) * 16 + group * 64, 4, Float32
+        )
+
+    def spread_row_stats(self, index: int, which: int) -> tuple[Int32, ...]:
         count = self.me.plan.sweep.tile_columns // 32
-        words = ptx.load("shared", self._notes_at(index, which) + ptx.lane() * count * 4, count)
+        words = ptx.load("shared", self._row_stats_at(index, which) + ptx.lane() * count * 4, count)
         return words if count > 1 else (words,)

@@ -126,8 +126,8 @@ class GradientSweep:
         me.close_rows(1, step)
         if not sweep.adds_dq:
             me.close_rows(0, step)
-        tile.centre(weight_gradients)
-        if self.dv is None:  # the notes of the centres were its last readers
+        tile.subtract_delta(weight_gradients)
+        if self.dv is None:  # the deltas came with this operand, and have now been read
             shared.columns[1].release(count)
         words = pipeline.differentiate(tile, scores, weight_gradients, shared.dtype, early)
         weights, score_gradients = (tiles.operand_of(each, shared.dtype) for each in words)

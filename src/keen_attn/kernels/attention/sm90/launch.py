@@ -11,14 +11,14 @@ from keen_attn.kernels.attention.sm90 import wide_dense
 from keen_attn.kernels.attention.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm90.sweep import Job, launch
 from keen_attn.kernels.attention.sm90.value_sweep import ValueSweep
-from keen_attn.kernels.attention.stages.centres import Centres
+from keen_attn.kernels.attention.stages.deltas import Deltas
 from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.device.tensors import GlobalTensor
 
-find_centres = Centres.find
+find_deltas = Deltas.find
 
 
 def query_sums(sweep: Any, *fields: Any) -> QuerySums:

@@ -14,7 +14,7 @@ from keen_attn.kernels.attention.schedule.problem import Sequence
 from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, Step
 from keen_attn.kernels.attention.sm90.dq_adder import DqAdder
 from keen_attn.kernels.attention.sm90.shared import Shared
-from keen_attn.kernels.attention.weights.softmax import Notes, note_place
+from keen_attn.kernels.attention.weights.softmax import RowStats, row_stat_place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90.tiles import Source
 from keen_attn.kernels.specs.attention import AttentionSpec
@@ -39,13 +39,13 @@ def make_loaders(
     shared: Shared,
     operands: tuple[Operand, ...],
     pages: Pages | None,
-    notes: tuple[Notes, ...],
+    row_stats: tuple[RowStats, ...],
     adders: tuple[DqAdder | None, ...] = (None, None),
     features: tuple[Any, Any] = (0, 0),
 ) -> tuple[Any, ...]:
     """For the rows, and for each column operand. `operands` are in the order of `describe_operands`."""
     rows = len(shared.rows)
-    beside, own = operands[rows + 2 :] or (None, None), (*notes, None, None)
+    beside, own = operands[rows + 2 :] or (None, None), (*row_stats, None, None)
     columns = (
         ColumnLoader(plan, shared, i, operands[rows + i], pages, beside[i], own[i], adders[i], features[i])
         for i in range(2)
@@ -118,7 +118,7 @@ class ColumnLoader:
     operand: Operand  # the cache, if there are `pages`
     pages: Pages | None
     beside: Operand | None  # the targets, if they are not in the cache
-    notes: Notes | None
+    row_stats: RowStats | None
     adder: DqAdder | None
     feature: Any = 0  # the first that is loaded
 
@@ -152,7 +152,7 @@ class ColumnLoader:
         for closing in cutlass.range(count, count + channel.stages, unroll=1):
             if closing < count + 2:
                 channel.acquire(closing)
-                self.arrive_after_notes(closing)
+                self.arrive_after_row_stats(closing)
                 with cute.arch.elect_one():
                     channel.expect(closing, 0)
             self.add_dq(closing)
@@ -173,27 +173,27 @@ class ColumnLoader:
         channel, (tensor_map, source) = self.shared.columns[self.index], operand
         tile = self.shared.column_tile(self.index, count)
         channel.acquire(count)
-        if cutlass.const_expr(self.notes is not None):
-            self.load_notes(count, *box[:3])
+        if cutlass.const_expr(self.row_stats is not None):
+            self.load_row_stats(count, *box[:3])
         with cute.arch.elect_one():
             channel.expect(count, channel.stage_bytes)
             source.load(tensor_map, tile, channel.full_barrier(count), *box, feature=self.feature)
 
-    def load_notes(self, count: Int32, row: Int32, valid: Int32, head: Int32) -> None:
+    def load_row_stats(self, count: Int32, row: Int32, valid: Int32, head: Int32) -> None:
         """They are too finely aligned for TMA. As in the tile, what is past the sequence's end is zero."""
-        assert self.notes is not None
+        assert self.row_stats is not None
         columns = self.plan.sweep.tile_columns
         for first in range(0, columns, 32):
             column = first + ptx.lane()
-            source = self.notes.at(head, ptx.select(column < valid, row + column, 0))
-            target = self.shared.notes[self.index].buffer(count) + note_place(column) * 4
+            source = self.row_stats.at(head, ptx.select(column < valid, row + column, 0))
+            target = self.shared.row_stats[self.index].buffer(count) + row_stat_place(column) * 4
             for which in range(2):
                 code, size = "cp.async.ca.shared.global [%0], [%1], 4, %2;", ptx.select(column < valid, 4, 0)
                 ptx.asm(code, target + which * columns * 4, source + which * 4, size)
-        self.arrive_after_notes(count)
+        self.arrive_after_row_stats(count)
 
-    def arrive_after_notes(self, count: Int32) -> None:
-        if self.notes is not None:
+    def arrive_after_row_stats(self, count: Int32) -> None:
+        if self.row_stats is not None:
             barrier = self.shared.columns[self.index].full_barrier(count)
             ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", barrier)
 

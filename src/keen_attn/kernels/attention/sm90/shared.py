@@ -11,7 +11,7 @@ from keen_attn.kernels.attention.weights.anchored import SIGNS
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Allocator, Channel
 from keen_attn.kernels.device.sm90.tiles import Tile, panel_width
-from keen_attn.kernels.specs.attention import NOTE_BYTES, Sweep
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Sweep
 
 _LOADERS = 3
 _ONES_BYTES = 2048
@@ -28,11 +28,11 @@ class Shared:
     exchange: Int32  # two tiles of score gradients, keys by queries
     dq: Channel | None  # with a stage for each warpgroup
     ones: Int32 | None  # 16 rows of a panel, for summing the gradients of scores. Odd columns have `SIGNS`
-    notes: tuple[Channel, ...]  # the columns' `Notes`, which arrive with the column operand of their index
+    row_stats: tuple[Channel, ...]  # each arrives with the column operand of its index
     end: Any
 
     @staticmethod
-    def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtype: Any, note_count: int) -> "Shared":
+    def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtype: Any, row_stats_count: int) -> "Shared":
         memory = Allocator(base)
         rings = [
             (sweep.row_stages[i] * sweep.row_parts, sweep.tile_rows // sweep.row_parts * widths[i] * 2)
@@ -41,7 +41,7 @@ class Shared:
         rings += [(sweep.column_stages[i], sweep.tile_columns * widths[i] * 2) for i in range(2)]
         buffers = [memory.take(stages * size) for stages, size in rings]
         exchange = memory.take(sweep.adds_dq * 2 * sweep.tile_rows * sweep.tile_columns * 2)
-        ones = memory.take(_ONES_BYTES) if sweep.adds_dq and note_count else None
+        ones = memory.take(_ONES_BYTES) if sweep.adds_dq and row_stats_count else None
         dq_bytes = 64 * (panel_width(widths[0]) + 2) * 4
         dq_buffers = memory.take(sweep.adds_dq * 2 * dq_bytes)
         dq = Channel(memory.take(2 * 16), dq_buffers, 2, dq_bytes) if sweep.adds_dq else None
@@ -50,18 +50,18 @@ class Shared:
             for start, (stages, size) in zip(buffers, rings, strict=True)
         )
         stream = Stream(Channel(memory.take(LEAD * 16), 0, LEAD, 0), memory.take(STREAM_BYTES))
-        # A `ValueSweep` reads its notes after it has released their operand, so they need a spare place.
-        places = (stages + (not sweep.differentiates) for stages in sweep.column_stages[:note_count])
-        size = sweep.tile_columns * NOTE_BYTES
-        notes = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
+        # A `ValueSweep` reads row statistics after releasing their operand, so they need a spare place.
+        places = (stages + (not sweep.differentiates) for stages in sweep.column_stages[:row_stats_count])
+        size = sweep.tile_columns * ROW_STATS_BYTES
+        row_stats = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
         operands = channels[:-2], channels[-2:]
-        return Shared(sweep, widths, dtype, *operands, stream, exchange, dq, ones, notes, memory.end)
+        return Shared(sweep, widths, dtype, *operands, stream, exchange, dq, ones, row_stats, memory.end)
 
     def initialise(self) -> None:
         for i, channel in enumerate(self.rows + self.columns, -len(self.rows)):
-            has_notes = 0 <= i < len(self.notes)
+            has_row_stats = 0 <= i < len(self.row_stats)
             readers = self.sweep.warpgroups // (self.sweep.row_parts if i < 0 else 1)
-            channel.initialise(readers * 4, producer_threads=1 + 32 * has_notes)
+            channel.initialise(readers * 4, producer_threads=1 + 32 * has_row_stats)
         self.stream.channel.initialise(_LOADERS, producer_threads=32)
         if self.dq is not None:
             self.dq.initialise(1, producer_threads=128)

@@ -3,7 +3,7 @@
 | Warp | Loads |
 | --- | --- |
 | 0 | nothing: it is the `Scheduler` |
-| 1 | the rows, and for the scorer each step with its notes |
+| 1 | the rows, and for the scorer each step with its row statistics |
 | 2, 3 | the passing columns, and the kept ones |
 
 The centered backward has no registers for the mean key beside `dq`, so it has the sweeps of `mean_keys`.
@@ -49,7 +49,7 @@ from keen_attn.kernels.device.channel import Allocator, Channel
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.sm90.tiles import Source
 from keen_attn.kernels.device.tensors import GlobalTensor
-from keen_attn.kernels.specs.attention import NOTE_BYTES, Sweep
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Sweep
 from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
 from keen_attn.kernels.specs.wide import PANEL, ROWS, VALUE_DIM
 
@@ -61,7 +61,7 @@ class _Shared(WideShared):
     """With what the narrow kernels' scheduler, loaders and consumers look for."""
 
     stream: Stream
-    notes: tuple[Channel, ...]
+    row_stats: tuple[Channel, ...]
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -69,7 +69,7 @@ class _Shared(WideShared):
 
     @property
     def columns(self) -> tuple[Channel, Channel]:
-        """Where notes arrive."""
+        """Where row statistics arrive."""
         return self.steps, self.steps
 
 
@@ -82,14 +82,14 @@ class _Arguments:
     dtype: Constexpr[Any]
 
     def shared(self, base: Any) -> _Shared:
-        sweep, note_count = self.plan.sweep, len(self.softmax.notes(self.plan.sweep))
-        tuning = wide_tuning.dense(sweep.differentiates, note_count, isinstance(self.out, Correction))
+        sweep, row_stats_count = self.plan.sweep, len(self.softmax.row_stats(self.plan.sweep))
+        tuning = wide_tuning.dense(sweep.differentiates, row_stats_count, isinstance(self.out, Correction))
         wide = WideShared.at(base, tuning, self.dtype)
         memory = Allocator(wide.end)
         stream = Stream(Channel(memory.take(LEAD * 16), 0, LEAD, 0), memory.take(STREAM_BYTES))
-        starts = (wide.step_data(0) + i * ROWS * NOTE_BYTES for i in range(note_count))
-        notes = tuple(dataclasses.replace(wide.steps, buffers=start) for start in starts)
-        return _Shared(**vars(wide) | {"end": memory.end}, stream=stream, notes=notes)
+        starts = (wide.step_data(0) + i * ROWS * ROW_STATS_BYTES for i in range(row_stats_count))
+        row_stats = tuple(dataclasses.replace(wide.steps, buffers=start) for start in starts)
+        return _Shared(**vars(wide) | {"end": memory.end}, stream=stream, row_stats=row_stats)
 
 
 @dataclass(frozen=True)
@@ -132,9 +132,9 @@ class _Dense(wide_sweep.Feed):
     def announce(self, step: Step, count: Int32) -> None:
         shared: Any = self.shared
         shared.steps.acquire(count)
-        for i, notes in enumerate(self.call.softmax.notes(self.call.plan.sweep)):
-            loader = ColumnLoader(self.call.plan, shared, i, self.operands[0], None, None, notes, None)
-            loader.load_notes(count, *self.box(step)[:3])
+        for i, row_stats in enumerate(self.call.softmax.row_stats(self.call.plan.sweep)):
+            loader = ColumnLoader(self.call.plan, shared, i, self.operands[0], None, None, row_stats, None)
+            loader.load_row_stats(count, *self.box(step)[:3])
         ptx.store("shared", shared.steps.buffer(count), step.flags, when=ptx.lane() == 0)
         shared.steps.publish(count)
 
@@ -248,7 +248,7 @@ def _sweep(
     shared = call.shared(ptx.lone_shared_base())
     if ptx.thread() == 0:
         shared.stream.channel.initialise(3, producer_threads=32)
-        shared.initialise(1, 32 * (1 + len(shared.notes)))
+        shared.initialise(1, 32 * (1 + len(shared.row_stats)))
     cute.arch.sync_threads()
     operands = tuple(zip((map0, map1, map2, map3), call.sources, strict=False))
     wide_sweep.run(_Dense(shared, call, operands))

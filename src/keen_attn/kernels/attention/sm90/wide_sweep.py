@@ -233,7 +233,7 @@ class _Scorer:
         feed.hide(feed.place(step, count), scores, seen)
 
         rows.adjust_if_needed(feed.place(step, count), scores)
-        tile.centre(weight_gradients)
+        tile.subtract_delta(weight_gradients)
         words = pipeline.differentiate(tile, scores, weight_gradients, shared.dtype)
         weights, score_gradients = (tiles.operand_of(each, shared.dtype) for each in words)
         if not sweep.scatters:

@@ -2,7 +2,7 @@
 
 The leak is the sum of a row's rounded score gradients, which should be 0. It is taken out of `dq` along the
 row's anchor. In a peaked row it also stands for the anchor's own gradient, so it is added to that key's `dk`,
-through an fp32 *patch*. Only the patches in use are cleared, and that happens in `centres`.
+through an fp32 *patch*. Only the patches in use are cleared, and that happens in `deltas`.
 
 The first kernel also estimates each row's errors, and further blocks of the second give the `verdicts`.
 """
@@ -23,8 +23,8 @@ from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import ANCHORED_CHUNK
 
-_NARROW = 3.0  # the log of a normaliser below which the anchor certainly stands for the row's keys
-# A centre's relative error is at most this for each key of a chunk, and this many roundings from the rest.
+_NARROW = 3.0  # the `log_total` below which the anchor certainly stands for the row's keys
+# A delta's relative error is at most this for each key of a chunk, and this many roundings from the rest.
 _CUT_PER_KEY, _REST_ERROR = 1.5e-8, 1 / 256
 
 
@@ -141,7 +141,7 @@ def _fix_queries(r: Repair) -> None:
     # Each quarter of a row's lanes will estimate the errors of one of the four rows.
     lanes = r.span // 8
     judged = owns[0] + ptx.divide(ptx.lane() & (lanes - 1), lanes // 4) * (owns[1] - owns[0])
-    centre = ptx.load("global", r.softmax.centres.at(head, ptx.least(judged, sums.rows - 1)), 1, Float32)
+    delta = ptx.load("global", r.softmax.deltas.at(head, ptx.least(judged, sums.rows - 1)), 1, Float32)
     sequences = [ptx.divide(row, r.lengths[0]) for row in rows]
     cute.arch.sync_warp()  # or the assembler waits for the first anchor before it starts the other loads
 
@@ -162,7 +162,7 @@ def _fix_queries(r: Repair) -> None:
         squares.append([sum(x * x for x in values) for values in ((x * unit for x in dq), apart)])
 
     saves = (ptx.lane() & (lanes // 4 - 1) == 0) & (judged < sums.rows)
-    _estimate(r, head, ptx.least(judged, sums.rows - 1), centre, _share_out(squares, lanes), saves)
+    _estimate(r, head, ptx.least(judged, sums.rows - 1), delta, _share_out(squares, lanes), saves)
 
     peaked = [
         ptx.select((own < sums.rows) & (anchor.log_total < PEAKED), anchor.key, -1)
@@ -193,7 +193,7 @@ def _share_out(rows: list[Any], lanes: int) -> list[Float32]:
 
 
 def _estimate(
-    r: Repair, head: Int32, row: Int32, centre: Float32, squares: list[Float32], saves: Boolean
+    r: Repair, head: Int32, row: Int32, delta: Float32, squares: list[Float32], saves: Boolean
 ) -> None:
     """`squares` are those of `dq` over the `_magnitude`, and of the anchor's distance from the other key."""
     softmax, anchor = r.softmax, r.softmax.load_anchor(head, row)
@@ -202,12 +202,12 @@ def _estimate(
     peaked, narrow = anchor.log_total < PEAKED, anchor.log_total < _NARROW
     size, measured = ptx.real("abs", probe), ptx.real("abs", leak)
 
-    # A wrong centre adds the weights times the leak. Their norm is about the root of the largest.
+    # A wrong delta adds the weights times the leak. Their norm is about the root of the largest.
     spread = ptx.select(narrow, measured, measured * ptx.exp2(0.5 - 0.5 * anchor.log_total), Float32)
-    # A peaked row's leak is a true gradient, so the error of its centre can only be bounded.
+    # A peaked row's leak is a true gradient, so the error of its delta can only be bounded.
     others = ptx.larger(ptx.exp2(anchor.log_total) - 1.0, 0.0)
     cut = Float32(ptx.least(anchor.reach, 2 * ANCHORED_CHUNK)) * _CUT_PER_KEY + _REST_ERROR * r.judge.rounding
-    bound = ptx.real("abs", centre) * (ptx.real("min", cut, others) * others * 2.0**softmax.lift)
+    bound = ptx.real("abs", delta) * (ptx.real("min", cut, others) * others * 2.0**softmax.lift)
     estimates = Estimates(
         dq * _magnitude(leak, probe),
         ptx.select(narrow, 0.0, measured * distance, Float32),

@@ -26,7 +26,7 @@ class Estimates(NamedTuple):
     dq: Float32
     dq_error: Float32  # what the anchor leaves of the leak, for not being the mean key
     scores: Float32  # the gradients of the scores
-    scores_error: Float32  # what a wrong centre has put in them
+    scores_error: Float32  # what a wrong delta has put in them
 
 
 def hypot(a: Float32, b: Float32) -> Float32:

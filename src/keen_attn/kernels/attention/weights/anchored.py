@@ -1,7 +1,7 @@
 """Softmax as a weighting for the anchored backward, `precision="high"` in `docs/numerics.md`.
 
 The forward sums the normaliser from the rounded weights. It saves what rounding took off the output, and each
-query's *anchor*, the key of its top score. The backward gives a peaked row's anchor no gradient, and sums
+query's *anchor*, the key of its row maximum. The backward gives a peaked row's anchor no gradient, and sums
 each row's rounded gradients. That sum should be 0, and `leaks` puts it right. A second sum with mixed signs,
 the *probe*, tells it how large those gradients are.
 """
@@ -27,15 +27,15 @@ from keen_attn.kernels.attention.weights.softmax import (
     Softmax,
     across_row,
     half_of,
-    note_of,
     pair,
+    row_stat_of,
     ungained,
 )
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling
 
-PEAKED = math.log2(1 + 1 / 16)  # a lower log of the normaliser means that one key outweighs the rest 16 times
+PEAKED = math.log2(1 + 1 / 16)  # below this `log_total`, one key outweighs the rest 16 times
 SIGNS = 0b0001_1011_0100_1101  # of the probe, for 16 keys in turn: half of each, and with no shorter period
 
 
@@ -60,7 +60,7 @@ def _scrambled(x: Int32) -> Int32:
 
 @dataclass(frozen=True)
 class Anchored(Softmax):
-    """The second of a query's `centres` is its anchor if the row is peaked, and otherwise -1."""
+    """The second of a query's `deltas` is its anchor if the row is peaked, and otherwise -1."""
 
     anchors: Int64  # `[heads, rows]` of `Anchor`
     rests: Rests
@@ -95,20 +95,20 @@ class _Forward(RoundedForward):
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         anchors = [ptx.select(place.first, -1, self.anchor[half]) for half in range(2)]
-        moved, levels = self.measure(place, scores, anchors)
-        return _ForwardTile(self, place.first, moved, levels, [Float32(0.0)] * 2)
+        moved, step_scale = self.measure(place, scores, anchors)
+        return _ForwardTile(self, place.first, moved, step_scale, [Float32(0.0)] * 2)
 
     @cute.jit
     def move_anchors(
         self,
         place: Place,
         scores: cute.Tensor,
-        tops: list[Float32],
+        row_maxes: list[Float32],
         rose: list[Boolean],
         anchors: list[Int32],
     ) -> list[Int32]:
         if cute.arch.vote_any_sync(rose[0] | rose[1]):
-            anchors = _search(place, scores, tops, rose, anchors)
+            anchors = _search(place, scores, row_maxes, rose, anchors)
         return anchors
 
     def save_row(
@@ -127,12 +127,12 @@ class _Forward(RoundedForward):
 
 
 def _search(
-    place: Place, scores: cute.Tensor, tops: list[Float32], rose: list[Boolean], anchors: list[Int32]
+    place: Place, scores: cute.Tensor, row_maxes: list[Float32], rose: list[Boolean], anchors: list[Int32]
 ) -> list[Int32]:
     columns = [Int32(-8), Int32(-8)]
     for i in range(cute.size(scores)):
         columns[half_of(i)] = ptx.select(
-            scores[i] == tops[half_of(i)], i // 4 * 8 + i % 2, columns[half_of(i)]
+            scores[i] == row_maxes[half_of(i)], i // 4 * 8 + i % 2, columns[half_of(i)]
         )
     keys = (place.first_key() + across_row(ptx.most, column + (ptx.lane() & 3) * 2) for column in columns)
     return [ptx.select(*choice) for choice in zip(rose, keys, anchors, strict=True)]
@@ -145,13 +145,13 @@ class _ForwardTile(RoundedTile):
     def close(self) -> None:
         super().close()
         for half in range(2):
-            self.rows.anchor[half] = self.levels.anchors[half]
+            self.rows.anchor[half] = self.step_scale.anchors[half]
 
 
 @dataclass(frozen=True)
 class _Keys(Keys):
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
-        gain, anchors = self.softmax.gain_in(place), place.spread_notes(1, 1)
+        gain, anchors = self.softmax.gain_in(place), place.spread_row_stats(1, 1)
         return _KeysTile(self.softmax, place, {}, gain, anchors, place.first_key())
 
 
@@ -160,7 +160,7 @@ class _KeysTile(KeysTile):
     anchors: tuple[Int32, ...]  # spread over the warp
     first_key: Int32
 
-    def centre(self, weight_gradients: cute.Tensor) -> None:
+    def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
         found = Boolean(False)
         for anchor in self.anchors:
             found |= cutlass.Uint32(anchor - self.first_key) < 16
@@ -178,11 +178,11 @@ def _skip_anchors_if(found: Boolean, gain: Any, place: Place, weight_gradients: 
 def _skip_anchors(gain: Float32 | None, place: Place, key: Int32, weight_gradients: cute.Tensor) -> None:
     unit = ungained(Float32(1.0), gain)
     for first in range(0, cute.size(weight_gradients), 8):
-        centres, anchors = (place.notes(1, which, first // 8) for which in range(2))
+        deltas, anchors = (place.row_stats(1, which, first // 8) for which in range(2))
         for i in range(first, first + 8):
-            is_anchor = anchors[note_of(i)].bitcast(Int32) == key + 8 * half_of(i)
+            is_anchor = anchors[row_stat_of(i)].bitcast(Int32) == key + 8 * half_of(i)
             weight_gradients[i] = ptx.select(
-                is_anchor, centres[note_of(i)] * unit, weight_gradients[i], Float32
+                is_anchor, deltas[row_stat_of(i)] * unit, weight_gradients[i], Float32
             )
 
 
@@ -199,7 +199,7 @@ class _Queries(Queries):
         super().begin(place)
         for half, (head, row, exists) in enumerate(place.queries()):
             self.anchor[half] = ptx.load(
-                "global", self.softmax.centres.at(head, ptx.select(exists, row, 0)) + 4
+                "global", self.softmax.deltas.at(head, ptx.select(exists, row, 0)) + 4
             )
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
@@ -221,13 +221,13 @@ class _Queries(Queries):
         return [(across_row(operator.add, leak), across_row(operator.add, probe)) for leak, probe in sums]
 
     @cute.jit
-    def centre(self, weight_gradients: cute.Tensor) -> None:
+    def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
         nearer = cutlass.min(cutlass.Uint32(self.column[0]), cutlass.Uint32(self.column[1]))
         if cute.arch.vote_any_sync(nearer < cute.size(weight_gradients) * 2):
             self.skip_anchors(weight_gradients)
 
     def skip_anchors(self, weight_gradients: cute.Tensor) -> None:
-        centres = [ungained(self.centres[half], self.own_gain) for half in range(2)]
+        deltas = [ungained(self.deltas[half], self.own_gain) for half in range(2)]
         for i in range(cute.size(weight_gradients)):
             is_anchor = self.column[half_of(i)] - (ptx.lane() & 3) * 2 == i // 4 * 8 + i % 2
-            weight_gradients[i] = ptx.select(is_anchor, centres[half_of(i)], weight_gradients[i], Float32)
+            weight_gradients[i] = ptx.select(is_anchor, deltas[half_of(i)], weight_gradients[i], Float32)

@@ -40,8 +40,8 @@ class Place(Protocol):
     def keys(self) -> tuple[Int32, Int32]:
         """If rows are queries, packed rows of keys that cover all that the tile sees."""
 
-    def notes(self, index: int, which: int, group: int) -> tuple[Float32, ...]:
-        """If columns are queries: the first or second note of the thread's four in a group of sixteen."""
+    def row_stats(self, index: int, which: int, group: int) -> tuple[Float32, ...]:
+        """If columns are queries: the first or second statistic of the thread's four in a group of 16."""
 
-    def spread_notes(self, index: int, which: int) -> tuple[Int32, ...]:
-        """The bits of the same notes, with each of the tile's columns in one lane of the warp."""
+    def spread_row_stats(self, index: int, which: int) -> tuple[Int32, ...]:
+        """The bits of the same statistics, with each of the tile's columns in one lane of the warp."""

@@ -46,7 +46,7 @@ class Silu:
     def modify(self, place: Place, scores: cute.Tensor) -> None:
         pass
 
-    def notes(self, sweep: Tiling) -> tuple[Any, ...]:
+    def row_stats(self, sweep: Tiling) -> tuple[Any, ...]:
         return ()
 
     def score_scales(self, place: Place) -> list[Float32]:

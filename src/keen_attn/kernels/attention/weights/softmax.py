@@ -1,9 +1,9 @@
 """Softmax as a weighting, with the centered backward that `docs/numerics.md` derives.
 
-The forward measures a row's scores from its *top*, a score within a factor of 8 in weight of the highest.
-It notes a *shift* and an *offset*, so that a probability is `2 ** ((score - shift) * factor - offset)`. The
-shift is a large top, which would swamp the log of the normaliser in one number, and otherwise 0.
-The backward notes the *centre* `dout . out`. A sweep by queries then measures what that leaves in each row,
+The forward measures scores from a lazy *row maximum*, whose weight is within a factor of 8 of the highest.
+It saves the log-sum-exp (LSE) in two terms, so that a weight is `2 ** ((score - shift) * factor - offset)`.
+The *shift* is the row maximum if that is large enough to swamp the *offset*, and otherwise 0.
+The backward stores the *delta* `dout . out`. A sweep by queries then measures what that leaves in each row,
 the *remainder*, and the sweep by keys subtracts the two in turn.
 
 In fp16 the weights of a long row would be subnormal. So all weights are *lifted* by a power of two, through
@@ -25,14 +25,14 @@ from keen_attn.kernels.attention.weights.modifications import Modification
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import pairs, ptx
-from keen_attn.kernels.specs.attention import NOTE_BYTES, Tiling
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Tiling
 
-NO_TOP = -3.4028234663852886e38  # of a row that has seen no key. It is finite, so that -inf less it is no NaN
+NO_MAX = -3.4028234663852886e38  # of a row that has seen no key; finite, so that -inf less it is not NaN
 
-# Up to this top exponent, one FMA both scales a score and subtracts the top, and errs by less than 3e-6.
+# Up to this exponent, one FMA both scales a score and subtracts the row maximum, and errs by less than 3e-6.
 _MODERATE = 128.0
-# A top is replaced only by a key with 2 ** 3 times its weight, which spares nearly every step the rescaling.
-# A key that outweighs the rest of its row by more is still the top, and has a weight of exactly 1.
+# The row maximum moves only to a key with 2 ** 3 times its weight, so nearly every step skips the rescaling.
+# A key that outweighs the rest of its row by more still sets it, and has a weight of exactly 1.
 _RISE = 3.0
 
 
@@ -42,14 +42,14 @@ def lift_of(dtype: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Notes:
+class RowStats:
     """fp32 `[heads, rows, 2]`: two numbers for each query."""
 
     address: Int64
     rows: Int32
 
     def at(self, head: Int32, row: Int32) -> Int64:
-        return self.address + (ptx.wide(head, self.rows) + row) * NOTE_BYTES
+        return self.address + (ptx.wide(head, self.rows) + row) * ROW_STATS_BYTES
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Softmax:
     factor: Float32  # from a score to an exponent of 2; above 0
     unit: Float32  # its inverse
     scale: Float32
-    stats: Notes  # the offset, and the shift
-    centres: Notes  # the centre, and the remainder; both times the gain
+    stats: RowStats  # the offset, and the shift
+    deltas: RowStats  # the delta, and the remainder; both times the gain
     gains: Int64  # fp32 `[heads, rows]`, in a backward with a lift
     lift: Constexpr[int]
     modifications: tuple[Modification, ...]
@@ -96,8 +96,8 @@ class Softmax:
         for modification in self.modifications:
             modification.apply(place, scores, self.scale)
 
-    def notes(self, sweep: Tiling) -> tuple[Notes, ...]:
-        return (self.stats, self.centres)[: sweep.by_keys * (1 + sweep.differentiates)]
+    def row_stats(self, sweep: Tiling) -> tuple[RowStats, ...]:
+        return (self.stats, self.deltas)[: sweep.by_keys * (1 + sweep.differentiates)]
 
     def follow(self, sweep: Tiling) -> RowState:
         if sweep.by_keys:
@@ -136,8 +136,8 @@ def _exp2(x: Float32) -> Float32:
     return pairs.special("ex2.approx.ftz", x)
 
 
-def _centred(weight_gradient: Any, gain: Float32 | None, centre: Float32) -> Any:
-    return weight_gradient - centre if gain is None else pairs.fma(weight_gradient, gain, -centre)
+def _centred(weight_gradient: Any, gain: Float32 | None, delta: Float32) -> Any:
+    return weight_gradient - delta if gain is None else pairs.fma(weight_gradient, gain, -delta)
 
 
 def across_row(combine: Callable[[Any, Any], Any], x: Any) -> Any:
@@ -156,40 +156,40 @@ def _fold(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Levels:
+class StepScale:
     """How one step of the forward measures its two rows."""
 
-    tops: list[Float32]
+    row_maxes: list[Float32]
     offsets: list[Float32]
     decays: list[Float32]  # by which the earlier weights shrink
-    anchors: list[Int32]  # the keys of the tops, if they are followed
+    anchors: list[Int32]  # the keys of the row maxima, if they are followed
 
 
 @dataclass(frozen=True)
 class Forward(RowState):
     softmax: Softmax
-    top: cute.Tensor
+    row_max: cute.Tensor
     total: cute.Tensor  # of this thread's weights
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
-        moved, levels = self.measure(place, scores, [])
-        return ForwardTile(self, place.first, moved, levels, [Float32(0.0)] * 2)
+        moved, step_scale = self.measure(place, scores, [])
+        return ForwardTile(self, place.first, moved, step_scale, [Float32(0.0)] * 2)
 
     @cute.jit
-    def measure(self, place: Place, scores: cute.Tensor, anchors: list[Int32]) -> tuple[Boolean, Levels]:
-        """Whether the levels may have moved, and the levels."""
-        tops = [ptx.select(place.first, NO_TOP, self.top[half], Float32) for half in range(2)]
-        offsets, decays = [self.offset_of(top) for top in tops], [Float32(1.0), Float32(1.0)]
-        moves = cute.arch.vote_any_sync(self.may_move(scores, tops))
+    def measure(self, place: Place, scores: cute.Tensor, anchors: list[Int32]) -> tuple[Boolean, StepScale]:
+        """Whether a row maximum may have moved, and the step's scale."""
+        row_maxes = [ptx.select(place.first, NO_MAX, self.row_max[half], Float32) for half in range(2)]
+        offsets, decays = [self.offset_of(row_max) for row_max in row_maxes], [Float32(1.0), Float32(1.0)]
+        moves = cute.arch.vote_any_sync(self.may_move(scores, row_maxes))
         if moves:
-            tops, offsets, decays, anchors = self.move(place, scores, tops, anchors)
-        return moves, Levels(tops, offsets, decays, anchors)
+            row_maxes, offsets, decays, anchors = self.move(place, scores, row_maxes, anchors)
+        return moves, StepScale(row_maxes, offsets, decays, anchors)
 
-    def may_move(self, scores: cute.Tensor, tops: list[Float32]) -> Boolean:
+    def may_move(self, scores: cute.Tensor, row_maxes: list[Float32]) -> Boolean:
         """It compares bits, as one instruction takes three integers. So a limit must not be negative."""
         unit, moves = self.softmax.unit, Boolean(False)
-        for half, top in enumerate(tops):
-            limit = (top + unit * _RISE).bitcast(Int32)
+        for half, row_max in enumerate(row_maxes):
+            limit = (row_max + unit * _RISE).bitcast(Int32)
             highest = _fold(ptx.most, [score.bitcast(Int32) for score in _own(scores, half)])
             moves |= (highest > limit) | (Uint32(limit) > (unit * _MODERATE).bitcast(Uint32))
         return moves
@@ -198,43 +198,43 @@ class Forward(RowState):
         larger, factor = functools.partial(ptx.real, "max"), self.softmax.factor
         highest = [across_row(larger, _fold(larger, _own(scores, half))) for half in range(2)]
         rose = [(new - old) * factor > _RISE for new, old in zip(highest, before, strict=True)]
-        tops = [ptx.select(*choice, Float32) for choice in zip(rose, highest, before, strict=True)]
-        decays = [_exp2((old - new) * factor) for new, old in zip(tops, before, strict=True)]
-        anchors = self.move_anchors(place, scores, tops, rose, anchors)
-        shifts = [self.shift_of(top) for top in tops]
+        row_maxes = [ptx.select(*choice, Float32) for choice in zip(rose, highest, before, strict=True)]
+        decays = [_exp2((old - new) * factor) for new, old in zip(row_maxes, before, strict=True)]
+        anchors = self.move_anchors(place, scores, row_maxes, rose, anchors)
+        shifts = [self.shift_of(row_max) for row_max in row_maxes]
         _by_rows_if(any_set(shifts), operator.sub, scores, shifts)
-        offsets = [self.offset_of(top - shift) for top, shift in zip(tops, shifts, strict=True)]
-        return tops, offsets, decays, anchors
+        offsets = [self.offset_of(row_max - shift) for row_max, shift in zip(row_maxes, shifts, strict=True)]
+        return row_maxes, offsets, decays, anchors
 
-    def offset_of(self, top: Float32) -> Float32:
-        return self.softmax.lifting(top * self.softmax.factor)
+    def offset_of(self, row_max: Float32) -> Float32:
+        return self.softmax.lifting(row_max * self.softmax.factor)
 
     def move_anchors(
         self,
         place: Place,
         scores: cute.Tensor,
-        tops: list[Float32],
+        row_maxes: list[Float32],
         rose: list[Boolean],
         anchors: list[Int32],
     ) -> list[Int32]:
         return anchors
 
-    def shift_of(self, top: Float32) -> Float32:
-        return ptx.select(ptx.real("abs", top) > self.softmax.unit * _MODERATE, top, 0.0, Float32)
+    def shift_of(self, row_max: Float32) -> Float32:
+        return ptx.select(ptx.real("abs", row_max) > self.softmax.unit * _MODERATE, row_max, 0.0, Float32)
 
     def marks(self) -> list[Float32]:
-        return [self.top[half] for half in range(2)]
+        return [self.row_max[half] for half in range(2)]
 
     def decays_since(self, marks: Sequence[Float32]) -> list[Float32]:
-        return [_exp2((mark - self.top[half]) * self.softmax.factor) for half, mark in enumerate(marks)]
+        return [_exp2((mark - self.row_max[half]) * self.softmax.factor) for half, mark in enumerate(marks)]
 
     def normaliser(self, half: int) -> "Normaliser":
         total = across_row(operator.add, self.total[half])
         # The shift of a row that sees no key marks it, however small the factor.
-        shift = ptx.select(total == 0, NO_TOP, self.shift_of(self.top[half]), Float32)
+        shift = ptx.select(total == 0, NO_MAX, self.shift_of(self.row_max[half]), Float32)
         total = ptx.select(total == 0, 2.0**self.softmax.lift, total, Float32)
         log_total = ptx.real("lg2.approx.ftz", self.softmax.unlifted(total))
-        offset = ptx.real("mul.rn", self.top[half] - shift, self.softmax.factor) + log_total
+        offset = ptx.real("mul.rn", self.row_max[half] - shift, self.softmax.factor) + log_total
         return Normaliser(total, log_total, offset, shift)
 
     def value_scales(self, place: Place) -> list[Float32]:
@@ -266,8 +266,8 @@ class RoundedForward(Forward):
     """It sums the weights once they are rounded, so that the output is a true mean of the values."""
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
-        moved, levels = self.measure(place, scores, [])
-        return RoundedTile(self, place.first, moved, levels, [Float32(0.0)] * 2)
+        moved, step_scale = self.measure(place, scores, [])
+        return RoundedTile(self, place.first, moved, step_scale, [Float32(0.0)] * 2)
 
 
 def any_set(shifts: Sequence[Float32 | Int32]) -> Boolean:
@@ -292,11 +292,11 @@ class ForwardTile(TileWeights):
     rows: Forward
     first: Boolean
     moved: Boolean
-    levels: Levels
+    step_scale: StepScale
     sums: list[Float32]
 
     def exponential(self, score: Float32, i: int) -> Float32:
-        return self.rows.softmax.probability(score, self.levels.offsets[half_of(i)])[0]
+        return self.rows.softmax.probability(score, self.step_scale.offsets[half_of(i)])[0]
 
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
         weight = self.exponential(score, i)
@@ -304,7 +304,7 @@ class ForwardTile(TileWeights):
         return weight, weight
 
     def decays(self) -> tuple[Boolean, list[Float32]]:
-        return self.moved & ~self.first, self.levels.decays
+        return self.moved & ~self.first, self.step_scale.decays
 
     def rescale(self, acc: cute.Tensor) -> None:
         moved, decays = self.decays()
@@ -313,8 +313,8 @@ class ForwardTile(TileWeights):
     def close(self) -> None:
         for half in range(2):
             before = ptx.select(self.first, 0.0, self.rows.total[half], Float32)
-            self.rows.total[half] = before * self.levels.decays[half] + pairs.total(self.sums[half])
-            self.rows.top[half] = self.levels.tops[half]
+            self.rows.total[half] = before * self.step_scale.decays[half] + pairs.total(self.sums[half])
+            self.rows.row_max[half] = self.step_scale.row_maxes[half]
 
 
 @dataclass(frozen=True)
@@ -332,7 +332,7 @@ class Queries(RowState, TileWeights):
     softmax: Softmax
     offsets: cute.Tensor
     shifts: cute.Tensor
-    centres: cute.Tensor
+    deltas: cute.Tensor
     remainder: cute.Tensor  # this thread's share of the sum of the scores' gradients
     leak: cute.Tensor  # the same, after they were rounded
     gain: cute.Tensor
@@ -358,7 +358,7 @@ class Queries(RowState, TileWeights):
             self.offsets[half], self.shifts[half] = ptx.load(
                 "global", self.softmax.stats.at(head, row), 2, Float32
             )
-            self.centres[half] = ptx.load("global", self.softmax.centres.at(head, row), 1, Float32)
+            self.deltas[half] = ptx.load("global", self.softmax.deltas.at(head, row), 1, Float32)
             self.remainder[half] = self.leak[half] = Float32(0.0)
         if self.softmax.lift:
             self.gain[0] = self.softmax.gain_in(place)
@@ -373,7 +373,7 @@ class Queries(RowState, TileWeights):
         return self.softmax.probability(score, self.offsets[half_of(i)])
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
-        gradient = slope * _centred(weight_gradient, self.own_gain, self.centres[half_of(i)])
+        gradient = slope * _centred(weight_gradient, self.own_gain, self.deltas[half_of(i)])
         self.remainder[half_of(i)] = self.remainder[half_of(i)] + self.counted(gradient, i)
         return gradient
 
@@ -397,7 +397,7 @@ class Queries(RowState, TileWeights):
     def save_remainders(self, place: Place) -> None:
         for half, (head, row, exists) in enumerate(place.queries()):
             remainder = self.softmax.unlifted(across_row(operator.add, self.remainder[half]))
-            address = self.softmax.centres.at(head, row) + 4
+            address = self.softmax.deltas.at(head, row) + 4
             ptx.store("global", address, remainder, when=exists & (ptx.lane() & 3 == 0))
 
 
@@ -409,13 +409,13 @@ class Keys(RowState):
         return KeysTile(self.softmax, place, {}, self.softmax.gain_in(place) if scores is None else None)
 
     def needs_adjusting(self, place: Place) -> Boolean:
-        return any_set(place.spread_notes(0, 1))
+        return any_set(place.spread_row_stats(0, 1))
 
     def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
         for first in range(0, cute.size(scores), 8):
-            shifts = place.notes(0, 1, first // 8)
+            shifts = place.row_stats(0, 1, first // 8)
             for i in range(first, first + 8):
-                scores[i] = scores[i] - shifts[note_of(i)]
+                scores[i] = scores[i] - shifts[row_stat_of(i)]
 
     def value_scales(self, place: Place) -> list[Float32]:
         return [Float32(2.0**-self.softmax.lift)] * 2
@@ -428,35 +428,35 @@ class KeysTile(TileWeights):
     loaded: dict[tuple[int, ...], tuple[Float32, ...]]
     gain: Float32 | None
 
-    def note(self, index: int, which: int, i: int) -> Float32:
+    def row_stat(self, index: int, which: int, i: int) -> Float32:
         """One load serves eight scores."""
         if (key := (index, which, i // 8)) not in self.loaded:
-            self.loaded[key] = self.place.notes(*key)
-        return self.loaded[key][note_of(i)]
+            self.loaded[key] = self.place.row_stats(*key)
+        return self.loaded[key][row_stat_of(i)]
 
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
-        offset: Any = self.note(0, 0, i)
+        offset: Any = self.row_stat(0, 0, i)
         if isinstance(score, pairs.Pair):
-            offset = pairs.Pair(offset, self.note(0, 0, i + 1))
+            offset = pairs.Pair(offset, self.row_stat(0, 0, i + 1))
         return self.softmax.probability(score, offset)
 
-    def centre(self, weight_gradients: cute.Tensor) -> None:
+    def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
         for i in range(cute.size(weight_gradients)):
-            # Adding the remainder to the centre first would round it away.
-            weight_gradients[i] = self.centred(weight_gradients[i], i) - self.note(1, 1, i)
+            # Adding the remainder to the delta first would round it away.
+            weight_gradients[i] = self.centred(weight_gradients[i], i) - self.row_stat(1, 1, i)
 
     def centred(self, weight_gradient: Float32, i: int) -> Float32:
-        return _centred(weight_gradient, self.gain, self.note(1, 0, i))
+        return _centred(weight_gradient, self.gain, self.row_stat(1, 0, i))
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
         return slope * weight_gradient
 
 
-def note_place(column: Int32) -> Int32:
-    """A tile's first notes come before its second ones, ordered so that one load gives a consumer four."""
+def row_stat_place(column: Int32) -> Int32:
+    """A tile's first statistics precede its second ones, ordered so that one load gives a consumer four."""
     return (column & -15) | (column & 6) << 1 | (column & 8) >> 2
 
 
-def note_of(i: int) -> int:
-    """Which of the four notes of its group belongs to a score."""
+def row_stat_of(i: int) -> int:
+    """Which of the four statistics that one load gives belongs to score `i`."""
     return i // 4 % 2 * 2 + i % 2

@@ -36,7 +36,7 @@ class TileWeights:
     def rescale(self, acc: cute.Tensor) -> None:
         """Apply those. Later scores may be weighed after this."""
 
-    def centre(self, weight_gradients: cute.Tensor) -> None:
+    def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
         """Change the gradients of the weights in place."""
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
@@ -104,7 +104,7 @@ class Weighting(Protocol):
     def score_scales(self, place: Place) -> list[Float32]:
         """Each row's factor for sums of `gradient` times queries or keys."""
 
-    def notes(self, sweep: Tiling) -> tuple[Any, ...]:
-        """The `Notes` that are to be loaded with the first column operand, and with the second."""
+    def row_stats(self, sweep: Tiling) -> tuple[Any, ...]:
+        """The `RowStats` that are to be loaded with the first column operand, and with the second."""
 
     def follow(self, sweep: Tiling) -> RowState: ...

@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from keen_attn.kernels.attention.weights.softmax import NO_TOP
+from keen_attn.kernels.attention.weights.softmax import NO_MAX
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import integers
 from keen_attn.kernels.sparse.selection import Selection
@@ -39,14 +39,16 @@ class _Call:
         score = ptx.load("global", self.at(self.scores, index), 1, Float32)
         return counts, ptx.select(counts, score * self.factor, -math.inf, Float32)
 
-    def settle(self, index: Int32, top: Float32, log_total: Float32) -> Float32:
+    def settle(self, index: Int32, row_max: Float32, log_total: Float32) -> Float32:
         """Write an id's slope, and return its term of the loss, to base 2."""
         counts, exponent = self.exponent(index)
         target = ptx.load("global", self.at(self.targets, index), 1, Float32) / Float32(self.selection.heads)
-        level = exponent - top - log_total
-        slope = ptx.real("ex2.approx", level) - target
+        log_probability = exponent - row_max - log_total
+        slope = ptx.real("ex2.approx", log_probability) - target
         ptx.store("global", self.at(self.scores, index), ptx.select(counts, slope, 0.0, Float32))
-        term = target * (ptx.select(target == 0, 0.0, ptx.real("lg2.approx", target), Float32) - level)
+        term = target * (
+            ptx.select(target == 0, 0.0, ptx.real("lg2.approx", target), Float32) - log_probability
+        )
         return ptx.select(counts, term, 0.0, Float32)
 
 
@@ -61,15 +63,15 @@ def _across_block(combine: Callable[[Any, Any], Any], x: Float32, use: int) -> F
 
 @cute.kernel
 def _diverge(call: _Call) -> None:
-    top, total, loss = Float32(NO_TOP), Float32(0.0), Float32(0.0)
+    row_max, total, loss = Float32(NO_MAX), Float32(0.0), Float32(0.0)
     for index in cutlass.range(ptx.thread(), call.selection.count, _THREADS, unroll=4):
-        top = ptx.larger(top, call.exponent(index)[1])
-    top = _across_block(ptx.larger, top, 0)
+        row_max = ptx.larger(row_max, call.exponent(index)[1])
+    row_max = _across_block(ptx.larger, row_max, 0)
     for index in cutlass.range(ptx.thread(), call.selection.count, _THREADS, unroll=4):
-        total += ptx.real("ex2.approx", call.exponent(index)[1] - top)
+        total += ptx.real("ex2.approx", call.exponent(index)[1] - row_max)
     log_total = ptx.real("lg2.approx", _across_block(operator.add, total, 1))
     for index in cutlass.range(ptx.thread(), call.selection.count, _THREADS, unroll=1):
-        loss += call.settle(index, top, log_total)
+        loss += call.settle(index, row_max, log_total)
     loss = _across_block(operator.add, loss, 2) * math.log(2)
     ptx.store("global", call.loss + ptx.wide(ptx.block(), 4), loss, when=ptx.thread() == 0)
 

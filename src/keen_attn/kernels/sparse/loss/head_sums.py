@@ -1,7 +1,7 @@
 """For each id of a query, a sum over 64 of its heads: of attention's weights, or of the indexer's scores.
 
 The heads stay in registers, and shared memory holds a ring of tiles of 32 keys. Attention walks its keys
-twice, first for each head's normaliser, so that nothing of the size heads by ids is ever stored.
+twice, first for each head's log-sum-exp, so that nothing of the size heads by ids is ever stored.
 """
 
 import functools
@@ -15,7 +15,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
-from keen_attn.kernels.attention.weights.softmax import NO_TOP, across_row, half_of
+from keen_attn.kernels.attention.weights.softmax import NO_MAX, across_row, half_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.sparse import key_walk
@@ -55,17 +55,17 @@ class _Block:
         self.call.products.finish()
         return scores
 
-    def exponent(self, score: Float32, top: Float32) -> Float32:
-        """Scaling a large score first would round away its difference from the top."""
-        return (score - top) * self.call.factor
+    def exponent(self, score: Float32, row_max: Float32) -> Float32:
+        """Scaling a large score first would round away its difference from the maximum."""
+        return (score - row_max) * self.call.factor
 
-    def levels(self) -> list[tuple[Float32, Float32]]:
-        """Each row's top score, and the log of its normaliser from there.
+    def row_stats(self) -> list[tuple[Float32, Float32]]:
+        """Each row's maximum, and its log-sum-exp measured from there.
 
-        Until the end, each thread has its own top.
+        Until the end, each thread has its own maximum.
         """
-        tops, totals = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
-        tops.fill(NO_TOP)
+        row_maxes, totals = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
+        row_maxes.fill(NO_MAX)
         totals.fill(0.0)
 
         def visit(step: Int32, keys: Tile, ids: list[Int32]) -> None:
@@ -77,17 +77,20 @@ class _Block:
                     for i in range(cute.size(scores))
                     if half_of(i) == half
                 ]
-                top = functools.reduce(ptx.larger, own, tops[half])
-                before = totals[half] * ptx.exp2(self.exponent(tops[half], top))
-                totals[half] = before + sum(ptx.exp2(self.exponent(x, top)) for x in own)
-                tops[half] = top
+                row_max = functools.reduce(ptx.larger, own, row_maxes[half])
+                before = totals[half] * ptx.exp2(self.exponent(row_maxes[half], row_max))
+                totals[half] = before + sum(ptx.exp2(self.exponent(x, row_max)) for x in own)
+                row_maxes[half] = row_max
 
         self.walk.run(visit)
-        highest = [across_row(ptx.larger, tops[half]) for half in range(2)]
-        shares = (totals[half] * ptx.exp2(self.exponent(tops[half], top)) for half, top in enumerate(highest))
+        highest = [across_row(ptx.larger, row_maxes[half]) for half in range(2)]
+        shares = (
+            totals[half] * ptx.exp2(self.exponent(row_maxes[half], row_max))
+            for half, row_max in enumerate(highest)
+        )
         return [
-            (top, ptx.real("lg2.approx", across_row(operator.add, share)))
-            for top, share in zip(highest, shares, strict=True)
+            (row_max, ptx.real("lg2.approx", across_row(operator.add, share)))
+            for row_max, share in zip(highest, shares, strict=True)
         ]
 
     def add_up(self, term: Callable[[Float32, int], Float32]) -> None:
@@ -130,8 +133,8 @@ def _run_block(call: _Call) -> None:
     held = products.hold(starts, call.spec.width, call.q.dtype)
     block = _Block(call, walk, held, base + call.tile_bytes)
     if call.spec.softmax:
-        levels = block.levels()
-        block.add_up(lambda score, half: ptx.exp2(block.exponent(score, levels[half][0]) - levels[half][1]))
+        stats = block.row_stats()
+        block.add_up(lambda score, half: ptx.exp2(block.exponent(score, stats[half][0]) - stats[half][1]))
     else:
         first = call.weights + ptx.wide(walk.work.query, selection.heads) * 4
         weights = [ptx.load("global", first + ptx.wide(head, 4), 1, Float32) for head, _ in heads]

@@ -19,7 +19,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.softmax import NO_TOP
+from keen_attn.kernels.attention.weights.softmax import NO_MAX
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_operand
 from keen_attn.kernels.device.sm80 import tiles
@@ -61,7 +61,7 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
         copies.copy_heads(rest, q.from_feature(VALUE_DIM), call.selection, work)
         lefts.append(crew.share(rest.take_rows(crew.index * BAND, BAND)))
     rows = call.given.follow()
-    rows.top.fill(NO_TOP)
+    rows.row_max.fill(NO_MAX)
     sums = tiles.accumulators(1, own[0][1])
 
     def visit(step: Int32, keys: Tile, ids: list[Int32]) -> None:

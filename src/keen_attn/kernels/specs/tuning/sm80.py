@@ -26,13 +26,13 @@ def widths(head_dim: int, value_dim: int) -> Widths:
     return max(head_dim, least), max(value_dim, least)
 
 
-def _fitted(limits: Limits, sizes: Widths, note_count: int, sweep: WarpSweep) -> WarpSweep:
+def _fitted(limits: Limits, sizes: Widths, row_stats_count: int, sweep: WarpSweep) -> WarpSweep:
     """`sweep`, with as many of its columns and stages as leave room for all the warps of an SM."""
     residents, lean = _WARPS * 32 // sweep.threads, (2, 1) if sweep.differentiates else (1, 1)
     for columns in (sweep.tile_columns, sweep.tile_columns // 2):
         for stages in (sweep.column_stages, lean):
             choice = replace(sweep, tile_columns=columns, column_stages=stages, residents=residents)
-            if limits.residents(sweep.threads, 255, choice.layout(sizes, note_count).end) >= residents:
+            if limits.residents(sweep.threads, 255, choice.layout(sizes, row_stats_count).end) >= residents:
                 return choice
     raise AssertionError(f"{sweep} does not fit in {limits}")
 

@@ -38,7 +38,7 @@ def centered_backward(head_dim: int, value_dim: int) -> Sweeps:
 
 
 def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
-    """One sweep where the registers allow. Its notes take the shared memory of a second stage of rows."""
+    """One sweep where the registers allow. Row statistics leave no room for a second stage of rows."""
     fused = tuning.fused_backward(head_dim, value_dim, mask)
     if not fused:
         if max(head_dim, value_dim) > 128:

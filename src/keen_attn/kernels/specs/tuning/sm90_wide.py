@@ -5,7 +5,7 @@ The percentages were measured on an H200. A summer needs 26 registers more than 
 
 from dataclasses import replace
 
-from keen_attn.kernels.specs.attention import NOTE_BYTES, Output, Sweep
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Output, Sweep
 from keen_attn.kernels.specs.wide import ROWS, VALUE_DIM, SparseTiling, WideSweep
 
 _ID_BYTES = 4
@@ -45,14 +45,14 @@ def _sweeps(*outputs: Output) -> tuple[Sweep, ...]:
     return tuple(Sweep((output,), 1, 64, (2, 2)) for output in outputs)
 
 
-def dense(differentiates: bool, note_count: int, corrects: bool) -> WideSweep:
+def dense(differentiates: bool, row_stats_count: int, corrects: bool) -> WideSweep:
     """Summers that correct `dq` by their mean key need more registers to write it."""
-    step_bytes = note_count * ROWS * NOTE_BYTES
+    step_bytes = row_stats_count * ROWS * ROW_STATS_BYTES
     registers = (40, 120, 176, 176) if corrects else (40, 136, 168, 168)
     sweep = WideSweep(VALUE_DIM, differentiates, registers, step_bytes=step_bytes)
     if not differentiates:
         return replace(sweep, passing_stages=8, handoff_stages=2, step_stages=3, lead=5)
     # Two row operands leave room for three panels. Bursts give their loads time, which is worth 20%.
-    if note_count:
+    if row_stats_count:
         return replace(sweep, passing_stages=3, bursts=(3, 5, 8), step_stages=1)
     return replace(sweep, passing_stages=3, bursts=(3, 6, 8), lead=2)

@@ -1,4 +1,4 @@
-"""The centres of `stages/centres.py`, by the same instruction as the sweeps' `dout . v`.
+"""The deltas of `stages/deltas.py`, by the same instruction as the sweeps' `dout . v`.
 
 Nothing promises that `mma.sync` rounds as `tcgen05.mma` does, and a saturated row needs the two to cancel
 exactly. So a block multiplies 64 rows of `dout` by the same rows of `out`, and keeps the diagonal.
@@ -9,8 +9,8 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from keen_attn.kernels.attention.stages.centres import Centres
-from keen_attn.kernels.attention.weights.softmax import NO_TOP, gained
+from keen_attn.kernels.attention.stages.deltas import Deltas
+from keen_attn.kernels.attention.weights.softmax import NO_MAX, gained
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Channel
 from keen_attn.kernels.device.sm80 import tiles
@@ -20,18 +20,18 @@ from keen_attn.kernels.device.tensors import GlobalTensor
 _ROWS, _THREADS = 64, 128
 
 
-def find(centres: Centres, stream: Any) -> None:
+def find(deltas: Deltas, stream: Any) -> None:
     """Shared memory holds the two tiles, a barrier, and the address of tensor memory."""
-    _find(centres).launch(
-        grid=[ptx.ceil_divide(centres.softmax.centres.rows, _ROWS) * centres.heads, 1, 1],
+    _find(deltas).launch(
+        grid=[ptx.ceil_divide(deltas.softmax.deltas.rows, _ROWS) * deltas.heads, 1, 1],
         block=[_THREADS, 1, 1],
-        smem=4 * _ROWS * centres.width + 20,
+        smem=4 * _ROWS * deltas.width + 20,
         stream=stream,
     )
 
 
 @cute.kernel
-def _find(c: Centres) -> None:
+def _find(c: Deltas) -> None:
     tile, base, warp = ptx.divide(ptx.block(), c.heads), ptx.shared_base(), ptx.thread() >> 5
     head, first = ptx.block() - tile * c.heads, tile * _ROWS
     done = Channel(base + 4 * _ROWS * c.width, Int32(0), 1, 0)
@@ -58,24 +58,24 @@ def _find(c: Centres) -> None:
         memory.free(acc, _ROWS)
 
 
-def _copy(c: Centres, x: GlobalTensor, address: Int32, first: Int32, head: Int32) -> Any:
+def _copy(c: Deltas, x: GlobalTensor, address: Int32, first: Int32, head: Int32) -> Any:
     def locate(own: Int32, further: int) -> Any:
         row = first + own + further
-        return x.at(row, head, 0, ptx.divide(row, c.length)), row < c.softmax.centres.rows
+        return x.at(row, head, 0, ptx.divide(row, c.length)), row < c.softmax.deltas.rows
 
     tile = tiles.Tile.at(address, _ROWS, c.width, x.dtype)
     tiles.start_copy(tile, _THREADS, locate, x.width)
     return tile
 
 
-def _store(c: Centres, square: cute.Tensor, first: Int32, head: Int32) -> None:
-    lane, rows = ptx.lane(), c.softmax.centres.rows
+def _store(c: Deltas, square: cute.Tensor, first: Int32, head: Int32) -> None:
+    lane, rows = ptx.lane(), c.softmax.deltas.rows
     for half in range(2):
         own = first + (lane >> 2) + 8 * half
-        centre = ptx.select(lane & 4 == 0, square[6 * half], square[6 * half + 1], Float32)
+        delta = ptx.select(lane & 4 == 0, square[6 * half], square[6 * half + 1], Float32)
         row = ptx.least(own, rows - 1)
         shift = ptx.load("global", c.softmax.stats.at(head, row) + 4, 1, Float32)
         # A row that sees no key may be a spare one, whose `dout` is NaN.
-        centre = ptx.select(shift == NO_TOP, 0.0, gained(centre, c.softmax.gain(head, row)), Float32)
+        delta = ptx.select(shift == NO_MAX, 0.0, gained(delta, c.softmax.gain(head, row)), Float32)
         stores = lane & 3 == lane >> 3
-        ptx.store("global", c.softmax.centres.at(head, own), centre, 0, when=stores & (own < rows))
+        ptx.store("global", c.softmax.deltas.at(head, own), delta, 0, when=stores & (own < rows))

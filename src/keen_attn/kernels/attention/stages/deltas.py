@@ -1,4 +1,4 @@
-"""The first kernel of the softmax backward: each query's centre, `dout . out`.
+"""The first kernel of the softmax backward: each query's delta, `dout . out`.
 
 It is a tensor-core product in the same steps of 16 features as `dout . v`. So where a row's output is one of
 the values, the two give the same bits, and their difference is exactly 0.
@@ -15,7 +15,7 @@ from cutlass import Constexpr, Float32, Int32
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
 from keen_attn.kernels.attention.weights.rests import Rests
-from keen_attn.kernels.attention.weights.softmax import NO_TOP, Softmax, across_row, gained
+from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax, across_row, gained
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 
@@ -25,36 +25,36 @@ _ROWS = _THREADS // 4
 
 @dataclass(frozen=True)
 class Anchoring:
-    """The anchored backward has notes of its own, with the remainder in the centre. Its sums are cleared."""
+    """The anchored backward has its own deltas, which include the remainder. Its sums are cleared."""
 
     softmax: Anchored
     sums: LeakSums
 
 
 @dataclass(frozen=True)
-class Centres:
+class Deltas:
     softmax: Softmax
     dout: GlobalTensor
     out: GlobalTensor
     length: Int32  # how many rows each index of the leading dimension has
     heads: Int32
-    rests: Rests | None  # their product with `dout` is noted as the remainder
+    rests: Rests | None  # their product with `dout` is stored as the remainder
     anchoring: Anchoring | None
     width: Constexpr[int]
     parts: Constexpr[int]  # the sweeps' `score_parts`
     in_order: Constexpr[bool]  # whether features must also have their places within a step
 
     def find(self, stream: Any) -> None:
-        blocks = ptx.ceil_divide(self.softmax.centres.rows, _ROWS) * self.heads
+        blocks = ptx.ceil_divide(self.softmax.deltas.rows, _ROWS) * self.heads
         _find(self).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream)
 
 
 @cute.kernel
-def _find(centres: Centres) -> None:
-    _find_in_block(centres)
-    if cutlass.const_expr(centres.anchoring is not None):
-        assert centres.anchoring is not None
-        _clear_sums(centres.anchoring.sums)
+def _find(deltas: Deltas) -> None:
+    _find_in_block(deltas)
+    if cutlass.const_expr(deltas.anchoring is not None):
+        assert deltas.anchoring is not None
+        _clear_sums(deltas.anchoring.sums)
 
 
 @cute.jit
@@ -69,11 +69,11 @@ def _clear_sums(sums: LeakSums) -> None:
         address += stride
 
 
-def _find_in_block(c: Centres) -> None:
+def _find_in_block(c: Deltas) -> None:
     """A warp multiplies eight rows of `dout` by the same rows of `out`, and keeps the diagonal."""
     tile = ptx.divide(ptx.block(), c.heads)
     head, own = ptx.block() - tile * c.heads, tile * _ROWS + (ptx.thread() >> 2)
-    row = ptx.least(own, c.softmax.centres.rows - 1)
+    row = ptx.least(own, c.softmax.deltas.rows - 1)
     load = _load_steps_in_order if c.in_order else _load_steps
     sides = (load(x, row, head, ptx.divide(row, c.length), c.width) for x in (c.dout, c.out))
     steps = list(zip(*sides, strict=True))
@@ -84,15 +84,15 @@ def _find_in_block(c: Centres) -> None:
     parts = [_diagonal(steps[first : first + count], c.out.dtype) for first in range(0, len(steps), count)]
     rest = Float32(0.0) if c.rests is None else _dot_rest(c, c.rests, row, head, steps)
     # A row that sees no key may be a spare one, whose `dout` is NaN.
-    centre, rest = (
-        ptx.select(shift == NO_TOP, 0.0, gained(x, gain), Float32) for x in (ptx.add_in_pairs(parts), rest)
+    delta, rest = (
+        ptx.select(shift == NO_MAX, 0.0, gained(x, gain), Float32) for x in (ptx.add_in_pairs(parts), rest)
     )
     stores = (ptx.lane() & 3 == ptx.lane() >> 3) & (own == row)
-    ptx.store("global", c.softmax.centres.at(head, row), centre, rest, when=stores)
+    ptx.store("global", c.softmax.deltas.at(head, row), delta, rest, when=stores)
     if c.anchoring is not None:
         anchor = c.anchoring.softmax.load_anchor(head, row)
         key = ptx.select(anchor.log_total < PEAKED, anchor.key, -1)
-        ptx.store("global", c.anchoring.softmax.centres.at(head, row), centre + rest, key, when=stores)
+        ptx.store("global", c.anchoring.softmax.deltas.at(head, row), delta + rest, key, when=stores)
         _clear_patch(c.anchoring.sums, head, key)
 
 
@@ -120,7 +120,7 @@ def _load_steps_in_order(x: GlobalTensor, row: Int32, head: Int32, sequence: Int
     return [words[i : i + 2] for i in range(0, len(words), 2)]
 
 
-def _dot_rest(c: Centres, rests: Rests, row: Int32, head: Int32, steps: list[Any]) -> Float32:
+def _dot_rest(c: Deltas, rests: Rests, row: Int32, head: Int32, steps: list[Any]) -> Float32:
     total, lane = Float32(0.0), ptx.lane() & 3
     words = rests.load(row, head, 0, c.width, lane) if c.in_order else rests.load_in_fours(row, head, c.width)
     for word, sides in zip(words, steps, strict=False):
