@@ -45,7 +45,7 @@ def test_scores_in_one_bin_overflow_the_merges_shortlist(make):
     problem.spell(problem.ids(), base=1.0, step=2.0**-23).check()
 
 
-def test_parts_narrow_their_lists_or_have_no_keys(make):
+def test_splits_narrow_their_lists_or_have_no_keys(make):
     problem = make(3, 9001, 50).follow("bursts")
     problem.check()
     problem.starts[:], problem.ends[:] = 4000, 4090

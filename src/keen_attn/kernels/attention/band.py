@@ -6,7 +6,7 @@ from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.attention.schedule.masks import score_bits
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
-from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.stages.finish import SplitSums
 from keen_attn.kernels.attention.weights.place import Coordinates
 from keen_attn.kernels.attention.weights.weighting import Weighting
 from keen_attn.kernels.device import ptx
@@ -74,7 +74,7 @@ class Band:
             address = out.at(start + row, head, feature, item.sequence.index)
             write_row(address, ptx.select(row < length, out.width - feature, 0), out.dtype, acc, half, scale)
 
-    def write_part(self, sums: PartSums, acc: cute.Tensor, item: Item, head: Int32) -> None:
+    def write_split(self, sums: SplitSums, acc: cute.Tensor, item: Item, head: Int32) -> None:
         for half in range(2):
             row = self.first_row() + (ptx.lane() >> 2) + 8 * half
             address = sums.at(item.slot, head, row, (ptx.lane() & 3) * 2)

@@ -69,7 +69,7 @@ class Lists:
         problem, state, counter = self.problem, self.states + query * STATE_BYTES, self.counts + query * 4
         address = problem.list_address(ptx.block(), query)
         candidates = ranking.WarpList(address, ptx.load("shared", counter), lane)
-        final = ends & (share.parts == 1)
+        final = ends & (share.splits == 1)
         limit = ptx.select(final, problem.topk, problem.loose_limit)
         bound, kept = ranking.join(*ptx.load("shared", state, 2)), candidates.count
         if kept > limit:

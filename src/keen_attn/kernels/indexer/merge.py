@@ -1,4 +1,4 @@
-"""Choose among the candidates that the parts of a split row left.
+"""Choose among the candidates that the splits of a row's keys left.
 
 Once few candidates reach the bound, they move to a shortlist in shared memory, where the remaining passes
 cost little. The grid's second dimension is the row, and its first a block's place in that row's team.
@@ -20,7 +20,7 @@ THREADS = ranking.BINS // 2
 _WARPS = THREADS // 32
 
 # Shared memory: the block's histogram, the team's, the shortlist and its length, how many ids the team has
-# written (in its first block), and each part's count.
+# written (in its first block), and each split's count.
 TOTALS = ranking.HISTOGRAM_BYTES
 _LIST = TOTALS + ranking.HISTOGRAM_BYTES
 
@@ -37,7 +37,9 @@ class Team:
 
     @classmethod
     def shared_bytes(cls) -> int:
-        return _LIST + cls.shortlist * CANDIDATE_BYTES + 8 + THREADS * 4  # there are fewer parts than threads
+        return (
+            _LIST + cls.shortlist * CANDIDATE_BYTES + 8 + THREADS * 4
+        )  # there are fewer splits than threads
 
     def in_block(self, block: Any, address: Int32) -> Int32:
         return address
@@ -95,26 +97,26 @@ class _Candidates:
 
 
 @dataclass(frozen=True)
-class _Parts(_Candidates):
+class _Splits(_Candidates):
     """The lists in global memory."""
 
     _CHUNK = 512
 
-    def list_of(self, part: Int32) -> tuple[Int32, Int32]:
-        """The block that made the part's list, and the row's place among that block's queries."""
+    def list_of(self, split: Int32) -> tuple[Int32, Int32]:
+        """The block that made the split's list, and the row's place among that block's queries."""
         group = ptx.divide(self.row, self.problem.spec.group)
-        return group * self.problem.parts + part, self.row - group * self.problem.spec.group
+        return group * self.problem.splits + split, self.row - group * self.problem.spec.group
 
     @cute.jit
     def visit(self, visitor: ranking.Visitor) -> None:
-        parts, first = self.problem.parts, (ptx.thread() >> 5) * self.team.size + ptx.block()
-        chunks = parts * ptx.ceil_divide(self.problem.loose_limit, self._CHUNK)
+        splits, first = self.problem.splits, (ptx.thread() >> 5) * self.team.size + ptx.block()
+        chunks = splits * ptx.ceil_divide(self.problem.loose_limit, self._CHUNK)
         for chunk in cutlass.range(first, chunks, self.team.size * _WARPS, unroll=1):
-            place = ptx.divide(chunk, parts)
-            part = chunk - place * parts
-            count = ptx.load("shared", self.counts + part * 4)
+            place = ptx.divide(chunk, splits)
+            split = chunk - place * splits
+            count = ptx.load("shared", self.counts + split * 4)
             if place * self._CHUNK < count:
-                address = self.problem.list_address(*self.list_of(part))
+                address = self.problem.list_address(*self.list_of(split))
                 visitor(
                     ranking.read_chunk("global", address, place * self._CHUNK, count, self._CHUNK, ptx.lane())
                 )
@@ -151,18 +153,18 @@ class _Shortlists(_Candidates):
 
 @cute.jit
 def merge_row(problem: IndexProblem, team: Team, row: Int32) -> None:
-    parts, shortlists = _Parts(problem, team, row), _Shortlists(problem, team, row)
+    splits, shortlists = _Splits(problem, team, row), _Shortlists(problem, team, row)
     count = ptx.load(
-        "global", problem.count_address(*parts.list_of(ptx.least(ptx.thread(), problem.parts - 1)))
+        "global", problem.count_address(*splits.list_of(ptx.least(ptx.thread(), problem.splits - 1)))
     )
     scored = problem.scored_range(row)[1] > 0
-    ptx.store("shared", parts.counts + ptx.thread() * 4, count)
+    ptx.store("shared", splits.counts + ptx.thread() * 4, count)
     if scored:
-        ptx.store("shared", parts.listed, 0, 0, when=ptx.thread() == 0)
-        bound, kept = ranking.first_bound(parts, team.shared, problem.topk)
+        ptx.store("shared", splits.listed, 0, 0, when=ptx.thread() == 0)
+        bound, kept = ranking.first_bound(splits, team.shared, problem.topk)
         if kept > team.shortlist:
-            bound, kept = ranking.raise_bound(parts, team.shared, bound, problem.topk, Int32(team.shortlist))
-        parts.shortlist(bound)
+            bound, kept = ranking.raise_bound(splits, team.shared, bound, problem.topk, Int32(team.shortlist))
+        splits.shortlist(bound)
         bound, _ = ranking.raise_bound(shortlists, team.shared, bound, problem.topk, problem.topk)
         shortlists.write(bound)
         team.finish()

@@ -62,11 +62,11 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Share:
-    """One part of the keys, for one group of queries."""
+    """One split of the keys, for one group of queries."""
 
     first_row: Int32
-    part: Int32
-    parts: Int32
+    split: Int32
+    splits: Int32
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class IndexProblem:
     topk: Int32
     blocks: Int32
     split_groups: Int32
-    parts: Int32
+    splits: Int32
     capacity: Int32
     lists: Int64
     starts: Ints
@@ -86,7 +86,7 @@ class IndexProblem:
 
     @staticmethod
     def of(n: IndexerNumbers, spec: AnyIndexerSpec) -> "IndexProblem":
-        counts = (Int32(x) for x in (n.rows, n.keys, n.topk, n.blocks, n.split_groups, n.parts, n.capacity))
+        counts = (Int32(x) for x in (n.rows, n.keys, n.topk, n.blocks, n.split_groups, n.splits, n.capacity))
         ranges = Ints(n.starts, n.starts_step), Ints(n.ends, n.ends_step)
         return IndexProblem(*counts, n.lists, *ranges, Matrix(n.out, n.out_row_bytes, n.out_id_bytes), spec)  # type: ignore[call-arg]
 
@@ -117,20 +117,20 @@ class IndexProblem:
 
     def turns(self) -> Int32:
         """How many shares this block has."""
-        return self._whole_turns() + Int32(ptx.block() < self.split_groups * self.parts)
+        return self._whole_turns() + Int32(ptx.block() < self.split_groups * self.splits)
 
     @cute.jit
     def share(self, turn: Int32) -> Share:
-        """A part of a split group comes last, so that its candidates are still there to be merged."""
-        group, part, parts = (
+        """A block does its split last, so that its candidates are still there to be merged."""
+        group, split, splits = (
             ptx.ceil_divide(self.rows, self.spec.group) - 1 - self._place(turn),
             Int32(0),
             Int32(1),
         )
         if turn == self._whole_turns():
-            group, parts = ptx.divide(ptx.block(), self.parts), self.parts
-            part = ptx.block() - group * parts
-        return Share(group * self.spec.group, part, parts)
+            group, splits = ptx.divide(ptx.block(), self.splits), self.splits
+            split = ptx.block() - group * splits
+        return Share(group * self.spec.group, split, splits)
 
     def tile_range(self, share: Share) -> tuple[Int32, Int32]:
         """For a warp: the share's first tile of keys, and how many it has."""
@@ -141,8 +141,8 @@ class IndexProblem:
             ptx.select(length > 0, ptx.ceil_divide(start + length, size), 0), "max"
         )
         count = ptx.most(end - first, 0)
-        skipped = ptx.divide(count * share.part, share.parts)
-        return first + skipped, ptx.divide(count * (share.part + 1), share.parts) - skipped
+        skipped = ptx.divide(count * share.split, share.splits)
+        return first + skipped, ptx.divide(count * (share.split + 1), share.splits) - skipped
 
     @property
     def split_rows(self) -> Int32:

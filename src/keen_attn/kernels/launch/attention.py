@@ -105,7 +105,7 @@ def prepare(
     longest = rows_q if spec.page_rows or rows_q > rows_k else rows_k
     check_rows(longest)
     left, right, bounds = mask.left, mask.right, mask.bounds
-    # A ragged tile for each sequence and the spare rows, the header, and a part for each block, twice.
+    # A ragged tile for each sequence and the spare rows, the header, and a split for each block, twice.
     plan_bytes = (longest // spec.least_tile + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
     reach_bytes = 0
     if bounds is not None:

@@ -83,7 +83,7 @@ def _kernel(device: Device, *description: Any) -> tuple[AttentionSpec, Callable[
     return spec, load(spec, device)
 
 
-def _part_bytes(sweep: Tiling, device: Device, rows_q: int, rows_k: int, heads: int, width: int) -> int:
+def _split_bytes(sweep: Tiling, device: Device, rows_q: int, rows_k: int, heads: int, width: int) -> int:
     if rows_k < _SPLIT_KEYS or rows_k < 2 * rows_q:
         return 0
     rows = device.sm_count * sweep.residents * sweep.tile_rows
@@ -140,7 +140,7 @@ def _prepare_forward(device: Device, q: Tensor, v: Tensor, options: HstuOptions)
     sizes = batch, rows_q, rows_k
     long = takes_long(spec, sizes, options.mask)
     sweep = (spec.long if long else spec.sweeps)[0]
-    sums_bytes = _part_bytes(sweep, device, rows_q, rows_k, heads, spec.value_dim)
+    sums_bytes = _split_bytes(sweep, device, rows_q, rows_k, heads, spec.value_dim)
     return prepare(kernel, spec, device, sizes, *_common(options), sums_bytes, long, _chunks(q, rows_k))
 
 
@@ -171,7 +171,7 @@ def paged(
     tensors = read(q), read(kv_cache), *(x if x is None else read(x) for x in (k, v)), written
     rows_k = min(id_count * page_size + rows_q * beside, MAX_ROWS - 1)
     pages = *ints(page_ids), min(id_count, MAX_ROWS), *ints(page_indptr), page_size.bit_length() - 1
-    sums_bytes = _part_bytes(spec.sweeps[0], device, rows_q, rows_k, heads, spec.value_dim)
+    sums_bytes = _split_bytes(spec.sweeps[0], device, rows_q, rows_k, heads, spec.value_dim)
     sizes = batch, rows_q, rows_k
     numbers = sums_bytes, False, _chunks(q, rows_k), pages
     prepare(kernel, spec, device, sizes, *_common(options), *numbers)(tensors)

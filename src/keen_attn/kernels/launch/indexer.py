@@ -15,7 +15,7 @@ from keen_attn.kernels.specs.indexer import (
     CANDIDATE_BYTES,
     HEAD_DIM,
     MAX_HEADS,
-    MAX_PARTS,
+    MAX_SPLITS,
     MAX_TOPK,
     WEIGHT_KINDS,
     AnyIndexerSpec,
@@ -26,7 +26,7 @@ from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
 # A block of a split group gets at least this many of the keys, so that merging stays short.
-_PART_KEYS = 1024
+_SPLIT_KEYS = 1024
 
 
 def unsupported(target: str, dtype: torch.dtype, head_dim: int, heads: int, topk: int) -> list[str]:
@@ -86,21 +86,21 @@ def select(
     # The groups that would leave half the GPU idle in a last round split their keys instead.
     groups, slots = -(-rows // spec.group), device.sm_count * spec.residents
     split_groups = groups % slots
-    parts = min(slots // max(split_groups, 1), keys // _PART_KEYS, MAX_PARTS)
-    if parts < 2:
-        split_groups, parts = 0, 1
-    most_blocks = min(groups + split_groups * (parts - 1), slots)  # which the scratch is sized for
-    # Of the counts that give the longest part the same number of tiles, the least is the cheapest to merge.
+    splits = min(slots // max(split_groups, 1), keys // _SPLIT_KEYS, MAX_SPLITS)
+    if splits < 2:
+        split_groups, splits = 0, 1
+    most_blocks = min(groups + split_groups * (splits - 1), slots)  # which the scratch is sized for
+    # Of the counts that give the longest split the same number of tiles, the least is the cheapest to merge.
     tiles = -(-keys // spec.key_tile)
-    parts = -(-tiles // -(-tiles // parts))
-    blocks = min(groups + split_groups * (parts - 1), slots)
+    splits = -(-tiles // -(-tiles // splits))
+    blocks = min(groups + split_groups * (splits - 1), slots)
 
     # Room for twice `topk` new candidates means that each narrowing lasts for 2.5 times as many keys.
     capacity = max(-(-3 * topk // 64) * 64, 2048)
     size = most_blocks * spec.group * (capacity * CANDIDATE_BYTES + 4)
     scratch = torch.empty(size, dtype=torch.uint8, device=q.device)
     numbers = (  # in the order of `IndexerNumbers`
-        *(rows, keys, topk, blocks, split_groups, parts, capacity, scratch.data_ptr()),
+        *(rows, keys, topk, blocks, split_groups, splits, capacity, scratch.data_ptr()),
         *ints(starts),
         *ints(ends),
         *_layout(q),

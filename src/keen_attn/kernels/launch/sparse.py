@@ -22,8 +22,8 @@ from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
 HEAD_SIZES = (512, 576)
-_PART_IDS = 96  # a part with fewer costs more to merge than it saves
-_MOST_PART_IDS = 8192  # the tensor cores' cuts in a longer sum would show in the deltas
+_SPLIT_IDS = 96  # a split with fewer costs more to merge than it saves
+_MOST_SPLIT_IDS = 8192  # the tensor cores' cuts in a longer sum would show in the deltas
 # The backward sums all of a query's ids at once, which with these many takes half of the error limit.
 _MOST_IDS = {torch.bfloat16: 2**20, torch.float16: 2**17}
 _MOST_LIFT = 14  # doublings of a weight of 1
@@ -85,15 +85,15 @@ def plain_ids(ids: Tensor, keys: int) -> Tensor:
 
 
 def selection(
-    device: Device, ids: Tensor, keys: int, heads: int, part_ids: int = 0, rows: int = ROWS
+    device: Device, ids: Tensor, keys: int, heads: int, split_ids: int = 0, rows: int = ROWS
 ) -> tuple[int, ...]:
     """The `SelectionNumbers` of `plain_ids`."""
-    (queries, count), part_ids = ids.shape, part_ids or ids.shape[1]
-    parts = -(-count // part_ids)
-    items = queries * parts * -(-heads // rows)
+    (queries, count), split_ids = ids.shape, split_ids or ids.shape[1]
+    splits = -(-count // split_ids)
+    items = queries * splits * -(-heads // rows)
     check_rows(max(items, keys, count))
     blocks = min(items, device.sm_count)
-    return ids.data_ptr(), ids.stride(0) * 4, count, keys, queries, heads, parts, part_ids, blocks
+    return ids.data_ptr(), ids.stride(0) * 4, count, keys, queries, heads, splits, split_ids, blocks
 
 
 def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
@@ -126,18 +126,18 @@ def forward(
 
     # Queries that would leave half of the GPU idle split their ids.
     tiles = -(-ids.shape[1] // tiling.columns)
-    most_parts = max(device.sm_count * tiling.residents // (queries * -(-heads // tiling.rows)), 1)
-    part_tiles = max(-(-tiles // most_parts), _PART_IDS // tiling.columns)
-    part_tiles = min(part_tiles, _MOST_PART_IDS // tiling.columns)
-    parts, part_saved = written, saved
-    if (rows := queries * -(-tiles // part_tiles)) > queries:
-        parts = out.new_empty(rows, heads, VALUE_DIM)
-        part_saved = lse.new_empty(rows, heads, 2 if saved is None else SAVED_WORDS)
+    most_splits = max(device.sm_count * tiling.residents // (queries * -(-heads // tiling.rows)), 1)
+    split_tiles = max(-(-tiles // most_splits), _SPLIT_IDS // tiling.columns)
+    split_tiles = min(split_tiles, _MOST_SPLIT_IDS // tiling.columns)
+    splits, split_saved = written, saved
+    if (rows := queries * -(-tiles // split_tiles)) > queries:
+        splits = out.new_empty(rows, heads, VALUE_DIM)
+        split_saved = lse.new_empty(rows, heads, 2 if saved is None else SAVED_WORDS)
 
-    numbers = selection(device, ids, len(kv), heads, part_tiles * tiling.columns, tiling.rows)
-    addresses = tuple(map(address_of, (written_lse, sink, saved, part_saved)))
+    numbers = selection(device, ids, len(kv), heads, split_tiles * tiling.columns, tiling.rows)
+    addresses = tuple(map(address_of, (written_lse, sink, saved, split_saved)))
     kernel(
-        q, readable(kv).unsqueeze(1), written, parts, (scale * math.log2(math.e), scale), numbers, addresses
+        q, readable(kv).unsqueeze(1), written, splits, (scale * math.log2(math.e), scale), numbers, addresses
     )
     write_back(out, written)
     write_back(lse, written_lse)

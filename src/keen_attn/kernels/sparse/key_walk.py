@@ -62,7 +62,7 @@ class Products(Copies, Protocol):
 
 def launch(kernel: Any, selection: Selection, tiling: SparseTiling, shared_bytes: int, stream: Any) -> None:
     kernel.launch(
-        grid=[selection.queries * selection.parts * selection.head_tiles, 1, 1],
+        grid=[selection.queries * selection.splits * selection.head_tiles, 1, 1],
         block=[tiling.threads, 1, 1],
         smem=shared_bytes,
         min_blocks_per_mp=tiling.residents,
@@ -87,12 +87,12 @@ class KeyWalk:
         first_stage: Tile,
         stages: int,
         copies: Copies,
-        split: bool = False,
+        may_split: bool = False,
     ) -> "KeyWalk":
-        """If queries may be `split`, the walk's ids count from the start of its part."""
+        """If queries `may_split` their ids, the walk counts them from the start of its split."""
         work = selection.work(Int32(0))
         work = dataclasses.replace(work, end=selection.extent(work))
-        if split:
+        if may_split:
             selection = dataclasses.replace(selection, ids=selection.ids + ptx.wide(work.start, 4))
         return KeyWalk(selection, work, keys, first_stage, stages, copies)
 

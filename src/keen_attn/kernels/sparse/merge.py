@@ -1,4 +1,4 @@
-"""Joining the results of each query's parts of ids, which took no account of the sinks."""
+"""Joining the results of the splits of each query's ids (split-KV), which took no account of the sinks."""
 
 import math
 from dataclasses import dataclass
@@ -18,25 +18,25 @@ from keen_attn.kernels.specs.wide import VALUE_DIM
 _FEATURES = 64  # of four lanes, in the order of an accumulator's first row
 
 
-def merge(parts: Attending, whole: Attending, of: Selection, stream: Any) -> None:
+def merge(splits: Attending, whole: Attending, of: Selection, stream: Any) -> None:
     """A warp for each query and head."""
     block = [VALUE_DIM // _FEATURES * 4, 1, 1]
-    _merge(parts, of.parts, whole).launch(grid=[of.queries * of.heads, 1, 1], block=block, stream=stream)
+    _merge(splits, of.splits, whole).launch(grid=[of.queries * of.heads, 1, 1], block=block, stream=stream)
 
 
 @dataclass(frozen=True)
 class _Merged:
-    """The parts so far. Each LSE is measured from the highest shift, and each weight from `max_lse`."""
+    """The splits so far. Each LSE is measured from the highest shift, and each weight from `max_lse`."""
 
     shift: Float32
     max_lse: Float32
     total: Float32
     sums: list[Float32]
 
-    def adding(self, parts: Attending, part: Int32, head: Int32) -> "_Merged":
-        softmax = parts.normalisers.softmax
-        offset, own_shift = ptx.load("global", softmax.stats.at(head, part), 2, Float32)
-        values, shift = _values(parts, part, head), ptx.larger(self.shift, own_shift)
+    def adding(self, splits: Attending, split: Int32, head: Int32) -> "_Merged":
+        softmax = splits.normalisers.softmax
+        offset, own_shift = ptx.load("global", softmax.stats.at(head, split), 2, Float32)
+        values, shift = _values(splits, split, head), ptx.larger(self.shift, own_shift)
         lse = ptx.select(
             own_shift == NO_MAX, -math.inf, (own_shift - shift) * softmax.factor + offset, Float32
         )
@@ -51,23 +51,23 @@ def _first_feature() -> Int32:
     return (ptx.lane() >> 2) * _FEATURES
 
 
-def _values(parts: Attending, part: Int32, head: Int32) -> list[Float32]:
-    words = read_row(parts.out.at(part, head, _first_feature() + (ptx.lane() & 3) * 8), _FEATURES)
-    values = [value for word in words for value in ptx.unpack(parts.out.dtype, word)]
-    if parts.rests is None:
+def _values(splits: Attending, split: Int32, head: Int32) -> list[Float32]:
+    words = read_row(splits.out.at(split, head, _first_feature() + (ptx.lane() & 3) * 8), _FEATURES)
+    values = [value for word in words for value in ptx.unpack(splits.out.dtype, word)]
+    if splits.rests is None:
         return values
-    saved = parts.rests.load(part, head, _first_feature(), _FEATURES, ptx.lane() & 3)
-    rests = [rest for i, word in enumerate(saved) for rest in parts.rests.decode(word, values[i * 4 :][:4])]
+    saved = splits.rests.load(split, head, _first_feature(), _FEATURES, ptx.lane() & 3)
+    rests = [rest for i, word in enumerate(saved) for rest in splits.rests.decode(word, values[i * 4 :][:4])]
     return [value + rest for value, rest in zip(values, rests, strict=True)]
 
 
 @cute.kernel
-def _merge(parts: Attending, count: Int32, whole: Attending) -> None:
+def _merge(splits: Attending, count: Int32, whole: Attending) -> None:
     row = ptx.divide(ptx.block(), whole.normalisers.heads)
     head = ptx.block() - row * whole.normalisers.heads
     merged = _Merged(Float32(NO_MAX), Float32(NO_MAX), Float32(0.0), [Float32(0.0)] * (_FEATURES // 4))
-    for part in cutlass.range(row * count, (row + 1) * count, unroll=4):
-        merged = merged.adding(parts, part, head)
+    for split in cutlass.range(row * count, (row + 1) * count, unroll=4):
+        merged = merged.adding(splits, split, head)
     _write(merged, whole, row, head)
 
 

@@ -36,19 +36,19 @@ class _Passes:
 
     @cute.jit
     def forward(
-        self, q: Any, kv: Any, out: Any, parts: Any, factors: tuple, numbers: tuple, more: tuple, stream: Any
+        self, q: Any, kv: Any, out: Any, splits: Any, factors: tuple, numbers: tuple, more: tuple, stream: Any
     ) -> None:
-        """`more` has the addresses of `lse`, the sinks, and what is saved of `out` and of `parts`.
+        """`more` has the addresses of `lse`, the sinks, and what is saved of `out` and of `splits`.
 
         Unsplit, those two are the same.
         """
-        selection, (lse, sinks, saved, part_saved) = Selection.of(numbers), more
-        own_lse, own_sinks = [ptx.select(selection.parts > 1, 0, address, Int64) for address in (lse, sinks)]
-        given = self.attending(parts, factors, own_lse, own_sinks, part_saved)
+        selection, (lse, sinks, saved, split_saved) = Selection.of(numbers), more
+        own_lse, own_sinks = [ptx.select(selection.splits > 1, 0, address, Int64) for address in (lse, sinks)]
+        given = self.attending(splits, factors, own_lse, own_sinks, split_saved)
         self.launch(
             SparseCall(selection, GlobalTensor.of(kv), (GlobalTensor.of(q),), given, None, self.spec), stream
         )
-        if selection.parts > 1:
+        if selection.splits > 1:
             merge(given, self.attending(out, factors, lse, sinks, saved), selection, stream)
 
     def attending(self, out: Any, factors: tuple, lse: Int64, sinks: Int64, saved: Int64) -> Attending:

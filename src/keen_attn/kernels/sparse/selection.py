@@ -19,11 +19,11 @@ def own_rows() -> list[Int32]:
 
 @dataclass(frozen=True)
 class Work:
-    """A tile of the heads of one query, with one part of its ids."""
+    """A tile of the heads of one query, with one split of its ids."""
 
     query: Int32
     head: Int32  # the first
-    row: Int32  # of the results, in which each part has its own
+    row: Int32  # of the results, in which each split has its own
     start: Int32  # among the query's ids
     end: Int32
 
@@ -36,8 +36,8 @@ class Selection:
     keys: Int32
     queries: Int32
     heads: Int32
-    parts: Int32
-    part_ids: Int32  # how many ids each part has
+    splits: Int32
+    split_ids: Int32  # how many ids each split has
     blocks: Int32  # the width of a persistent grid
     rows: Constexpr[int] = ROWS  # heads in a tile
 
@@ -52,15 +52,15 @@ class Selection:
 
     def items(self) -> Int32:
         """How many pieces of work this block has. Neighbours share a query, and so its keys in L2."""
-        return ptx.ceil_divide(self.queries * self.parts * self.head_tiles - ptx.block(), self.blocks)
+        return ptx.ceil_divide(self.queries * self.splits * self.head_tiles - ptx.block(), self.blocks)
 
     def work(self, item: Int32) -> Work:
         index = item * self.blocks + ptx.block()
         row = ptx.divide(index, self.head_tiles)
-        query = ptx.divide(row, self.parts)
-        start = (row - query * self.parts) * self.part_ids
+        query = ptx.divide(row, self.splits)
+        start = (row - query * self.splits) * self.split_ids
         head = (index - row * self.head_tiles) * self.rows
-        return Work(query, head, row, start, ptx.least(start + self.part_ids, self.count))
+        return Work(query, head, row, start, ptx.least(start + self.split_ids, self.count))
 
     def own_heads(self, work: Work) -> list[tuple[Int32, Boolean]]:
         return self.heads_of(work, own_rows())

@@ -186,7 +186,7 @@ class Numbers(NamedTuple):
 
     plan: Any  # the address of scratch for a `Plan`
     sweep_bytes: Any  # how much further each later sweep has its plan, its table and its carry
-    sums: Any  # of `QuerySums`, `PartSums` or softmax's deltas; with 0, nothing is split
+    sums: Any  # of `QuerySums`, `SplitSums` or softmax's deltas; with 0, nothing is split
     long: Any  # whether to run the spec's sweeps for long sequences
     sm_count: Any
     batch: Any

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 HEAD_DIM, MAX_HEADS, MAX_TOPK = 128, 64, 4096
-MAX_PARTS = 255  # times a row's tiles, this fits in 32 bits
+MAX_SPLITS = 255  # times a row's tiles, this fits in 32 bits
 KEY_TILE, CANDIDATE_BYTES = 128, 8
 WEIGHT_KINDS = ("float32", "bfloat16", "float16")
 
@@ -101,7 +101,7 @@ class IndexerNumbers(NamedTuple):
     topk: Any
     blocks: Any
     split_groups: Any  # the leading groups of queries, each of which has its keys split
-    parts: Any  # among this many blocks
+    splits: Any  # among this many blocks
     capacity: Any  # of a list of candidates; a multiple of 2
     lists: Any  # the address of `[blocks, group, capacity]` candidates, then `[blocks, group]` counts
     starts: Any

@@ -46,7 +46,7 @@ class WideSweep:
 
     width: int  # of the first row operand and the kept one
     differentiates: bool
-    registers: tuple[int, int, int, int]  # of the loaders, the scorer and the two summers
+    registers: tuple[int, int, int, int]  # of the loaders, the scorer and the two accumulating warpgroups
     tile_columns: int = 64
     kept_stages: int = 1
     passing_stages: int = 0
@@ -54,7 +54,7 @@ class WideSweep:
     step_stages: int = 2
     step_bytes: int = 0  # what the loaders tell the scorer about a step's columns
     holds: bool = False  # whether the scorer keeps the second half of its rows in registers
-    # The summers get a tile once this many of the next step's panels, or else halves, have been started.
+    # The scorer hands a tile over once it has started this many of the next step's panels, or else halves.
     lead: int = 0
     # A backward sweep takes the passing panels in bursts that end here, and the last after the kept columns.
     bursts: tuple[int, ...] = ()
@@ -174,6 +174,6 @@ class SelectionNumbers(NamedTuple):
     keys: Any
     queries: Any
     heads: Any
-    parts: Any
-    part_ids: Any
+    splits: Any
+    split_ids: Any
     blocks: Any

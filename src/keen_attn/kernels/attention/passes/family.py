@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.stages.deltas import Deltas
-from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
+from keen_attn.kernels.attention.stages.finish import QuerySums, SplitSums
 
 
 class Family(Protocol):
@@ -22,7 +22,7 @@ class Family(Protocol):
         weighting: Any,
         operands: Any,
         out: Any,
-        sums: PartSums | None,
+        sums: SplitSums | None,
         stream: Any,
     ) -> None:
         """`operands` are `(q,)`, `(k, v)`, and any two beside the cache. The caller merges `sums`."""

@@ -11,7 +11,7 @@ from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.attention.call import Call, fake_arguments
 from keen_attn.kernels.attention.passes.family import Family
-from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.stages.finish import SplitSums
 from keen_attn.kernels.attention.weights.silu import ExactSilu, Silu
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import AttentionSpec, PageNumbers, Tiling
@@ -93,7 +93,7 @@ def _attend(
     stream: Any,
 ) -> None:
     plan, destination = call.plan(sweeps[0], may_split=call.n.sums != 0), GlobalTensor.of(out)
-    sums = PartSums(call.n.sums, plan.heads, plan.sweep.tile_rows, call.spec.value_dim)
+    sums = SplitSums(call.n.sums, plan.heads, plan.sweep.tile_rows, call.spec.value_dim)
     family.attend(call.writing((out,)), plan, weighting, operands, out, sums, stream)
     sums.merge(plan, destination, weighting.value_scale, stream)
 

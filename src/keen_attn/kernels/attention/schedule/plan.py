@@ -1,6 +1,6 @@
 """The list of row tiles that a persistent grid works through. `planner` makes it on the device.
 
-In memory: a header, a copy of each item that is a part, and then the list.
+In memory: a header, a copy of each item that is one split of a tile's columns, and then the list.
 """
 
 import dataclasses
@@ -24,14 +24,14 @@ class Item:
 
     sequence: Sequence
     row: Int32
-    part: Int32  # or if there is only one, the tile's place in its run
-    parts: Int32
-    slot: Int32  # where a part's sum goes, or if there is only one, the length of the run
+    split: Int32  # or if there is only one, the tile's place in its run
+    splits: Int32
+    slot: Int32  # where a split's sum goes, or if there is only one, the length of the run
     cost: Int32
 
     def store(self, space: ptx.Space, address: Any, when: Boolean | None = None) -> None:
         words = [getattr(self.sequence, field.name) for field in dataclasses.fields(Sequence)]
-        words += [self.row, self.part, self.parts, self.slot, self.cost]
+        words += [self.row, self.split, self.splits, self.slot, self.cost]
         for i in range(0, len(words), 4):
             ptx.store(space, address + i * 4, *words[i : i + 4], when=when)
 
@@ -79,7 +79,7 @@ class Plan:
         return ptx.divide(problem.heads, problem.members) if self.sweep.by_keys else problem.heads
 
     def totals(self) -> tuple[Int32, Int32]:
-        """How many items there are, and how many of them are parts."""
+        """How many items there are, and how many of them are splits."""
         return ptx.load("global", self.address + 8, 2)
 
     @property
@@ -89,11 +89,11 @@ class Plan:
     def damage(self) -> Damage:
         return Damage(*ptx.load("global", self.damage_address, 2))
 
-    def part_address(self, slot: Int32) -> Int64:
+    def split_address(self, slot: Int32) -> Int64:
         return self.address + ptx.wide(slot + 1, ITEM_BYTES)
 
     def item_address(self, index: Int32) -> Int64:
-        return self.part_address(self.problem.blocks + index)
+        return self.split_address(self.problem.blocks + index)
 
     def rows(self, sequence: Sequence) -> tuple[Int32, Int32]:
         """Where the sequence's rows start in their tensor, and how many there are."""

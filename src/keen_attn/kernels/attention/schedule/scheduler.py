@@ -88,7 +88,7 @@ class Scheduler(Walk):
     @cute.jit
     def reorder(self, items: Int32, head: Int32) -> Int32:
         item = self.stream.item(items)
-        if (item.parts == 1) & (item.slot > 1):
+        if (item.splits == 1) & (item.slot > 1):
             head, row = self.in_run(item, head)
             cute.arch.sync_warp()
             ptx.store("shared", self.stream.item_address(items) + ROW_OFFSET, row, when=ptx.lane() == 0)

@@ -29,9 +29,9 @@ class Walk:
 
     def in_run(self, item: Item, head: Int32) -> tuple[Int32, Int32]:
         """Work is counted by tiles and then heads. In a run it goes the other way: this head and row."""
-        work = item.part * self.plan.heads + head
+        work = item.split * self.plan.heads + head
         head = ptx.divide(work, item.slot)
-        later = (work - head * item.slot - item.part) * self.plan.sweep.tile_rows
+        later = (work - head * item.slot - item.split) * self.plan.sweep.tile_rows
         return head, item.row + later if self.plan.sweep.by_keys else item.row - later
 
     def first_needed(self, place: Int32, base: Int32, needed: Int32, whole: Int32) -> tuple[Int32, ...]:
@@ -93,9 +93,9 @@ class Walk:
         first = self.tile_of(item.sequence, start)
         count = ptx.select(start < end, self.tile_of(item.sequence, end - 1) + 1 - first, 0)
         skipped = Int32(0)
-        if item.parts > 1:
-            skipped = ptx.divide(count * item.part, item.parts)
-            count = ptx.divide(count * (item.part + 1), item.parts)
+        if item.splits > 1:
+            skipped = ptx.divide(count * item.split, item.splits)
+            count = ptx.divide(count * (item.split + 1), item.splits)
         return first + skipped, first + count
 
     def tile_span(self, sequence: Sequence, tile: Int32) -> Span:

@@ -19,7 +19,7 @@ from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, LAST, LOADS, PARTIAL, STORES, Cue
 from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
 from keen_attn.kernels.attention.sm100.shared import Shared
-from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.stages.finish import SplitSums
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights, Weighting
 from keen_attn.kernels.device import ptx
@@ -33,7 +33,7 @@ _CHUNK = 64  # columns of sums that are in registers at once
 @dataclass(frozen=True)
 class Results:
     outputs: tuple[GlobalTensor, ...]  # one for each accumulator but a mean key
-    part_sums: PartSums | None
+    split_sums: SplitSums | None
 
 
 @dataclass(frozen=True)
@@ -206,16 +206,16 @@ class Compute:
     def write(
         self, place: WarpgroupPlace, out: GlobalTensor, first: Any, acc: cute.Tensor, scales: list[Float32]
     ) -> None:
-        me, step, sums = place.me, place.step, self.results.part_sums
+        me, step, sums = place.me, place.step, self.results.split_sums
         if cutlass.const_expr(sums is None):
             me.write(out.from_feature(first), acc, scales, step)
         else:
             assert sums is not None
             item, head = me.shared.stream.item(step.item), me.shared.stream.look_up(step).head
-            if item.parts == 1:
+            if item.splits == 1:
                 me.write(out.from_feature(first), acc, scales, step)
             else:
-                me.write_part(dataclasses.replace(sums, address=sums.address + first * 4), acc, item, head)
+                me.write_split(dataclasses.replace(sums, address=sums.address + first * 4), acc, item, head)
 
 
 def _open(

@@ -7,14 +7,14 @@ from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.sm100 import deltas
 from keen_attn.kernels.attention.sm100 import sweep as kernel
 from keen_attn.kernels.attention.sm100.compute import Results
-from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.stages.finish import SplitSums
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 find_deltas = deltas.find
 
 
 def attend(
-    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: PartSums | None, stream: Any
+    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: SplitSums | None, stream: Any
 ) -> None:
     call.make_plans([plan], stream)
     kernel.launch(

@@ -9,7 +9,7 @@ from keen_attn.kernels.attention.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm80.paired_sweep import PairedSweep
 from keen_attn.kernels.attention.sm80.value_sweep import ValueSweep
 from keen_attn.kernels.attention.stages.deltas import Deltas
-from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
+from keen_attn.kernels.attention.stages.finish import QuerySums, SplitSums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.device.tensors import GlobalTensor
 
@@ -21,7 +21,7 @@ def query_sums(sweep: Any, *fields: Any) -> QuerySums:
 
 
 def attend(
-    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: PartSums | None, stream: Any
+    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: SplitSums | None, stream: Any
 ) -> None:
     call.make_plans([plan], stream)
     kernel.launch(

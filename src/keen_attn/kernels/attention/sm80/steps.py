@@ -64,9 +64,9 @@ class Steps(Walk):
         """For the whole block: begin an item, at its first step."""
         plan, index, leads = self.plan, ptx.divide(work, self.plan.heads), ptx.thread() == 0
         item = Item.load("global", plan.item_address(index))
-        # An item outside any run is in one of length 1, unless it is a part.
-        place, run = (ptx.select(item.parts == 1, *choice) for choice in ((item.part, 0), (item.slot, 1)))
-        head, row = self.in_run(dataclasses.replace(item, part=place, slot=run), work - index * plan.heads)
+        # An item outside any run is in one of length 1, unless it is a split.
+        place, run = (ptx.select(item.splits == 1, *choice) for choice in ((item.split, 0), (item.slot, 1)))
+        head, row = self.in_run(dataclasses.replace(item, split=place, slot=run), work - index * plan.heads)
         item, group = dataclasses.replace(item, row=row), plan.problem.group
         heads = (head * group, head) if plan.sweep.by_keys else (head, ptx.divide(head, group))
         first, end = self.tile_range(item)

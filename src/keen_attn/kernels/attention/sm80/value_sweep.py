@@ -12,7 +12,7 @@ from cutlass import Float32, Int32
 
 from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, WarpPlace
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
-from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.stages.finish import SplitSums
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device.sm80 import tiles
@@ -24,7 +24,7 @@ Sums = list[list[cute.Tensor]]  # for each output, an accumulator for each band
 @dataclass(frozen=True)
 class ValueSweep:
     out: GlobalTensor
-    part_sums: PartSums | None
+    split_sums: SplitSums | None
 
     def begin(self, me: Consumer, rows: list[RowState], step: Step) -> Sums:
         me.loads.start_columns(range(me.sweep.column_stages[1]), step, Int32(0))
@@ -70,12 +70,12 @@ class ValueSweep:
 
     @cute.jit
     def _write(self, me: Consumer, place: WarpPlace, acc: cute.Tensor, scales: list[Float32]) -> None:
-        if cutlass.const_expr(self.part_sums is None):
+        if cutlass.const_expr(self.split_sums is None):
             me.write(self.out, place, acc, scales)
         else:
-            assert self.part_sums is not None and me.sweep.crew_size == 1
+            assert self.split_sums is not None and me.sweep.crew_size == 1
             item = me.loads.steps.item()
-            if item.parts == 1:
+            if item.splits == 1:
                 me.write(self.out, place, acc, scales)
             else:
-                place.write_part(self.part_sums, acc, item, me.loads.steps.heads()[0])
+                place.write_split(self.split_sums, acc, item, me.loads.steps.heads()[0])

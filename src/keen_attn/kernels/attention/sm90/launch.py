@@ -12,7 +12,7 @@ from keen_attn.kernels.attention.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm90.sweep import Job, launch
 from keen_attn.kernels.attention.sm90.value_sweep import ValueSweep
 from keen_attn.kernels.attention.stages.deltas import Deltas
-from keen_attn.kernels.attention.stages.finish import PartSums, QuerySums
+from keen_attn.kernels.attention.stages.finish import QuerySums, SplitSums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
 from keen_attn.kernels.attention.weights.anchored import Anchored
@@ -26,7 +26,7 @@ def query_sums(sweep: Any, *fields: Any) -> QuerySums:
 
 
 def attend(
-    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: PartSums | None, stream: Any
+    call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: SplitSums | None, stream: Any
 ) -> None:
     if call.spec.wide:
         return wide_dense.attend(call, (plan.sweep,), weighting, operands, out, stream)

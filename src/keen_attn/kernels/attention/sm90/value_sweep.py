@@ -14,7 +14,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, Cue
 from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
-from keen_attn.kernels.attention.stages.finish import PartSums
+from keen_attn.kernels.attention.stages.finish import SplitSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
@@ -25,7 +25,7 @@ from keen_attn.kernels.device.tensors import GlobalTensor
 @dataclass(frozen=True)
 class ValueSweep:
     out: GlobalTensor | Correction
-    part_sums: PartSums | None
+    split_sums: SplitSums | None
 
     @cute.jit
     def run(self, me: Consumer) -> None:
@@ -83,16 +83,16 @@ class ValueSweep:
         if cutlass.const_expr(isinstance(self.out, Correction)):
             assert isinstance(self.out, Correction)
             self.out.write(place, acc, scales, me.weighting.score_scales(place)[0])
-        elif cutlass.const_expr(self.part_sums is None):
+        elif cutlass.const_expr(self.split_sums is None):
             assert isinstance(self.out, GlobalTensor)
             me.write(self.out, acc, rows.save(place, acc, scales), step)
         else:
-            assert self.part_sums is not None and isinstance(self.out, GlobalTensor)
+            assert self.split_sums is not None and isinstance(self.out, GlobalTensor)
             item = me.shared.stream.item(step.item)
-            if item.parts == 1:
+            if item.splits == 1:
                 me.write(self.out, acc, scales, step)
             else:
-                me.write_part(self.part_sums, acc, item, me.shared.stream.look_up(step).head)
+                me.write_split(self.split_sums, acc, item, me.shared.stream.look_up(step).head)
 
 
 def _take_scores(

@@ -1,4 +1,4 @@
-"""The shared memory of a wide sweep: the channels between its loaders, its scorer and its summers."""
+"""A wide sweep's shared memory: the channels between its loaders, scorer and accumulating warpgroups."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,10 +22,10 @@ class WideShared:
     sweep: WideSweep
     dtype: Any
     rows: tuple[Channel, ...]
-    kept: tuple[Channel, ...]  # one for each half, which that half's summer releases
+    kept: tuple[Channel, ...]  # one for each half, which its accumulating warpgroup releases
     passing: Channel | None
     steps: Channel  # from a loader to the scorer: a `Cue`, then `step_bytes`
-    handoff: Channel  # from the scorer to the summers: a tile of weights, or of the scores' gradients
+    handoff: Channel  # to the accumulating warpgroups: a tile of weights, or of the scores' gradients
     letters: Channel  # with each of those: a `Cue`, then for each row its decay and its closing factor
     weights: Int32  # one more such tile, for a scorer that scatters
     end: Any

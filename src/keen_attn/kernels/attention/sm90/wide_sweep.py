@@ -4,11 +4,11 @@
 | --- | --- |
 | 0 to 3 | loaders, which differ between dense and gathered columns |
 | 4 to 7 | `_Scorer`: `scores = rows[0] @ columns.T`, in a backward sweep also the weights' gradients |
-| 8 to 15 | two `_Summer`s: `sums += weights @ kept columns`, each for half of the features |
+| 8 to 15 | two `_Accumulator`s: `sums += weights @ kept columns`, each for half of the features |
 
-The scorer hands each tile of weights over through shared memory, so no score is found twice, and its
-arithmetic runs while the summers use the tensor cores. A `Feed` tells both where rows and columns belong.
-`WideSweep` has the budget of registers, and `WideShared` the channels.
+The scorer hands each tile of weights to the accumulating warpgroups through shared memory, so no score is
+found twice, and its arithmetic runs while they use the tensor cores. A `Feed` tells both roles where rows and
+columns belong. `WideSweep` has the budget of registers, and `WideShared` the channels.
 """
 
 import itertools
@@ -71,7 +71,7 @@ class Feed:
         """For the scorer, before it hands over a step: leave what `carry` needs to know of the rows."""
 
     def carry(self, acc: cute.Tensor, first_feature: int, step: Cue) -> None:
-        """For a summer, before it adds a step: do what that asks of the `Carry`."""
+        """For an accumulating warpgroup, before it adds a step: do what that asks of the `Carry`."""
 
     def scatter(self, rows: RowState, step: Cue, count: Int32) -> None:
         """Find the gradients of the step's columns, from the tiles that the scorer has just written."""
@@ -99,10 +99,10 @@ def run(feed: Feed) -> None:
         _Scorer(feed).run()
     elif group == 2:
         _take_registers(registers[2])
-        _Summer(feed, 0).run()
+        _Accumulator(feed, 0).run()
     else:
         _take_registers(registers[3])
-        _Summer(feed, 1).run()
+        _Accumulator(feed, 1).run()
 
 
 @dataclass(frozen=True)
@@ -179,8 +179,8 @@ class _Scorer:
     def catch_up(self, started: int, step: Cue, count: Int32) -> None:
         """Publish the tile of the step before, if `started` groups of this one's products are the `lead`.
 
-        Begun together, the summers' products and the scorer's would also end together, and leave the tensor
-        cores idle during the arithmetic that follows.
+        The delay staggers the accumulating warpgroups' products and the scorer's. If both began at once they
+        would end at once, and the tensor cores would idle during the arithmetic that follows.
         """
         if started == self.feed.shared.sweep.lead:
             self.feed.shared.handoff.publish(count - 1, when=~step.has(FIRST))
@@ -251,7 +251,7 @@ class _Scorer:
     def hand_over(
         self, rows: RowState, step: Cue, count: Int32, left: cute.Tensor, decays: Any, weights: Any = None
     ) -> None:
-        """Write the left operand of the summers' product, and any `weights` for the scorer's own use."""
+        """Write the left operand for the accumulating warpgroups, and any `weights` for the scorer itself."""
         shared, leads = self.feed.shared, ptx.lane() & 3 == 0
         shared.handoff.acquire(count)
         tiles.store_operand(shared.handoff_tile(count), left)
@@ -279,7 +279,7 @@ def _show_to_products() -> None:
 
 
 @dataclass(frozen=True)
-class _Summer:
+class _Accumulator:
     feed: Feed
     half: cutlass.Constexpr[int]
 

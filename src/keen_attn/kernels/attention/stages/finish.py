@@ -1,4 +1,4 @@
-"""Small kernels that round fp32 sums into an output: the parts of split tiles, and the added-up `dq`."""
+"""Small kernels that round fp32 sums into an output: the splits of a tile, and the added-up `dq`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ def load_eight(address: Int64) -> list[Float32]:
 
 
 @dataclass(frozen=True)
-class PartSums:
+class SplitSums:
     """fp32 `[slots, heads, tile_rows, width]`, in which slots times heads is at most the grid's width."""
 
     address: Int64
@@ -40,19 +40,19 @@ class PartSums:
 
 
 @cute.kernel
-def _merge(sums: PartSums, plan: Plan, out: GlobalTensor, scale: Float32) -> None:
-    """The blocks of a tile's first part add all its parts in order, which gives the same bits each run."""
+def _merge(sums: SplitSums, plan: Plan, out: GlobalTensor, scale: Float32) -> None:
+    """The blocks of a tile's first split add all its splits in order, which gives the same bits each run."""
     ptx.await_predecessor(plan.sweep.chains)
     slot = ptx.divide(ptx.block(), sums.heads)
     head = ptx.block() - slot * sums.heads
     element = (Int32(cute.arch.block_idx()[1]) * THREADS + ptx.thread()) * 8
     row, feature = ptx.divide(element, sums.width), element & (sums.width - 1)
     if slot < plan.totals()[1]:
-        item = Item.load("global", plan.part_address(slot))
-        if (item.part == 0) & (item.row + row < item.sequence.len_q):
+        item = Item.load("global", plan.split_address(slot))
+        if (item.split == 0) & (item.row + row < item.sequence.len_q):
             total = [Float32(0.0)] * 8
-            for part in cutlass.range(item.parts, unroll=4):
-                total = _add(total, load_eight(sums.at(slot + part, head, row, feature)))
+            for split in cutlass.range(item.splits, unroll=4):
+                total = _add(total, load_eight(sums.at(slot + split, head, row, feature)))
             out.store(
                 item.sequence.q_start + item.row + row, head, feature, _scaled(total, scale), Boolean(True)
             )

@@ -2,7 +2,7 @@
 
 Sequences go longest first. A *run* of one's tiles goes through the heads together, and so finds its columns
 in L2. The last tiles are sorted by cost instead, which lets all blocks finish at once. Where few
-tiles hold most of the work, their columns are split into parts, and `finish.merge` adds those up.
+tiles hold most of the work, their columns are cut into *splits* (split-KV), and `finish.merge` adds those up.
 """
 
 import dataclasses
@@ -24,8 +24,8 @@ from keen_attn.kernels.specs.attention import ITEM_BYTES
 _TAIL = THREADS // 4  # at most this many items are sorted by cost
 _RUN = 32  # tiles. The tail has at least half as many items, to even out the last run
 _UNIT = 64  # columns; the planner's measure of work
-_MIN_PART = 8  # units; a shorter part costs more to merge than it saves
-_MAX_PARTS = 64
+_MIN_SPLIT = 8  # units; a shorter split costs more to merge than it saves
+_MAX_SPLITS = 64
 _PLENTY = 2**21  # units of work in all, from which on nothing is split
 _ZERO_BYTES = THREADS * 16 * 8  # that one block clears
 
@@ -76,11 +76,11 @@ class _Share:
     sequence: Sequence
     tiles: Int32
     units: Int32  # in its heaviest tile
-    parts: Int32  # of each tile
+    splits: Int32  # of each tile
     bucket: Int32
 
     @staticmethod
-    def of(planner: _Planner, index: Int32, units_per_part: Int32) -> "_Share":
+    def of(planner: _Planner, index: Int32, units_per_split: Int32) -> "_Share":
         plan, problem, sweep = planner.plan, planner.plan.problem, planner.plan.sweep
         sequence = problem.sequence(ptx.least(index, problem.batch))
         tiles = ptx.ceil_divide(ptx.most(plan.rows(sequence)[1], 0), sweep.tile_rows)
@@ -92,13 +92,13 @@ class _Share:
         )
         start, end = plan.column_span(sequence, Int32(0) if sweep.by_keys else (tiles - 1) * sweep.tile_rows)
         units = ptx.ceil_divide(ptx.most(end - start, 0), _UNIT)
-        # Rounding down leaves at most one part for each block, which bounds the scratch.
-        parts = ptx.clamp(_divide_if(units_per_part > 0, units, units_per_part, Int32(1)), 1, _MAX_PARTS)
+        # Rounding down leaves at most one split for each block, which bounds the scratch.
+        splits = ptx.clamp(_divide_if(units_per_split > 0, units, units_per_split, Int32(1)), 1, _MAX_SPLITS)
         half_octaves = (
-            Float32(_divide_if(parts > 1, units, parts, units) + 1).bitcast(Int32) >> 22
+            Float32(_divide_if(splits > 1, units, splits, units) + 1).bitcast(Int32) >> 22
         ) - 2 * 127
         tiles = ptx.select(planner.includes(index), tiles, 0)
-        return _Share(sequence, tiles, units, parts, 31 - ptx.least(half_octaves, 31))
+        return _Share(sequence, tiles, units, splits, 31 - ptx.least(half_octaves, 31))
 
     def item(self, plan: Plan, rank: Int32, first_slot: Int32, unsorted: Int32) -> Item:
         """Under a causal mask, the first keys and the last queries are the heaviest, so they go first.
@@ -106,18 +106,18 @@ class _Share:
         Only the sequence's `unsorted` items, which come before the tail, are in runs, and only if the grid
         cannot hold them all at once. They then trade places, so each has the cost of the heaviest.
         """
-        tile = _divide_if(self.parts > 1, rank, self.parts, rank)
+        tile = _divide_if(self.splits > 1, rank, self.splits, rank)
         row = (tile if plan.sweep.by_keys else self.tiles - 1 - tile) * plan.sweep.tile_rows
         start, end = plan.column_span(self.sequence, row)
         cost = ptx.most(end - start, 0)
-        cost = _divide_if(self.parts > 1, cost, self.parts, cost)
+        cost = _divide_if(self.splits > 1, cost, self.splits, cost)
         unsorted = ptx.select(ptx.wide(self.tiles, plan.heads) > plan.problem.blocks, unsorted, 0)
         place = ptx.select(rank < unsorted, rank & (_RUN - 1), 0)
         run = ptx.clamp(unsorted - (rank - place), 1, _RUN)
-        cost = ptx.select((run > 1) & (self.parts == 1), self.units * _UNIT, cost)
-        part = ptx.select(self.parts > 1, rank - tile * self.parts, place)
+        cost = ptx.select((run > 1) & (self.splits == 1), self.units * _UNIT, cost)
+        split = ptx.select(self.splits > 1, rank - tile * self.splits, place)
         return Item(
-            self.sequence, row, part, self.parts, ptx.select(self.parts > 1, first_slot + rank, run), cost
+            self.sequence, row, split, self.splits, ptx.select(self.splits > 1, first_slot + rank, run), cost
         )
 
 
@@ -152,10 +152,10 @@ def _make(
 
 def _make_plan(planner: _Planner) -> None:
     plan, shared, leads = planner.plan, ptx.shared_base(), ptx.thread() == 0
-    units_per_part = _survey(planner, shared)
+    units_per_split = _survey(planner, shared)
     total, blocks = _place_buckets(shared), plan.problem.blocks
     tail = ptx.least(ptx.clamp(ptx.divide(3 * blocks, plan.heads), _RUN // 2, _TAIL), total)
-    _write(planner, shared, units_per_part, total - tail)
+    _write(planner, shared, units_per_split, total - tail)
     ptx.store("global", plan.address, blocks, 0, total, ptx.load("shared", shared + _SLOTS), when=leads)
     if plan.sweep.slices > 1:
         ptx.store("global", plan.address + 16, *[blocks] * 4, when=leads)
@@ -167,26 +167,26 @@ def _make_plan(planner: _Planner) -> None:
 
 @cute.jit
 def _survey(planner: _Planner, shared: Int32) -> Int32:
-    """Count the items in each bucket. Returns the length of a part, or 0. Splitting costs a second count."""
-    plan, units_per_part = planner.plan, Int32(0)
-    work = _count(planner, shared, units_per_part)
+    """Count the items in each bucket. Returns the length of a split, or 0. Splitting costs a second count."""
+    plan, units_per_split = planner.plan, Int32(0)
+    work = _count(planner, shared, units_per_split)
     if cutlass.const_expr(plan.may_split is not None):
         if plan.may_split & (work < _PLENTY) & (plan.heads <= plan.problem.blocks):
-            units_per_part = ptx.most(ptx.ceil_divide(work * plan.heads, plan.problem.blocks), _MIN_PART)
+            units_per_split = ptx.most(ptx.ceil_divide(work * plan.heads, plan.problem.blocks), _MIN_SPLIT)
             cute.arch.sync_threads()
-            _count(planner, shared, units_per_part)
-    return units_per_part
+            _count(planner, shared, units_per_split)
+    return units_per_split
 
 
 @cute.jit
-def _count(planner: _Planner, shared: Int32, units_per_part: Int32) -> Int32:
+def _count(planner: _Planner, shared: Int32, units_per_split: Int32) -> Int32:
     """Fill the buckets' counts, and return the units of work up to `_PLENTY`."""
     ptx.store("shared", shared + ptx.thread() * 4, 0, when=ptx.thread() < _CURSORS // 4)
     cute.arch.sync_threads()
     work = Int32(0)
     for index in cutlass.range(ptx.thread() - 1, planner.plan.problem.batch + 1, THREADS, unroll=1):
-        share = _Share.of(planner, index, units_per_part)
-        ptx.fetch_add("shared", shared + _COUNTS + share.bucket * 4, share.tiles * share.parts)
+        share = _Share.of(planner, index, units_per_split)
+        ptx.fetch_add("shared", shared + _COUNTS + share.bucket * 4, share.tiles * share.splits)
         work = Int32(cutlass.min(work + ptx.wide(share.tiles, share.units), Int64(_PLENTY)))
     if cutlass.const_expr(planner.plan.may_split is not None):
         ptx.fetch_add("shared", shared + _WORK, cute.arch.warp_redux_sync(work, "add"), when=ptx.lane() == 0)
@@ -204,17 +204,17 @@ def _place_buckets(shared: Int32) -> Int32:
 
 
 @cute.jit
-def _write(planner: _Planner, shared: Int32, units_per_part: Int32, tail_start: Int32) -> None:
+def _write(planner: _Planner, shared: Int32, units_per_split: Int32, tail_start: Int32) -> None:
     """Write the items, the tail's to shared memory. With few sequences, up to 16 lanes share each."""
     plan = planner.plan
     shift = ptx.clamp(Int32(cute.arch.clz(plan.problem.batch - 1)) - 23, 0, 4)
     member, own = ptx.thread() & ((Int32(1) << shift) - 1), ptx.lane() >> shift
     warp_first = ((ptx.thread() & -32) >> shift) - 1
     for base in cutlass.range(warp_first, plan.problem.batch + 1, Int32(THREADS) >> shift, unroll=1):
-        share = _Share.of(planner, base + own, units_per_part)
-        count, leads = share.tiles * share.parts, member == 0
+        share = _Share.of(planner, base + own, units_per_split)
+        count, leads = share.tiles * share.splits, member == 0
         first = ptx.fetch_add("shared", shared + _CURSORS + share.bucket * 4, count, when=leads)
-        first_slot = ptx.fetch_add("shared", shared + _SLOTS, count, when=leads & (share.parts > 1))
+        first_slot = ptx.fetch_add("shared", shared + _SLOTS, count, when=leads & (share.splits > 1))
         first = cute.arch.shuffle_sync(first, ptx.lane() - member)
         first_slot = cute.arch.shuffle_sync(first_slot, ptx.lane() - member)
         for rank in cutlass.range(member, count, Int32(1) << shift, unroll=1):
@@ -223,8 +223,8 @@ def _write(planner: _Planner, shared: Int32, units_per_part: Int32, tail_start: 
                 item.store("global", plan.item_address(first + rank))
             else:
                 item.store("shared", shared + _SORTED + (first + rank - tail_start) * ITEM_BYTES)
-            if share.parts > 1:
-                item.store("global", plan.part_address(item.slot))
+            if share.splits > 1:
+                item.store("global", plan.split_address(item.slot))
     cute.arch.sync_threads()
 
 

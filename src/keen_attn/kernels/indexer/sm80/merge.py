@@ -1,4 +1,4 @@
-"""Merge the parts of split rows, with one block for each row."""
+"""Merge the splits of a row's keys, with one block for each row."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Merge the parts of split rows, with a cluster of blocks for each row.
+"""Merge the splits of a row's keys, with a cluster of blocks for each row.
 
 One SM cannot read a long row's candidates fast enough. So each block counts a share of them, and then adds up
 the whole cluster's histograms, which leads all the blocks to the same bound.

@@ -1,4 +1,4 @@
-"""The forward of sparse MLA. A block has up to 64 heads of one query, with one part of its ids.
+"""The forward of sparse MLA. A block has up to 64 heads of one query, with one split of its ids.
 
 A crew has 16 heads. Each of its warps holds a slice of their queries in registers, and sums that slice of the
 values. A key is also its value, so one gathered tile serves both products.
@@ -47,7 +47,7 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
     q, width, dtype, base = call.rows[0], call.spec.width, call.kv.dtype, ptx.shared_base()
     last_features, partial_scores, _ = _shared(tiling, width)
     first_stage, copies = Tile.at(base, tiling.columns, width, dtype), gather.WarpCopies(tiling.threads)
-    walk = KeyWalk.of(call.selection, call.kv, first_stage, tiling.stages, copies, split=True)
+    walk = KeyWalk.of(call.selection, call.kv, first_stage, tiling.stages, copies, may_split=True)
     assert tiling.crew == tiling.score_parts
     crew = Crew(tiling.crew, base + partial_scores)
     band = HeadBand(walk, crew.index)

@@ -61,7 +61,7 @@ class Gatherer:
     shared: WideShared
     kv: GlobalTensor
     rows: tuple[GlobalTensor, ...]
-    closing: GlobalTensor | None  # what the summers read when they end an item
+    closing: GlobalTensor | None  # what the accumulating warpgroups read at the end of an item
 
     @cute.jit
     def run(self) -> None:

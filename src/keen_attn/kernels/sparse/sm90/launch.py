@@ -1,8 +1,8 @@
 """Sparse MLA on Hopper: a wide sweep whose rows are the heads of one query.
 
-Keys and values are one gathered tile, so each step loads it once. The backward is one sweep too: the summers
-find `dq`, while the scorer multiplies out `dkv` for the step's keys and adds it to their sums. The scorer
-also has the features past the values', of `dq` and of the mean key.
+Keys and values are one gathered tile, so each step loads it once. The backward is one sweep too: the
+accumulating warpgroups find `dq`, while the scorer multiplies out `dkv` for the step's keys and adds it to
+their sums. The scorer also has the features past the values', of `dq` and of the mean key.
 """
 
 import math

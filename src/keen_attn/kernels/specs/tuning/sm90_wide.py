@@ -1,6 +1,6 @@
 """How each wide sweep spends Hopper's 227 KiB of shared memory and 512 registers a lane.
 
-The percentages were measured on an H200. A summer needs 26 registers more than its sums.
+The percentages were measured on an H200. An accumulating warpgroup needs 26 registers more than its sums.
 """
 
 from dataclasses import replace
@@ -46,7 +46,7 @@ def _sweeps(*outputs: Output) -> tuple[Sweep, ...]:
 
 
 def dense(differentiates: bool, row_stats_count: int, corrects: bool) -> WideSweep:
-    """Summers that correct `dq` by their mean key need more registers to write it."""
+    """Accumulating warpgroups that correct `dq` by their mean key need more registers to write it."""
     step_bytes = row_stats_count * ROWS * ROW_STATS_BYTES
     registers = (40, 120, 176, 176) if corrects else (40, 136, 168, 168)
     sweep = WideSweep(VALUE_DIM, differentiates, registers, step_bytes=step_bytes)
