@@ -37,9 +37,7 @@ class Team:
 
     @classmethod
     def shared_bytes(cls) -> int:
-        return (
-            _LIST + cls.shortlist * CANDIDATE_BYTES + 8 + THREADS * 4
-        )  # there are fewer splits than threads
+        return _LIST + cls.shortlist * CANDIDATE_BYTES + 8 + THREADS * 4  # threads outnumber splits
 
     def in_block(self, block: Any, address: Int32) -> Int32:
         return address

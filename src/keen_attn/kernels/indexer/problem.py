@@ -121,7 +121,7 @@ class IndexProblem:
 
     @cute.jit
     def share(self, turn: Int32) -> Share:
-        """A block does its split last, so that its candidates are still there to be merged."""
+        """A block takes its split last, so that those candidates are still there to be merged."""
         group, split, splits = (
             ptx.ceil_divide(self.rows, self.spec.group) - 1 - self._place(turn),
             Int32(0),

@@ -72,15 +72,8 @@ class _Passes:
 
 def _softmax(call: Call, factor: Float32, scale: Float32, deltas: Int64, kind: Any = Softmax) -> Softmax:
     row_stats = RowStats(call.more.stats, call.rows_q), RowStats(deltas, call.rows_q)
-    return kind(
-        factor,
-        1.0 / factor,
-        scale,
-        *row_stats,
-        call.more.gains,
-        lift_of(call.q.element_type),
-        call.modifications,
-    )
+    lift = lift_of(call.q.element_type)
+    return kind(factor, 1.0 / factor, scale, *row_stats, call.more.gains, lift, call.modifications)
 
 
 def _anchored(call: Call, softmax: Softmax, v: cute.Tensor, deltas: Int64) -> Anchored:

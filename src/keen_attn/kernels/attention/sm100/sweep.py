@@ -48,10 +48,8 @@ class _Arguments:
     waits: Constexpr[bool]  # whether it may start only when the kernel before it has ended
 
     def shared(self, base: Any) -> Shared:
-        widths, row_stats = (
-            (self.spec.head_dim, self.spec.value_dim),
-            self.weighting.row_stats(self.plan.sweep),
-        )
+        widths = self.spec.head_dim, self.spec.value_dim
+        row_stats = self.weighting.row_stats(self.plan.sweep)
         return Shared.at(base, self.plan.sweep, widths, ELEMENT_TYPES[self.spec.dtype], len(row_stats))
 
     def schedule(self, shared: Shared) -> None:
@@ -62,10 +60,8 @@ class _Arguments:
         cute.arch.griddepcontrol_wait()
 
     def loaders(self, shared: Any, maps: tuple[TensorMap, ...]) -> tuple[Any, ...]:
-        operands, row_stats = (
-            tuple(zip(maps, self.sources, strict=False)),
-            self.weighting.row_stats(self.plan.sweep),
-        )
+        operands = tuple(zip(maps, self.sources, strict=False))
+        row_stats = self.weighting.row_stats(self.plan.sweep)
         features = 0, 0 if self.plan.sweep.differentiates else shared.first_feature(1)
         return make_loaders(self.plan, shared, operands, self.pages, row_stats, features=features)
 

@@ -61,10 +61,8 @@ class _Arguments:
 
     def shared(self, base: Any) -> Shared:
         dtype = ELEMENT_TYPES[self.spec.dtype]
-        widths, row_stats = (
-            (self.spec.head_dim, self.spec.value_dim),
-            self.weighting.row_stats(self.plan.sweep),
-        )
+        widths = self.spec.head_dim, self.spec.value_dim
+        row_stats = self.weighting.row_stats(self.plan.sweep)
         return Shared.at(base, self.plan.sweep, widths, dtype, len(row_stats))
 
     def scheduler(self, shared: Shared) -> Scheduler:
@@ -72,10 +70,8 @@ class _Arguments:
         return Scheduler(self.plan, MaskTable.of(self.plan), self.spec.beside, hides_padding, shared.stream)
 
     def loaders(self, shared: Shared, maps: tuple[TensorMap, ...]) -> tuple[Any, ...]:
-        operands, row_stats = (
-            tuple(zip(maps, self.sources, strict=False)),
-            self.weighting.row_stats(self.plan.sweep),
-        )
+        operands = tuple(zip(maps, self.sources, strict=False))
+        row_stats = self.weighting.row_stats(self.plan.sweep)
         sums = self.work.dq_sums if isinstance(self.work, GradientSweep) else None
         adders = tuple(DqAdder(shared, sums, i) if self.plan.sweep.adds_dq else None for i in range(2))
         return make_loaders(self.plan, shared, operands, self.pages, row_stats, adders)

@@ -2,8 +2,8 @@
 
 1. `Weighting.modify` changes the scores, and the mask then hides some.
 2. `RowState.adjust` handles rare cases, and `RowState.open` gives the step's `TileWeights`.
-3. A forward sweep calls `weigh`, and a backward sweep `TileWeights.subtract_delta` and `differentiate`. They return
-   words of two 16-bit values in the order of a left operand.
+3. A forward sweep calls `weigh`, and a backward sweep `TileWeights.subtract_delta` and `differentiate`.
+   They return words of two 16-bit values in the order of a left operand.
 
 To hide arithmetic behind a product, a sweep may do the first scores *early*. With `paired`, two scores share
 each instruction, as Blackwell allows.

@@ -1,7 +1,7 @@
 """Softmax as a weighting, with the centered backward that `docs/numerics.md` derives.
 
 The forward measures scores from a lazy *row maximum*, whose weight is within a factor of 8 of the highest.
-It saves the log-sum-exp (LSE) in two terms, so that a weight is `2 ** ((score - shift) * factor - offset)`.
+It saves the log-sum-exp (LSE) in two terms: a probability is `2 ** ((score - shift) * factor - offset)`.
 The *shift* is the row maximum if that is large enough to swamp the *offset*, and otherwise 0.
 The backward stores the *delta* `dout . out`. A sweep by queries then measures what that leaves in each row,
 the *remainder*, and the sweep by keys subtracts the two in turn.

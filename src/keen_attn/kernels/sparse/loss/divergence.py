@@ -43,12 +43,10 @@ class _Call:
         """Write an id's slope, and return its term of the loss, to base 2."""
         counts, exponent = self.exponent(index)
         target = ptx.load("global", self.at(self.targets, index), 1, Float32) / Float32(self.selection.heads)
-        log_probability = exponent - row_max - log_total
-        slope = ptx.real("ex2.approx", log_probability) - target
+        log_prob = exponent - row_max - log_total
+        slope = ptx.real("ex2.approx", log_prob) - target
         ptx.store("global", self.at(self.scores, index), ptx.select(counts, slope, 0.0, Float32))
-        term = target * (
-            ptx.select(target == 0, 0.0, ptx.real("lg2.approx", target), Float32) - log_probability
-        )
+        term = target * (ptx.select(target == 0, 0.0, ptx.real("lg2.approx", target), Float32) - log_prob)
         return ptx.select(counts, term, 0.0, Float32)
 
 

@@ -84,10 +84,7 @@ class _Block:
 
         self.walk.run(visit)
         highest = [across_row(ptx.larger, row_maxes[half]) for half in range(2)]
-        shares = (
-            totals[half] * ptx.exp2(self.exponent(row_maxes[half], row_max))
-            for half, row_max in enumerate(highest)
-        )
+        shares = (totals[half] * ptx.exp2(self.exponent(row_maxes[half], highest[half])) for half in range(2))
         return [
             (row_max, ptx.real("lg2.approx", across_row(operator.add, share)))
             for row_max, share in zip(highest, shares, strict=True)
