@@ -54,6 +54,7 @@ SPARE = {
     "two parts: loaded st [wait] after": "a part's sums are committed before the scores just awaited",
     "two parts: st wait [after] ld": "for the same reason, the fence after those scores covers the sums",
     "[after] stored": "no access to tensor memory follows, unless the sums can be rescaled",
+    "after [stored] ld loaded st": "the carry follows no store of sums, unless those can be rescaled",
     "[after] score": "the fence before the last addition has covered the buffer of scores",
     "first use: commit wait [wait]": "the buffer of the weights' gradients has had no reader yet",
     "commit [wait] wait after add": "held rows are copied before that buffer, awaited next, is released",
@@ -133,20 +134,20 @@ def test_softmax(dim, short_chunks):
 
 
 @exhaustive
-def test_wide_slices_of_wide_heads(monkeypatch):
+def test_wide_slices_of_wide_heads(monkeypatch, short_chunks):
     monkeypatch.setattr(attention, "_LONG_COLUMNS", 0)
-    test_softmax(512)
+    test_softmax(512, short_chunks)
 
 
 @exhaustive
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_hstu(dim):
+def test_hstu(dim, short_chunks):
     drop_each([problem.autograd for problem in problems(Problem, dim)])
 
 
 @exhaustive
 @pytest.mark.parametrize("dim", [128, 256])
-def test_paged(dim):
+def test_paged(dim, short_chunks):
     short, long = problems(Problem, dim, "groups")
     short.options["mask"].num_targets.zero_()  # they would have a step of their own
     drop_each([partial(x.paged, x.pages(16, beside=True)) for x in (short, long)])
