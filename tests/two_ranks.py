@@ -188,6 +188,10 @@ def case_dtensor_refusals():
         hstu(*spread(packed(), Shard(0)), OFFSETS)
     with pytest.raises(ValueError, match=r"k must split evenly by head over 2 ranks, got shape \[2, 3,"):
         ka.attention(*spread(padded(3, 6), Shard(1)))
+    other_mesh = init_device_mesh("cpu", (1, 2))
+    mask = distribute_tensor(torch.ones(TOKENS, TOKENS, dtype=torch.bool), other_mesh, [Replicate()] * 2)
+    with pytest.raises(ValueError, match=r"^mask must be on the other operands'"):
+        ka.attention(*spread(padded(), Shard(1)), mask=mask)
     with pytest.raises(TypeError, match="q must be a DTensor"):
         ka.attention(padded()[0], *spread(padded()[1:], Shard(1)))
     with pytest.raises((NotImplementedError, RuntimeError), match="keen_attn.hstu_forward"):

@@ -20,6 +20,7 @@ class Operand(NamedTuple):
 
     axes: str
     learns: bool = False  # whether it gets a gradient
+    name: str | None = None  # what users call it, if not what its field is called
 
 
 Offsets = Annotated[Tensor, Operand(".")]
@@ -39,7 +40,7 @@ class HstuOptions(NamedTuple):
 class SoftmaxOptions(NamedTuple):
     cu_seqlens_q: Annotated[Tensor | None, Operand(".")]  # both are None for padded operands
     cu_seqlens_k: Annotated[Tensor | None, Operand(".")]
-    allowed: Annotated[Tensor | None, Operand("bh..")]  # a boolean mask
+    allowed: Annotated[Tensor | None, Operand("bh..", name="mask")]  # a boolean one
     mask: FlatMask
     scale: float | None  # the default stays None, so that a symbolic head size stays symbolic
     centered: bool

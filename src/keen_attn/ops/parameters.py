@@ -42,8 +42,12 @@ class Parameters:
         self._record: Any = hints[names[self._start]] if self._start < len(names) else None
         self._end = len(self.fields) - (len(names) - self._start - 1)
         self._mask = self.names.index("bounds") if "bounds" in self.names else None
-        self.tensor_names = [f"mask.{x}" if x in MASK_AXES else x for x in self.names[: self.tensor_count]]
-        inner = self.tensor_names[self._start :]
+        paths = [f"mask.{x}" if x in MASK_AXES else x for x in self.names[: self.tensor_count]]
+        self.tensor_names = [
+            (field.operand and field.operand.name) or path
+            for field, path in zip(self.fields, paths, strict=False)
+        ]
+        inner = paths[self._start :]
         self._inner = operator.attrgetter(*inner) if inner else None
 
     def tensors(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
