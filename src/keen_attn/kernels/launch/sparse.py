@@ -17,7 +17,7 @@ from keen_attn.kernels.launch.staging import readable, writable, write_back
 from keen_attn.kernels.launch.sums import KeySumsBuffer, reach
 from keen_attn.kernels.specs.tuning import sm80_sparse as sparse_tuning
 from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
-from keen_attn.kernels.specs.wide import ROWS, VALUE_DIM, SparseSpec, WarpSparseSpec
+from keen_attn.kernels.specs.wide import MOST_LIFT, ROWS, VALUE_DIM, SparseSpec, WarpSparseSpec
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
@@ -26,7 +26,6 @@ _SPLIT_IDS = 96  # a split with fewer costs more to merge than it saves
 _MOST_SPLIT_IDS = 8192  # the tensor cores' cuts in a longer sum would show in the deltas
 # The backward sums all of a query's ids at once, which with these many takes half of the error limit.
 _MOST_IDS = {torch.bfloat16: 2**20, torch.float16: 2**17}
-_MOST_LIFT = 14  # doublings of a weight of 1
 SAVED_WORDS = 4 + VALUE_DIM // 4  # by a forward for its backward, for each query and head
 
 
@@ -157,20 +156,6 @@ def _bounds(dout: Tensor, dlse: Tensor | None, q: Tensor, kv: Tensor, ids: Tenso
     )  # a row without keys may hold anything
 
 
-def _gains(dout: Tensor, dlse: Tensor | None, kv: Tensor, ids: Tensor, scale: float, lift: int) -> Tensor:
-    """For each query, how often fp16 can double its weights and its scores' gradients beyond `lift` times.
-
-    With a weight of `p`, such a gradient is at most `scale * (2 p (1 - p) |dout| |value| + p |dlse|)`. That
-    is seldom reached, so no gain is negative.
-    """
-    lengths = torch.linalg.vector_norm(dout.detach(), dim=2, dtype=torch.float32)
-    bounds = lengths.mul_(reach(kv.detach(), ids)[:, None])  # times `scale / 2`, to stay within 2 ** 15
-    if dlse is not None:
-        bounds.add_(dlse.detach().abs(), alpha=2)
-    gains = (16 - lift - math.log2(scale) - bounds.amax(1).log2_()).floor_()
-    return gains.nan_to_num_(0.0).clamp_(0, _MOST_LIFT - lift)
-
-
 def backward(
     device: Device,
     dout: Tensor,
@@ -198,16 +183,21 @@ def backward(
     written, deltas = writable(dq), saved.new_empty(*q.shape[:2], 2)
     pulls = None if dsink is None else saved.new_empty(q.shape[:2])
 
-    lift_log2 = min(max(-math.frexp(scale)[1], 0), _MOST_LIFT)
+    lift_log2 = min(max(-math.frexp(scale)[1], 0), MOST_LIFT)
     lift = 2.0**lift_log2
-    gains = _gains(dout, dlse, kv, ids, scale, lift_log2) if q.dtype == torch.float16 else None
+    gains = lengths = None
+    if q.dtype == torch.float16:
+        gains, lengths = (
+            saved.new_empty(len(q)),
+            torch.linalg.vector_norm(kv.detach(), dim=1, dtype=saved.dtype),
+        )
     bounds = _bounds(dout, dlse, q, kv, ids, scale) * lift if deterministic else None
     sums = KeySumsBuffer.like(kv, kv.shape[1], bounds)
     kernel(
         *(q, readable(kv).unsqueeze(1), readable(dout), readable(out), written),
         (scale * math.log2(math.e), scale, float(lift_log2)),
         selection(device, ids, len(kv), q.shape[1], rows=spec.tiling(q.shape[1]).rows),
-        (*map(address_of, (saved, deltas, dlse, sink, pulls, gains)), *sums.addresses),
+        (*map(address_of, (saved, deltas, dlse, sink, pulls, gains, lengths)), *sums.addresses),
     )
     sums.round(dkv, 1 / lift, spec.family, spec.vector_adds)
     write_back(dq, written)

@@ -14,6 +14,7 @@ from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
+from keen_attn.kernels.sparse.gain import find_gains
 from keen_attn.kernels.sparse.gradients import Backward
 from keen_attn.kernels.sparse.key_sums import KeySums
 from keen_attn.kernels.sparse.merge import merge
@@ -72,10 +73,10 @@ class _Passes:
         """The last factor is the lift.
 
         `more` has the addresses of what was saved, scratch for the deltas, the gradient of `lse`, the sinks,
-        the pulls, the gains and `KeySums`.
+        the pulls, the gains, the keys' lengths and `KeySums`.
         """
         spec, selection = self.spec, Selection.of(numbers)
-        saved, deltas, dlse, sinks, pulls, gains, sums, per_unit = more
+        saved, deltas, dlse, sinks, pulls, gains, lengths, sums, per_unit = more
         softmax = _softmax(out, factors, saved, deltas, 0)
         rows = GlobalTensor.of(q), GlobalTensor.of(dout)
         fields = (
@@ -96,6 +97,8 @@ class _Passes:
             Deltas(*fields, VALUE_DIM, most.score_parts, True).find(stream)
         normalisers = Normalisers(softmax, dlse, sinks, selection.heads)
         given = Backward(normalisers, GlobalTensor.of(out), GlobalTensor.of(dq), pulls, factors[2], gains)
+        if cutlass.const_expr(spec.dtype == "float16"):
+            find_gains(given, selection, rows[1], lengths, stream)
         key_sums = KeySums(sums, per_unit, spec.width, spec.exact, spec.vector_adds, spec.family)
         self.launch(SparseCall(selection, GlobalTensor.of(kv), rows, given, key_sums, spec), stream)
 
@@ -117,5 +120,5 @@ def build(spec: SparseSpec | WarpSparseSpec, launch: Launch) -> tuple[Callable[.
     )
     numbers, stream = integers(len(SelectionNumbers._fields)), make_fake_stream(use_tvm_ffi_env_stream=True)
     if spec.backward:
-        return _Passes(spec, launch).backward, (*tensors, factors, numbers, integers(8), stream)
+        return _Passes(spec, launch).backward, (*tensors, factors, numbers, integers(9), stream)
     return _Passes(spec, launch).forward, (*tensors[:4], factors[:2], numbers, integers(4), stream)

@@ -8,6 +8,7 @@ ROWS = 64  # of a block's tile
 PANEL = 64  # features
 VALUE_DIM, INDEX_DIM = 512, 128
 HALF = VALUE_DIM // 2
+MOST_LIFT = 14  # how often the sparse backward doubles a weight of 1
 
 FamilyName = Literal["sm80", "sm90"]
 
