@@ -31,7 +31,7 @@ class Kernel:
     too_much_shared_memory: bool
     # LDL and STL instructions in any loop that holds a tensor-core instruction, a loop over tiles included,
     spills_in_mma_loops: tuple[str, ...]
-    # and those of them in the innermost such loops.
+    # and those of them in the innermost such loops, or in an outer one that has a wgmma of its own.
     spills_in_main_loops: tuple[str, ...]
 
     @property
@@ -98,15 +98,15 @@ def run_tool(name, *arguments):
 
 
 def spills_in_loops(text):
-    """Local-memory instructions in all loops with a tensor-core instruction, and in the innermost ones."""
+    """Local-memory instructions in all loops with a tensor-core instruction, and in the main ones."""
     graph = control_flow(text)
-    anywhere, innermost = set(), set()
-    for loop, is_innermost in mma_loops(graph, set(graph)):
+    anywhere, main = set(), set()
+    for loop, own in mma_loops(graph, set(graph)):
         spills = {address for address in loop if LOCAL_MEMORY.match(graph.nodes[address]["text"])}
         anywhere |= spills
-        if is_innermost:
-            innermost |= spills
-    return [tuple(f"{at:04x} {graph.nodes[at]['text']}" for at in sorted(s)) for s in (anywhere, innermost)]
+        if own == loop or any("GMMA" in graph.nodes[address]["text"] for address in own):
+            main |= spills & own
+    return [tuple(f"{at:04x} {graph.nodes[at]['text']}" for at in sorted(s)) for s in (anywhere, main)]
 
 
 def control_flow(text):
@@ -130,11 +130,11 @@ def control_flow(text):
 
 
 def mma_loops(graph, addresses):
-    """Yield each loop with a tensor-core instruction, and whether it has no such loop inside it."""
+    """Yield each loop with a tensor-core instruction, and the part of it outside any such loop in it."""
     for loop in nx.strongly_connected_components(graph.subgraph(addresses).copy()):
         if len(loop) > 1 and any(TENSOR_CORE.match(graph.nodes[address]["text"]) for address in loop):
             # Without its entry a loop falls apart into the loops nested in it.
             entries = {address for address in loop if not loop.issuperset(graph.predecessors(address))}
             inner = list(mma_loops(graph, loop - (entries or {min(loop)})))
-            yield loop, not inner
+            yield loop, loop.difference(*(nested for nested, _ in inner))
             yield from inner

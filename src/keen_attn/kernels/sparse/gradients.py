@@ -7,14 +7,13 @@ are values, so that is the output, but for the features that only keys have: the
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float16, Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, across_row, any_set, by_rows, half_of, pair
-from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
+from keen_attn.kernels.attention.weights.softmax import NO_MAX, QueryRows, across_row, half_of, pair
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_row
 from keen_attn.kernels.device.tensors import GlobalTensor
@@ -48,7 +47,7 @@ class Backward:
     gains: Int64  # fp32 `[rows]`, as exponents of 2; only in fp16
 
     def follow(self) -> "SparseGradients":
-        return SparseGradients(self, *(pair() for _ in range(5)))
+        return SparseGradients(self.normalisers.softmax, given=self)
 
     def _gain(self, query: Int32) -> Float32:
         return ptx.load("global", self.gains + ptx.wide(query, 4), 1, Float32)
@@ -103,22 +102,9 @@ class Backward:
 
 
 @dataclass(frozen=True)
-class SparseGradients(RowState, TileWeights):
-    given: Backward
-    offsets: cute.Tensor
-    shifts: cute.Tensor
-    deltas: cute.Tensor
-    biases: cute.Tensor  # what else is added to the gradient of each weight, times the scale
-    leak: cute.Tensor  # this thread's share
-
-    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
-        self.begin_if_first(place)
-        return self
-
-    @cute.jit
-    def begin_if_first(self, place: Any) -> None:
-        if place.first:
-            self.begin(place)
+class SparseGradients(QueryRows):
+    given: Backward = field(kw_only=True)
+    biases: cute.Tensor = field(default_factory=pair)  # also added to each weight's gradient, times the scale
 
     def begin(self, place: Any) -> None:
         (work, heads), given, normalisers = place.heads(), self.given, self.given.normalisers
@@ -137,22 +123,9 @@ class SparseGradients(RowState, TileWeights):
             saves = exists & (given.pulls != 0) & (ptx.lane() & 3 == 0)
             ptx.store("global", given.pulls + normalisers.offset(work.query, head), pull, when=saves)
 
-    def needs_adjusting(self, place: Any) -> Boolean:
-        return any_set([self.shifts[half] for half in range(2)])
-
-    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
-        by_rows(operator.sub, scores, [self.shifts[half] for half in range(2)])
-
-    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
-        return self.given.normalisers.softmax.probability(score, self.offsets[half_of(i)])
-
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
-        centred, scale = weight_gradient - self.deltas[half_of(i)], self.given.normalisers.softmax.scale
+        centred, scale = weight_gradient - self.deltas[half_of(i)], self.softmax.scale
         return slope * ptx.real("fma.rn", centred, scale, self.biases[half_of(i)])
-
-    def tally(self, word: Int32, dtype: Any, i: int) -> None:
-        low, high = ptx.unpack(dtype, word)
-        self.leak[half_of(i)] = self.leak[half_of(i)] + (low + high)
 
     def corrections(self, place: Any) -> tuple[list[Float32], list[Float32]]:
         """Each row's leak over the factor that the mean key has in the output, and in the sweep's sums."""

@@ -85,6 +85,8 @@ class Sweep(Tiling):
     overlap: int = 0
     # Whether consumers wait for their next operands while products run. That takes spare stages.
     looks_ahead: bool = False
+    # Whether *plain* steps, which begin no item and hide no score, get a loop without those branches.
+    plain_loop: bool = True
     # The first feature of `dq` and how many, if the registers cannot hold them all.
     features: tuple[int, int] | None = None
     residents: int = 1  # blocks on each SM

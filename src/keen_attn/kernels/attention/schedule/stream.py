@@ -55,6 +55,10 @@ class Cue:
     def has(self, flag: int) -> Boolean:
         return self.word & flag != 0
 
+    def without(self, flags: int) -> "Cue":
+        """For a step that is known to lack them. The compiler then drops the code that they guard."""
+        return Cue(self.word & ~flags)
+
 
 @dataclass(frozen=True)
 class Stream:

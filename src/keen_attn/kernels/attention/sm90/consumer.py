@@ -10,12 +10,12 @@ from cutlass import Boolean, Float32, Int32
 from keen_attn.kernels.attention.band import Band, StepPlace
 from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
-from keen_attn.kernels.attention.schedule.stream import FIRST, LAST, LOADS, PARTIAL, STORES, Cue
+from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, LAST, LOADS, PARTIAL, STORES, Cue
 from keen_attn.kernels.attention.sm90.shared import Shared
 from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
-from keen_attn.kernels.device.sm90.turns import Turns
+from keen_attn.kernels.device.sm90.turns import FREE_BARRIER, Turns
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 
@@ -51,6 +51,16 @@ class Consumer(Band):
         else:
             first_channel.wait_with(count, second_channel, second)
         return self.shared.stream.cue(count)
+
+    def is_plain(self, rows: RowState, step: Cue, count: Int32) -> Boolean:
+        """Whether a step goes on with its item and has no score to hide or adjust, in the whole warpgroup."""
+        needed = rows.needs_adjusting(WarpgroupPlace(self, step, count)) if rows.adjusts_together else None
+        return ~step.has(FIRST | PARTIAL | DONE) & (Boolean(True) if needed is None else ~needed)
+
+    def unanimous(self, condition: Boolean) -> Boolean:
+        """In the warpgroup. A block whose barriers are not constants takes all 16, which limits residents."""
+        barrier = FREE_BARRIER + 4 + self.index if self.plan.sweep.warpgroups > 1 else 1
+        return cute.arch.vote_all_sync(ptx.at_barrier("and", condition, barrier, 128))  # known to be uniform
 
     def held_registers(self, operand: int) -> cute.Tensor | None:
         held = self.plan.sweep.held[operand]
@@ -146,6 +156,10 @@ class WarpgroupPlace(StepPlace):
     me: Consumer
     step: Cue
     count: Int32
+    plain: bool = False  # whether `Consumer.is_plain` has held for it
+
+    def needs_adjusting(self, rows: RowState) -> Boolean | None:
+        return None if self.plain and rows.adjusts_together else rows.needs_adjusting(self)
 
     @property
     def first(self) -> Boolean:

@@ -12,11 +12,12 @@ Registers: the accumulators, a tile each of fp32 scores and weight gradients, an
 
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, Cue
+from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, PARTIAL, Cue
 from keen_attn.kernels.attention.sm90 import dq_adder
 from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
 from keen_attn.kernels.attention.stages.finish import QuerySums
@@ -43,23 +44,32 @@ class GradientSweep:
     @cute.jit
     def run(self, me: Consumer) -> None:
         rows = me.weighting.follow(me.plan.sweep)
-        first_acc, second_acc = tiles.accumulator(_features(me)[1]), self.second_accumulator(me, rows)
+        accs = tiles.accumulator(_features(me)[1]), self.second_accumulator(me, rows)
         held = me.held_registers(0), me.held_registers(1)
 
         count = Int32(0)
         step = _receive(me, count)
         me.turns.open()
         while not step.has(DONE):
-            weights, score_gradients = self.differentiate(me, rows, step, count, held)
-            following = self.accumulate(me, step, count, (first_acc, score_gradients), (second_acc, weights))
+            following = self.step(me, rows, accs, held, step, count, False)
+            if cutlass.const_expr(me.plan.sweep.plain_loop):
+                while me.is_plain(rows, following, count + 1) & ~following.has(CARRIES):
+                    step, count = following, count + 1
+                    following = self.step(me, rows, accs, held, step.without(FIRST | PARTIAL), count, True)
             if step.has(LAST) | following.has(CARRIES):
                 if step.has(LAST):
-                    self.finish(rows, WarpgroupPlace(me, step, count), first_acc, second_acc)
+                    self.finish(rows, WarpgroupPlace(me, step, count), *accs)
                 else:
-                    me.carry(following, rows, [acc for acc in (first_acc, second_acc) if acc is not None])
+                    me.carry(following, rows, [acc for acc in accs if acc is not None])
             count += 1
             step = following
         me.turns.close()
+
+    def step(
+        self, me: Consumer, rows: RowState, accs: Held, held: Held, step: Cue, count: Int32, plain: bool
+    ) -> Cue:
+        weights, score_gradients = self.differentiate(me, rows, step, count, held, plain)
+        return self.accumulate(me, step, count, (accs[0], score_gradients), (accs[1], weights))
 
     def second_accumulator(self, me: Consumer, rows: RowState) -> cute.Tensor | None:
         if self.dv is not None:
@@ -95,7 +105,7 @@ class GradientSweep:
             me.write(self.dv, second_acc, rows.value_scales(place), place.step)
 
     def differentiate(
-        self, me: Consumer, rows: RowState, step: Cue, count: Int32, held: Held
+        self, me: Consumer, rows: RowState, step: Cue, count: Int32, held: Held, plain: bool
     ) -> tuple[cute.Tensor, cute.Tensor]:
         """The step's weights and the gradients of its scores, in 16 bits."""
         shared, sweep = me.shared, me.plan.sweep
@@ -106,17 +116,17 @@ class GradientSweep:
         tiles.dot_rows(scores, me.own_rows(0, step), held[0], shared.column_tile(0, count))
         if not sweep.looks_ahead:
             shared.columns[1].wait(count)
-        tile = rows.open(place := WarpgroupPlace(me, step, count), None)
+        tile = rows.open(place := WarpgroupPlace(me, step, count, plain), None)
         tiles.dot_rows(weight_gradients, me.own_rows(1, step), held[1], shared.column_tile(1, count))
         me.turns.hand_on()
-        seen, needed = me.seen(step), rows.needs_adjusting(place)
+        seen, needed = me.seen(step), place.needs_adjusting(rows)
         warpgroup.wait_group(1)
 
         def await_weight_gradients() -> cute.Tensor:
             warpgroup.wait_group(0)
             return weight_gradients
 
-        pending = Pending(lambda condition: _unanimous(me, condition), await_weight_gradients)
+        pending = Pending(me.unanimous, await_weight_gradients)
         me.prepare(place, scores, seen, needed, lambda: rows.adjust(place, scores, pending))
 
         early = pipeline.weigh_for_backward(tile, scores, shared.dtype, range(sweep.overlap // 2))
@@ -186,12 +196,6 @@ def _receive(me: Consumer, count: Int32) -> Cue:
 def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
     """For each exchange tile, one named barrier for each writer."""
     return FREE_BARRIER + (count & 1) * 2 + writer
-
-
-def _unanimous(me: Consumer, condition: Boolean) -> Boolean:
-    """In the warpgroup. A block whose barriers are not constants takes all 16, which limits residents."""
-    barrier = FREE_BARRIER + 4 + me.index if me.plan.sweep.warpgroups > 1 else 1
-    return cute.arch.vote_all_sync(ptx.at_barrier("and", condition, barrier, 128))  # known to be uniform
 
 
 def _start_dq(me: Consumer, step: Cue, count: Int32) -> cute.Tensor:

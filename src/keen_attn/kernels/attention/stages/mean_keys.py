@@ -26,7 +26,7 @@ class Deferred(Softmax):
         if sweep.by_keys:
             return super().follow(sweep)
         if sweep.differentiates:
-            return _Queries(self, *(pair() for _ in range(6)))
+            return _Queries(self)
         return _MeanKey(self, pair(), pair())
 
 

@@ -8,7 +8,7 @@ the *probe*, tells it how large those gradients are.
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cutlass
@@ -84,7 +84,7 @@ class Anchored(Softmax):
         if sweep.by_keys:
             return _Keys(self) if sweep.differentiates else Keys(self)
         if sweep.differentiates:
-            return _Queries(self, pair(), pair(), pair(), pair(), pair(), pair(), pair(Int32), pair(Int32))
+            return _Queries(self)
         return _Forward(self, pair(), pair(), pair(Int32))
 
 
@@ -190,8 +190,8 @@ def _skip_anchors(gain: Float32 | None, place: Place, key: Int32, weight_gradien
 class _Queries(Queries):
     """For heads so wide that `dq` needs a sweep of its own. The probe takes the remainder's place."""
 
-    anchor: cute.Tensor
-    column: cute.Tensor  # the anchor's, in this step
+    anchor: cute.Tensor = field(default_factory=lambda: pair(Int32))
+    column: cute.Tensor = field(default_factory=lambda: pair(Int32))  # the anchor's, in this step
 
     needs_mean = False
 
@@ -203,7 +203,7 @@ class _Queries(Queries):
             )
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
-        self.begin_if_first(place)
+        super().open(place, scores)
         first_key = place.first_key()
         for half in range(2):
             self.column[half] = self.anchor[half] - first_key

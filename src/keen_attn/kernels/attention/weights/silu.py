@@ -94,8 +94,11 @@ class _Sampled(_Exact):
     coverage: Int32  # and how many it does at first
 
     def needs_adjusting(self, place: Place) -> Boolean:
-        self.covered[0] = ptx.select(place.first, 0, self.covered[0] - 1)
-        return self.covered[0] <= 0
+        return place.first | (self.covered[0] <= 0)
+
+    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
+        self.covered[0] = self.covered[0] - 1
+        return self
 
     def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
         lanes = cute.arch.vote_ballot_sync(_has_ordinary(self.silu, scores, _AMPLE))

@@ -14,7 +14,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cutlass
@@ -103,7 +103,7 @@ class Softmax:
         if sweep.by_keys:
             return Keys(self)
         if sweep.differentiates:
-            return Queries(self, *(pair() for _ in range(6)))
+            return Queries(self)
         return Forward(self, pair(), pair())
 
     def probability(self, score: Float32, offset: Float32) -> tuple[Float32, Float32]:
@@ -202,7 +202,7 @@ class Forward(RowState):
         decays = [_exp2((old - new) * factor) for new, old in zip(row_maxes, before, strict=True)]
         anchors = self.move_anchors(place, scores, row_maxes, rose, anchors)
         shifts = [self.shift_of(row_max) for row_max in row_maxes]
-        _by_rows_if(any_set(shifts), operator.sub, scores, shifts)
+        _by_rows_if(_any_set(shifts), operator.sub, scores, shifts)
         offsets = [self.offset_of(row_max - shift) for row_max, shift in zip(row_maxes, shifts, strict=True)]
         return row_maxes, offsets, decays, anchors
 
@@ -270,17 +270,17 @@ class RoundedForward(Forward):
         return RoundedTile(self, place.first, moved, step_scale, [Float32(0.0)] * 2)
 
 
-def any_set(shifts: Sequence[Float32 | Int32]) -> Boolean:
+def _any_set(shifts: Sequence[Float32 | Int32]) -> Boolean:
     return cute.arch.vote_any_sync(functools.reduce(operator.or_, (x.bitcast(Int32) for x in shifts)) != 0)
 
 
 @cute.jit
 def _by_rows_if(condition: Boolean, operation: Any, acc: cute.Tensor, own: list[Float32]) -> None:
     if condition:
-        by_rows(operation, acc, own)
+        _by_rows(operation, acc, own)
 
 
-def by_rows(operation: Callable[..., Any], acc: cute.Tensor, own: list[Float32]) -> None:
+def _by_rows(operation: Callable[..., Any], acc: cute.Tensor, own: list[Float32]) -> None:
     for i in range(cute.size(acc)):
         acc[i] = operation(acc[i], own[half_of(i)])
 
@@ -328,29 +328,48 @@ class RoundedTile(ForwardTile):
 
 
 @dataclass(frozen=True)
-class Queries(RowState, TileWeights):
+class QueryRows(RowState, TileWeights):
+    """The rows of a backward by queries, which read their statistics in their first step."""
+
     softmax: Softmax
-    offsets: cute.Tensor
-    shifts: cute.Tensor
-    deltas: cute.Tensor
-    remainder: cute.Tensor  # this thread's share of the sum of the scores' gradients
-    leak: cute.Tensor  # the same, after they were rounded
-    gain: cute.Tensor
+    offsets: cute.Tensor = field(default_factory=pair)
+    shifts: cute.Tensor = field(default_factory=pair)
+    deltas: cute.Tensor = field(default_factory=pair)
+    leak: cute.Tensor = field(default_factory=pair)  # the thread's sum of the scores' rounded gradients
+
+    adjusts_together = False
+
+    def begin(self, place: Any) -> None:
+        raise NotImplementedError
+
+    def open(self, place: Any, scores: cute.Tensor | None) -> TileWeights:
+        ptx.choose(place.first, lambda: self.begin(place))
+        return self
+
+    def needs_adjusting(self, place: Any) -> Boolean:
+        return _any_set([self.shifts[half] for half in range(2)])
+
+    def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
+        _by_rows(operator.sub, scores, [self.shifts[half] for half in range(2)])
+
+    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
+        return self.softmax.probability(score, self.offsets[half_of(i)])
+
+    def tally(self, word: Int32, dtype: Any, i: int) -> None:
+        low, high = ptx.unpack(dtype, word)
+        self.leak[half_of(i)] = self.leak[half_of(i)] + (low + high)
+
+
+@dataclass(frozen=True)
+class Queries(QueryRows):
+    remainder: cute.Tensor = field(default_factory=pair)  # as `leak`, before they were rounded
+    gain: cute.Tensor = field(default_factory=pair)
 
     needs_mean = True
 
     @property
     def own_gain(self) -> Float32 | None:
         return self.gain[0] if self.softmax.lift else None
-
-    def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
-        self.begin_if_first(place)
-        return self
-
-    @cute.jit
-    def begin_if_first(self, place: Place) -> None:
-        if place.first:
-            self.begin(place)
 
     def begin(self, place: Place) -> None:
         for half, (head, row, exists) in enumerate(place.queries()):
@@ -363,15 +382,6 @@ class Queries(RowState, TileWeights):
         if self.softmax.lift:
             self.gain[0] = self.softmax.gain_in(place)
 
-    def needs_adjusting(self, place: Place) -> Boolean:
-        return any_set([self.shifts[half] for half in range(2)])
-
-    def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
-        by_rows(operator.sub, scores, [self.shifts[half] for half in range(2)])
-
-    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
-        return self.softmax.probability(score, self.offsets[half_of(i)])
-
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
         gradient = slope * _centred(weight_gradient, self.own_gain, self.deltas[half_of(i)])
         self.remainder[half_of(i)] = self.remainder[half_of(i)] + self.counted(gradient, i)
@@ -379,10 +389,6 @@ class Queries(RowState, TileWeights):
 
     def counted(self, gradient: Any, i: int) -> Float32:
         return pairs.total(gradient)
-
-    def tally(self, word: Int32, dtype: Any, i: int) -> None:
-        low, high = ptx.unpack(dtype, word)
-        self.leak[half_of(i)] = self.leak[half_of(i)] + (low + high)
 
     def leaks(self, place: Place) -> list[tuple[Float32, Float32]]:
         return [(across_row(operator.add, self.leak[half]), Float32(0.0)) for half in range(2)]
@@ -409,7 +415,7 @@ class Keys(RowState):
         return KeysTile(self.softmax, place, {}, self.softmax.gain_in(place) if scores is None else None)
 
     def needs_adjusting(self, place: Place) -> Boolean:
-        return any_set(place.spread_row_stats(0, 1))
+        return _any_set(place.spread_row_stats(0, 1))
 
     def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
         for first in range(0, cute.size(scores), 8):

@@ -16,10 +16,10 @@ from keen_attn.kernels.specs.attention import Tiling
 
 
 class Pending(NamedTuple):
-    """The gradients of the weights, while their product may still run."""
+    """Products that may still run while scores are adjusted."""
 
-    unanimous: Callable[[Boolean], Boolean]  # among the threads that can only wait together
-    wait: Callable[[], cute.Tensor]
+    unanimous: Callable[[Boolean], Boolean]  # among the threads that share those products
+    wait: Callable[[], cute.Tensor | None]  # gives the gradients of the weights, if the sweep has them
 
 
 class TileWeights:
@@ -53,9 +53,10 @@ class RowState:
     """What a weighting remembers of a thread's rows from step to step."""
 
     needs_mean = False  # whether `correct` is to be called
+    adjusts_together = True  # whether all warps with the same `Pending` need adjusting in the same steps
 
     def needs_adjusting(self, place: Place) -> Boolean | None:
-        """Asked once in each step, for a whole warp. It is None if the answer is always no."""
+        """For a whole warp. It is None if the answer is always no."""
         return None
 
     def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:

@@ -40,7 +40,7 @@ class _Place:
         return work, self.selection.own_heads(work)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _WithLastFeatures(SparseGradients):
     dq: cute.Tensor
     means: cute.Tensor
