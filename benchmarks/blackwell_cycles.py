@@ -17,6 +17,7 @@ import torch
 
 import disassembly
 from keen_attn.kernels.launch import hstu, softmax
+from keen_attn.kernels.launch.attention import make_spec
 from keen_attn.kernels.launch.program import Program
 from keen_attn.kernels.specs.attention import AttentionSpec
 from measure import Table
@@ -86,7 +87,7 @@ def main(arguments: list[str] | None = None) -> int:
             dim for dim in options.dims if not launcher.unsupported(TARGET, torch.bfloat16, dim, dim)
         ):
             for backward in (False, True):
-                spec = launcher.make_spec(torch.bfloat16, dim, dim, "band", backward, arch=TARGET)
+                spec = make_spec(launcher.variant_of(torch.bfloat16, dim, dim, "band", backward), TARGET)
                 for sweep in spec.long or spec.sweeps:
                     row = count(replace(spec, sweeps=(sweep,), long=()))
                     limit = ", ".join(unit for unit in UNITS if row[unit] == max(map(row.get, UNITS)))

@@ -4,16 +4,13 @@ import pytest
 import torch
 
 import keen_attn as ka
-from keen_attn.ops import backends, hstu_dispatch, indexer_dispatch, softmax_dispatch, sparse_dispatch
+from keen_attn.ops import backends
 
 
 @pytest.fixture(autouse=True)
 def backend_of_site(site, monkeypatch):
-    def choose(backend, *facts):
-        return backends.choose(site.backend, *facts)
-
-    for dispatch in (hstu_dispatch, indexer_dispatch, softmax_dispatch, sparse_dispatch):
-        monkeypatch.setattr(dispatch, "choose", choose)
+    find = backends._find
+    monkeypatch.setattr(backends, "_find", lambda backend, *facts: find(site.backend, *facts))
 
 
 def impose_function(problem, ends=5):

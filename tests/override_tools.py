@@ -21,7 +21,14 @@ def passes(monkeypatch):
     def watch(name):
         operator = getattr(softmax_dispatch.attention, name)
         run = operator.run
-        monkeypatch.setattr(operator, "run", lambda *x: names.append(name) or run(*x))
+
+        def counted(*arguments, tensors):
+            """It keeps a `Launch` to itself, so that each pass comes here."""
+            names.append(name)
+            if launch := run(*arguments, tensors=tensors):
+                launch(tensors)
+
+        monkeypatch.setattr(operator, "run", counted)
 
     watch("forward")
     watch("backward")

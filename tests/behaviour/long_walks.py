@@ -28,6 +28,27 @@ def test_split_keys_in_chunks(site, short_chunks):
     problem.verify(problem.forward())
 
 
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [(64, torch.float16), (128, torch.bfloat16), (256, torch.bfloat16)]
+)
+def test_softmax_splits_with_far_apart_maxima(site, dim, dtype):
+    """The first head's scores rise past where a row maximum is saved apart, and the second's fall."""
+    problem = Packed(site, [5, 0, 1], [2100, 9, 1500], heads=(2, 1), dims=(dim, dim), dtype=dtype)
+    problem.q[..., 0], problem.k[..., 0] = (
+        problem.q.new_tensor([8, -0.2]),
+        torch.linspace(0, 30 * dim**0.5, 3609)[:, None],
+    )
+    problem.compare([problem.forward()], problem.expected(gradients=False))
+
+
+def test_softmax_splits_that_see_nothing(site):
+    """Rows see the first keys, the last, both or none. No row sees those of the middle splits."""
+    problem = Packed(site, [4], [4000], {}, heads=(1, 1), dims=(128, 128))
+    bounds = [[(0, 9), (0, 0)], [(3900, 4000), (0, 0)], [(0, 70), (3990, 4000)], [(0, 0), (0, 0)]]
+    problem.options["mask"] = ka.Intervals(problem.cu_q.new_tensor(bounds))
+    problem.compare([problem.forward()], problem.expected(gradients=False))
+
+
 def test_intervals_with_long_gaps(site):
     """Five for each row, so two share a reach. The gaps are more than a walk sees at once."""
     problem, p = Problem(site, [200], [14000], {}, heads=(1, 1)), torch.arange(200)[:, None]

@@ -11,9 +11,9 @@ import torch
 
 import blackwell_cycles
 import sass
+from attention_specs import hstu_spec, softmax_spec
 from keen_attn.kernels.attention.sm100.shared import Shared
 from keen_attn.kernels.device.sm100.memory import BAND
-from keen_attn.kernels.launch import hstu, softmax
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
@@ -22,19 +22,19 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 # Every shape of tile, with each mask. The first five are also simulated.
 PASSES = [
-    ("sm_100a", hstu, BF16, (128, 128), "targets"),
-    ("sm_103a", hstu, FP16, (64, 64), "intervals"),
-    ("sm_100a", softmax, BF16, (128, 128), "band"),
-    ("sm_103a", softmax, BF16, (256, 256), "boolean"),
-    ("sm_100a", softmax, BF16, (512, 512), "band"),
+    ("sm_100a", hstu_spec, BF16, (128, 128), "targets"),
+    ("sm_103a", hstu_spec, FP16, (64, 64), "intervals"),
+    ("sm_100a", softmax_spec, BF16, (128, 128), "band"),
+    ("sm_103a", softmax_spec, BF16, (256, 256), "boolean"),
+    ("sm_100a", softmax_spec, BF16, (512, 512), "band"),
 ]
 SPECS = [
-    (launcher.make_spec(dtype, *dims, mask, backward, arch=target), target)
-    for target, launcher, dtype, dims, mask in PASSES
+    (make_spec(dtype, *dims, mask, backward, arch=target), target)
+    for target, make_spec, dtype, dims, mask in PASSES
     for backward in (False, True)
 ]
-SPECS += [(hstu.make_spec(BF16, 128, 128, "targets", False, 16, True, arch="sm_100a"), "sm_100a")]
-FORWARD = softmax.make_spec(BF16, 128, 128, "band", arch="sm_100a")
+SPECS += [(hstu_spec(BF16, 128, 128, "targets", False, 16, True, arch="sm_100a"), "sm_100a")]
+FORWARD = softmax_spec(BF16, 128, 128, "band", arch="sm_100a")
 
 
 def products(sweep, widths):
@@ -61,7 +61,7 @@ def test_kernels_are_sound(spec, target):
     [({"tile_columns": 48}, "no instruction has this width"), ({"slices": 1}, "columns")],
 )
 def test_tracing_refuses_what_tensor_memory_cannot_do(change, message):
-    spec = softmax.make_spec(BF16, 512, 512, "band", arch="sm_100a")
+    spec = softmax_spec(BF16, 512, 512, "band", arch="sm_100a")
     with pytest.raises(Exception, match=message):
         sass.kernels(replace(spec, sweeps=(replace(spec.sweeps[0], **change),)), "sm_100a")
 
@@ -72,11 +72,11 @@ def cells(sweep, start, columns):
     return list(product([band] if sweep.rows == 64 else [band, band + 1], range(first, first + columns)))
 
 
-@pytest.mark.parametrize("launcher", [hstu, softmax], ids=["hstu", "softmax"])
-def test_scores_sums_and_held_rows_lie_apart(launcher):
-    sizes = [*product((64, 128, 256), repeat=2)] + [(512, 512)] * (launcher is softmax)
+@pytest.mark.parametrize("make_spec", [hstu_spec, softmax_spec], ids=["hstu", "softmax"])
+def test_scores_sums_and_held_rows_lie_apart(make_spec):
+    sizes = [*product((64, 128, 256), repeat=2)] + [(512, 512)] * (make_spec is softmax_spec)
     for widths, backward in product(sizes, (False, True)):
-        spec = launcher.make_spec(BF16, *widths, "band", backward, arch="sm_100a")
+        spec = make_spec(BF16, *widths, "band", backward, arch="sm_100a")
         for sweep in spec.sweeps + spec.long:
             shared, operands = Shared.at(0, sweep, widths, None, 0), range(1 + sweep.differentiates)
             scores = {shared.scores_at(job, i) for job in range(2) for i in operands}
@@ -89,7 +89,7 @@ def test_scores_sums_and_held_rows_lie_apart(launcher):
 
 
 def test_held_rows_are_not_counted_as_reads_of_shared_memory():
-    cycles = blackwell_cycles.count(softmax.make_spec(BF16, 512, 512, "band", arch="sm_100a"))
+    cycles = blackwell_cycles.count(softmax_spec(BF16, 512, 512, "band", arch="sm_100a"))
     keys_and_values, rows = 32 * (512 + 256), 128 * (512 - 384)
     assert cycles["shared"] == 2 * (2 * keys_and_values + rows) / 128  # columns are written, then read
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import disassembly
-from keen_attn.kernels.launch import hstu
+from attention_specs import hstu_spec
 from keen_attn.kernels.launch.program import Program
 from keen_attn.runtime.compile import missing_toolchain, object_code
 from keen_attn.testing.emulator import emulated, missing_tools
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(bool(PROBLEM), reason=str(PROBLEM))
 
 
 def test_a_hopper_could_launch_it(tmp_path):
-    spec = emulated(Program(hstu.make_spec(torch.bfloat16, 64, 64, "band", arch="sm_100a")), "sm_100a")
+    spec = emulated(Program(hstu_spec(torch.bfloat16, 64, 64, "band", arch="sm_100a")), "sm_100a")
     code, path = object_code(spec, "sm_90a"), tmp_path / "kernel.cubin"
     [cubin] = disassembly.cubins(code)
     path.write_bytes(cubin)

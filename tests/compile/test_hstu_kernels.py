@@ -1,14 +1,14 @@
 """What the compiler makes of the HSTU kernels for Hopper."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
 import sass
-from keen_attn.kernels.launch.attention import HEAD_SIZES
-from keen_attn.kernels.launch.hstu import make_spec
-from keen_attn.kernels.specs.attention import AttentionSpec, Sweep
+from attention_specs import HEAD_SIZES, hstu_spec
+from keen_attn.kernels.specs.attention import Sweep
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
@@ -20,9 +20,9 @@ PASSES = [(BF16, *dims, "band") for dims in itertools.product(HEAD_SIZES, repeat
 PASSES += [(BF16, dim, dim, "targets") for dim in HEAD_SIZES[1:]]
 PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
 
-SPECS = [make_spec(*description, backward) for description in PASSES for backward in (False, True)]
+SPECS = [hstu_spec(*description, backward) for description in PASSES for backward in (False, True)]
 SPECS += [
-    make_spec(dtype, dim, dim, mask, False, page_size, beside)
+    hstu_spec(dtype, dim, dim, mask, False, page_size, beside)
     for dtype, dim, mask, page_size, beside in [
         (BF16, 256, "targets", 32, True),
         (BF16, 256, "band", 256, False),
@@ -50,5 +50,7 @@ def test_kernels_are_sound(spec):
     ],
 )
 def test_the_checks_notice_a_bad_tuning(fault, dim, sweep):
-    kernels = sass.kernels(AttentionSpec("bfloat16", dim, dim, "band", (sweep,)), "sm_90a")
+    kernels = sass.kernels(
+        replace(hstu_spec(BF16, dim, dim, "band", sweep.differentiates), sweeps=(sweep,), long=()), "sm_90a"
+    )
     assert any(getattr(kernel, fault) for kernel in kernels)

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import sass
-from keen_attn.kernels.launch.attention import HEAD_SIZES
-from keen_attn.kernels.launch.softmax import make_spec
+from attention_specs import HEAD_SIZES, softmax_spec
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
@@ -26,12 +25,12 @@ ANCHORED += [(BF16, dim, dim, kind) for dim in (64, 128) for kind in ("boolean",
 ANCHORED += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
 
 SPECS = [
-    make_spec(*description, backward, anchored)
+    softmax_spec(*description, backward, anchored)
     for anchored, descriptions in ((False, PASSES), (True, ANCHORED))
     for description in descriptions
     for backward in (False, True)
 ]
-SPECS += [make_spec(BF16, dim, dim, "band", modifications=("softcap",)) for dim in (64, 256)]
+SPECS += [softmax_spec(BF16, dim, dim, "band", modifications=("softcap",)) for dim in (64, 256)]
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)

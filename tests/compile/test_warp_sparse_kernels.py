@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sass
-from keen_attn.cli.catalog import KERNELS, Variant
+from keen_attn.cli.catalog import KERNELS, Sizes
 from keen_attn.kernels.launch import indexer_loss, sparse
 from keen_attn.runtime.compile import missing_toolchain
 from keen_attn.runtime.targets import HOPPER, LIMITS
@@ -15,7 +15,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 
 def specs_of(arch):
-    return [spec for name in ("sparse-mla", "indexer-loss") for spec in KERNELS[name].specs(arch, Variant())]
+    return [spec for name in ("sparse-mla", "indexer-loss") for spec in KERNELS[name].specs(arch, Sizes())]
 
 
 # The simulated tests run all but the last, which is the shortest of registers.

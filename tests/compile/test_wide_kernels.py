@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sass
+from attention_specs import softmax_spec
 from keen_attn.kernels.launch import indexer_loss, softmax, sparse
 from keen_attn.kernels.specs.wide import DivergenceSpec
 from keen_attn.runtime.compile import missing_toolchain
@@ -14,10 +15,10 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 # Each with how many of its kernels use the tensor cores. Intervals need the most registers of any mask.
 SPECS = {
-    softmax.make_spec(BF16, 512, 512, "band"): 1,
-    softmax.make_spec(FP16, 512, 512, "intervals", backward=True): 4,
-    softmax.make_spec(BF16, 512, 512, "band", anchored=True): 1,
-    softmax.make_spec(BF16, 512, 512, "intervals", backward=True, anchored=True): 6,
+    softmax_spec(BF16, 512, 512, "band"): 1,
+    softmax_spec(FP16, 512, 512, "intervals", backward=True): 4,
+    softmax_spec(BF16, 512, 512, "band", anchored=True): 1,
+    softmax_spec(BF16, 512, 512, "intervals", backward=True, anchored=True): 6,
     sparse.make_spec(BF16, 576): 1,
     sparse.make_spec(BF16, 576, saves=True): 1,
     sparse.make_spec(BF16, 576, backward=True): 1,
@@ -40,5 +41,5 @@ def test_kernels_are_sound(spec):
 
 def test_all_wide_head_sizes_share_their_kernels():
     sizes = [(257, 257), (320, 64), (8, 400), (512, 512)]
-    assert len({softmax.make_spec(BF16, *dims, "band") for dims in sizes}) == 1
+    assert len({softmax_spec(BF16, *dims, "band") for dims in sizes}) == 1
     assert softmax.unsupported("sm_90a", BF16, 513, 64) and not softmax.unsupported("sm_90a", BF16, 512, 512)

@@ -1,6 +1,5 @@
 """The choice of backend, with a made-up GPU and a made-up family of kernels."""
 
-import inspect
 import warnings
 from types import SimpleNamespace
 
@@ -99,13 +98,12 @@ def test_a_gpu_borrows_only_kernels_that_it_can_run(monkeypatch, major, text, ar
 def launches(monkeypatch):
     """Send HSTU calls to the kernels' side, and record them there."""
     calls = []
-    monkeypatch.setattr(hstu_dispatch, "choose", lambda *arguments: HOPPER)
-    monkeypatch.setattr(hstu_dispatch.kernels, "repeatable_forward", lambda *arguments: None)
-    for name in ("forward", "backward", "paged"):
-        signature = inspect.signature(getattr(hstu_dispatch.kernels, name))
-        monkeypatch.setattr(
-            hstu_dispatch.kernels, name, lambda *x, s=signature: calls.append(s.bind(*x).arguments)
-        )
+    monkeypatch.setattr(backends, "_find", lambda *arguments: HOPPER)
+
+    def prepare(device, variant, like, options):
+        return lambda tensors: calls.append(tensors | {"options": options})
+
+    monkeypatch.setattr(hstu_dispatch.kernels, "prepare", prepare)
     return calls
 
 
@@ -113,12 +111,17 @@ def test_kernels_get_the_callers_own_tensors(launches):
     problem = Problem(CPU, [20], mask={"causal": True, "window": (2**31, 9)})
     pages = problem.pages(16)
     out, (dq, dk, dv), paged = problem.forward(), problem.backward(), problem.paged(pages)
-    given = vars(problem) | {"dq": dq, "dk": dk, "dv": dv}
+    given = vars(problem) | {
+        "dq": dq,
+        "dk": dk,
+        "dv": dv,
+        "cu_seqlens_q": problem.cu_q,
+        "cu_seqlens_k": problem.cu_k,
+    }
     expected = given | {"out": out}, given, given | pages | {"out": paged}
     for call, tensors in zip(launches, expected, strict=True):
-        assert all(x is tensors[name] for name, x in call.items() if isinstance(x, torch.Tensor))
-        options = call["options"]
-        assert options.cu_seqlens_q is problem.cu_q and options.cu_seqlens_k is problem.cu_k
+        options = call.pop("options")
+        assert all(x is tensors[name] for name, x in call.items())
         assert (options.mask, options.alpha, options.scaling_seqlen) == (FlatMask(right=0), 0.125, 100)
 
 

@@ -13,15 +13,10 @@ from keen_attn import cli
 from keen_attn.cli import bench, cases, catalog, precompile, site
 from keen_attn.eager import hstu as eager_hstu
 from keen_attn.eager import indexer as eager_indexer
-from keen_attn.kernels.launch import hstu, indexer, indexer_loss, ranges, softmax, sparse
+from keen_attn.kernels.launch import attention, indexer, indexer_loss, ranges, sparse
 from keen_attn.ops import (
-    hstu_dispatch,
-    indexer_dispatch,
-    indexer_loss_dispatch,
-    softmax_dispatch,
-    sparse_dispatch,
+    backends,
 )
-from keen_attn.ops import ranges as ranges_dispatch
 from keen_attn.runtime.devices import Device
 
 CPU, HOPPER = torch.device("cpu"), Device("sm_90a", 132, "sm_90a")
@@ -97,7 +92,7 @@ def test_info_names_the_kernels_of_each_gpu(monkeypatch, tmp_path, capsys):
     assert cli.main(["info"]) == 0
     versions, hopper, older, cache = capsys.readouterr().out.split("\n\n")
     assert f"torch {torch.__version__}" in versions
-    assert re.search(r"hstu +cute: HSTU out \(bfloat16, 128/128", hopper)
+    assert re.search(r"hstu +cute: HSTU forward \(bfloat16, 128/128", hopper)
     assert re.search("hstu +torch: .*sm_70", older) and "cute" not in older
     assert cache == f"Cache: {tmp_path}, 1 kernels in 0.5 MiB\n"
 
@@ -105,27 +100,17 @@ def test_info_names_the_kernels_of_each_gpu(monkeypatch, tmp_path, capsys):
 @pytest.mark.parametrize("operator", cli.OPERATORS)
 def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
     """It names exactly the kernels that they load."""
-    assert not catalog.KERNELS[operator].unsupported(HOPPER.target, catalog.Variant())
+    assert not catalog.KERNELS[operator].unsupported(HOPPER.target, catalog.Sizes())
     loaded = set()
-    for dispatch in (
-        hstu_dispatch,
-        indexer_dispatch,
-        indexer_loss_dispatch,
-        ranges_dispatch,
-        softmax_dispatch,
-        sparse_dispatch,
-    ):
-        monkeypatch.setattr(dispatch, "choose", lambda *arguments: HOPPER)
-    for launcher in (hstu, indexer, indexer_loss, ranges, softmax, sparse):
-        if hasattr(launcher, "_kernel"):
-            monkeypatch.setattr(launcher, "_kernel", launcher._kernel.__wrapped__)
+    monkeypatch.setattr(backends, "_find", lambda *arguments: HOPPER)
+    for launcher in (attention, indexer, indexer_loss, ranges, sparse):
         monkeypatch.setattr(launcher, "load", lambda spec, device: loaded.add(spec) or (lambda *_: None))
     for length, deterministic in ((20, True), (600, False)):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", partial(bool, deterministic))
         case = cases.CASES[operator](length, CPU)
         cases.evaluate(case, partial(case.ours, backend="cute"))()
         cases.evaluate(case._replace(learned=0), partial(case.ours, backend="cute"))()
-    assert loaded == set(catalog.KERNELS[operator].specs(HOPPER.arch, catalog.Variant()))
+    assert loaded == set(catalog.KERNELS[operator].specs(HOPPER.arch, catalog.Sizes()))
 
 
 def test_precompile_lists_each_kernel_once(capsys):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from attention_specs import hstu_spec
 from keen_attn.errors import UnsupportedError
-from keen_attn.kernels.launch import hstu
 from keen_attn.kernels.launch.loading import runnable
 from keen_attn.kernels.launch.program import Program
 from keen_attn.runtime import compile as compiler
@@ -15,7 +15,7 @@ from keen_attn.testing.lowerings import UnsupportedInstruction
 from keen_attn.testing.rewrite import Options, rewrite
 
 EMULATING = Device("sm_90a", 132, "sm_100a")
-SPEC = hstu.make_spec(torch.bfloat16, 64, 64, "band", arch="sm_100a")
+SPEC = hstu_spec(torch.bfloat16, 64, 64, "band", arch="sm_100a")
 COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64"
 
 
@@ -62,7 +62,7 @@ def test_only_hopper_and_blackwell_take_blackwells_kernels():
 
 def test_only_blackwells_kernels_are_emulated_and_it_is_said_once(tools, caplog):
     emulator._announce.cache_clear()
-    warp_level = hstu.make_spec(torch.bfloat16, 64, 64, "band", arch="sm_120a")
+    warp_level = hstu_spec(torch.bfloat16, 64, 64, "band", arch="sm_120a")
     assert runnable(warp_level, EMULATING) == Program(warp_level)
     assert runnable(SPEC, Device("sm_103a", 148, "sm_100a")) == Program(SPEC)
     assert not caplog.messages

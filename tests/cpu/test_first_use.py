@@ -14,9 +14,9 @@ from hstu_problems import Problem
 from keen_attn import cli
 from keen_attn.cli import bench, catalog, check, report, site
 from keen_attn.first_use import gate, process, verdicts
-from keen_attn.first_use.trial import Gpu, Trial, Verdict
-from keen_attn.kernels.launch import hstu, softmax
-from keen_attn.ops import hstu_dispatch, softmax_dispatch
+from keen_attn.first_use.trial import Gpu, Verdict
+from keen_attn.kernels.launch import attention, hstu, softmax
+from keen_attn.ops import backends, repeats
 from keen_attn.runtime.devices import Device
 from sites import CPU
 
@@ -43,6 +43,7 @@ def world(monkeypatch, tmp_path):
 
     def restart():
         """As a new process would."""
+        repeats.forget()
         monkeypatch.setattr(gate, "_choices", {})
         monkeypatch.setattr(verdicts, "_met", {})
         monkeypatch.setattr("keen_attn.errors._warned", set())
@@ -54,10 +55,8 @@ def world(monkeypatch, tmp_path):
     monkeypatch.setattr(verdicts, "cache_folder", lambda: "toolchain")
     monkeypatch.setattr(gate, "_index", lambda q: 0)
     monkeypatch.setattr(gate, "is_capturing", lambda device: world.capturing)
-    for dispatch, launcher in ((hstu_dispatch, hstu), (softmax_dispatch, softmax)):
-        monkeypatch.setattr(dispatch, "choose", lambda *_: world.device)
-        monkeypatch.setattr(launcher, "_kernel", launcher._kernel.__wrapped__)
-        monkeypatch.setattr(launcher, "load", load)
+    monkeypatch.setattr(backends, "_find", lambda *_: world.device)
+    monkeypatch.setattr(attention, "load", load)
     world.restart = restart
     restart()
     with warnings.catch_warnings():
@@ -78,7 +77,7 @@ def test_a_kernel_that_passes_is_checked_once_for_all_processes(world):
     for _ in range(2):
         attend(), attend("cute"), attend(dim=40, causal=True)
         world.restart()
-    assert world.checked == [Trial(True, "bfloat16", 64, 64, "band")]
+    assert world.checked == [softmax.variant_of(torch.bfloat16, 64, 64, "band")]
     assert world.ran == [True] * 6
 
 
@@ -188,7 +187,7 @@ def test_ranks_that_share_a_cache_check_once(world, tmp_path):
 
     def rank(index):
         together.wait()
-        assert verdicts.obtain(Trial(False, "float16", 64, 64, "band"), index) == FAILED
+        assert verdicts.obtain(hstu.variant_of(torch.float16, 64, 64, "band"), index) == FAILED
 
     world.verdict = slow
     ranks = [context.Process(target=rank, args=(index,)) for index in range(4)]

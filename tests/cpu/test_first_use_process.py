@@ -1,6 +1,7 @@
 """The process of a first-use check and its problems, with stand-ins for the kernels."""
 
 import itertools
+import json
 import signal
 
 import pytest
@@ -8,12 +9,15 @@ import torch
 
 from keen_attn.cli import trial as child
 from keen_attn.cli import trial_problems as problems
-from keen_attn.cli.catalog import KERNELS, Variant
+from keen_attn.cli.catalog import KERNELS, Sizes
 from keen_attn.first_use import process
-from keen_attn.first_use.trial import Gpu, Trial
+from keen_attn.first_use.trial import Gpu
+from keen_attn.kernels.launch import hstu, softmax
+from keen_attn.kernels.launch.attention import make_spec
+from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime.targets import BLACKWELL
 
-TRIAL, GPU = Trial(False, "bfloat16", 64, 64, "band"), Gpu("made up", "sm_100a", 148, "sm_100a", "580")
+TRIAL, GPU = hstu.variant_of(torch.bfloat16, 64, 64, "band"), Gpu("made up", "sm_100a", 148, "sm_100a", "580")
 START = "import json, os, sys; print('started', file=open(json.loads(sys.argv[1])[3], 'a'), flush=True)\n"
 
 
@@ -97,24 +101,24 @@ def test_errors_while_running(error, outcome):
 @pytest.mark.parametrize("arch", BLACKWELL)
 def test_a_trial_names_the_very_kernel(arch):
     sizes = (8, 8), (100, 40), (256, 256), (192, 128), (300, 512)
-    for operator, *variant in itertools.product(
+    for operator, *sizes_of_kernel in itertools.product(
         ("hstu", "hstu-paged", "softmax"),
         (torch.float16, torch.bfloat16),
         sizes,
         ("band", "targets", "intervals", "boolean"),
         (16, 256),
     ):
-        if not KERNELS[operator].unsupported(arch, Variant(*variant)):
-            for spec in KERNELS[operator].specs(arch, Variant(*variant)):
-                assert Trial.of(spec).spec(arch) == spec
+        if not KERNELS[operator].unsupported(arch, Sizes(*sizes_of_kernel)):
+            for spec in KERNELS[operator].specs(arch, Sizes(*sizes_of_kernel)):
+                assert make_spec(Variant.of(json.loads(json.dumps(spec.values))), arch) == spec
 
 
 @pytest.mark.parametrize(
     "trial",
     [
-        TRIAL._replace(mask="intervals", backward=True),
-        TRIAL._replace(mask="targets", page_size=16, beside=True),
-        TRIAL._replace(softmax=True, mask="boolean", backward=True, dtype="float16"),
+        hstu.variant_of(torch.bfloat16, 64, 64, "intervals", backward=True),
+        hstu.variant_of(torch.bfloat16, 64, 64, "targets", page_size=16, beside=True),
+        softmax.variant_of(torch.float16, 64, 64, "boolean", backward=True),
     ],
     ids=str,
 )

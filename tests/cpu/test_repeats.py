@@ -1,34 +1,118 @@
-"""A repeated HSTU forward skips its validation. A recorder stands in for the kernel."""
+"""A repeated call skips its validation and most of its launcher. A recorder stands in for the kernels."""
 
 import gc
 import weakref
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 import keen_attn as ka
-from keen_attn.kernels.launch import hstu as kernels
-from keen_attn.kernels.specs.attention import Numbers
-from keen_attn.ops import hstu, hstu_dispatch, repeats
+from keen_attn.kernels.launch import attention
+from keen_attn.kernels.specs.attention import Addresses
+from keen_attn.ops import backends, hstu, registrar, repeats
 from keen_attn.runtime.devices import Device
+from operator_calls import CALLS, DIFFERENTIABLE, first_of, leaves_of
+from sites import CPU
 
 functions = pytest.mark.parametrize("function", [ka.hstu_attention, ka.hstu_attention_forward])
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Each launch's addresses, factors and numbers, less those of its output and scratch."""
+    """Each launch's arguments, less the addresses of its outputs and scratch."""
     found = []
 
-    def kernel(q, k, v, out, alpha, scale, numbers):
-        numbers = Numbers(*numbers)
-        places = {name: getattr(numbers, name) - numbers.table for name in ("plan", "carry", "table")}
-        numbers = numbers._replace(**places, sums=bool(numbers.sums))
-        found.append(([x.data_ptr() for x in (q, k, v)], out.shape, alpha, scale, numbers))
+    def load(spec, device):
+        def kernel(*arguments):
+            *tensors, factors, numbers, addresses = arguments
+            named = dict(zip(spec.operands, tensors, strict=True))
+            layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in tensors]
+            inputs = [named[name].data_ptr() for name in spec.inputs if name != "out"]
+            found.append(
+                (inputs, spec, layouts, factors, numbers, Addresses(*addresses)._replace(scratch=0, stats=0))
+            )
 
-    monkeypatch.setattr(hstu_dispatch, "choose", lambda *_: Device("sm_90a", 132, "sm_90a"))
-    monkeypatch.setattr(kernels, "_kernel", lambda _, *facts: (kernels.make_spec(*facts), kernel))
+        return kernel
+
+    monkeypatch.setattr(backends, "_find", lambda *_: Device("sm_90a", 132, "sm_90a"))
+    monkeypatch.setattr(attention, "load", load)
     return found
+
+
+def moved(call, factor=0.5):
+    """Its arguments, with tensors of the same layouts at other addresses and other floats in them."""
+
+    def move(x):
+        other = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+        return other.copy_(x.float() * factor if x.is_floating_point() else x)
+
+    return pytree.tree_map_only(torch.Tensor, move, call.keywords)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_operator_repeats_on_the_new_tensors(name, monkeypatch):
+    call = CALLS[name](CPU)
+    call(**moved(call))
+    with monkeypatch.context() as patch:
+        patch.delattr(registrar, "_Call")
+        repeated = pytree.tree_leaves(call(**moved(call, 2)))
+    repeats.forget()
+    expected = pytree.tree_leaves(call(**moved(call, 2)))
+    for got, want in zip(repeated, expected, strict=True):
+        assert torch.equal(got, want) and got.stride() == want.stride()
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_every_backward_repeats_on_the_new_tensors(name, monkeypatch):
+    call = DIFFERENTIABLE[name](CPU)
+
+    def gradients(factor):
+        leaves = {name: (x.detach() * factor).requires_grad_() for name, x in leaves_of(call).items()}
+        out = first_of(call(**leaves))
+        return torch.autograd.grad(out, list(leaves.values()), out.detach())
+
+    gradients(0.5)
+    with monkeypatch.context() as patch:
+        patch.delattr(registrar, "_Call")
+        repeated = gradients(2)
+    repeats.forget()
+    assert all(torch.equal(*pair) for pair in zip(repeated, gradients(2), strict=True))
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "hstu" in name or "attention" in name])
+def test_every_kernel_is_launched_as_on_a_first_call(launches, name):
+    call = CALLS[name](CPU)
+    first, second = moved(call), moved(call)
+    call(**first), call(**second)
+    repeats.forget()
+    call(**second)
+    assert launches[0] != launches[1] == launches[2]
+
+
+def test_operands_that_were_one_tensor_may_differ_later():
+    q, k, v = torch.randn(3, 1, 2, 5, 8, generator=torch.Generator().manual_seed(0))
+    ka.attention(q, q, q)
+    torch.testing.assert_close(
+        ka.attention(q, k, v), torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    )
+
+
+def test_autocast_and_the_mode_of_gradients_are_seen():
+    q = torch.zeros(1, 2, 5, 8, dtype=torch.bfloat16, requires_grad=True)
+    for dtype in (torch.bfloat16, torch.float16) * 2:
+        with torch.autocast("cpu", dtype):
+            assert ka.attention(q, q, q).dtype == dtype
+    for enabled in (False, True) * 2:
+        with torch.set_grad_enabled(enabled):
+            assert ka.attention(q, q, q).requires_grad == enabled
+
+
+def test_a_repeat_still_refuses_an_output_that_overlaps():
+    arguments, spare = draw(), draw()
+    ka.hstu_attention_forward(**arguments, out=spare["k"])
+    with pytest.raises(ValueError, match="out must not overlap k"):
+        ka.hstu_attention_forward(**arguments, out=arguments["k"][:])
 
 
 def draw(**changes):
@@ -91,7 +175,7 @@ def test_an_equal_value_of_a_wrong_type_is_still_refused(launches, function, cha
         function(**draw(window=(3, 0)) | change)
 
 
-def test_gradients_and_checks_take_the_long_way(launches, monkeypatch):
+def test_gradients_and_checks_are_not_skipped(launches, monkeypatch):
     ka.hstu_attention(**draw())
     assert ka.hstu_attention(**draw(v=draw()["v"].requires_grad_())).grad_fn is not None
     monkeypatch.setenv("KEEN_ATTN_CHECK", "1")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from keen_attn.kernels.launch.attention import Extent
 from keen_attn.kernels.launch.softmax import _splits_groups
 from keen_attn.masks import FlatMask
 
@@ -22,4 +23,6 @@ CAUSAL, FULL = FlatMask(right=0), FlatMask()
     ],
 )
 def test_groups_are_split_only_where_that_pays(waves, features, len_q, len_k, mask, splits):
-    assert _splits_groups(waves, features, (4, 4 * len_q, 4 * len_k), mask) is splits
+    assert (
+        _splits_groups(waves, features, Extent(4, 4 * len_q, 4 * len_k, 8, 2, (len_q, len_k)), mask) is splits
+    )

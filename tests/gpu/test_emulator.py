@@ -17,8 +17,8 @@ pytestmark = pytest.mark.gpu
 _TRIAL = """
 import torch
 from keen_attn.cli import trial_problems as problems
-from keen_attn.first_use.trial import Trial
-print(*problems.prepare(Trial{}, torch.device("cuda", 0))())
+from keen_attn.kernels.launch import hstu, softmax
+print(*problems.prepare({}, torch.device("cuda", 0))())
 """
 _FAULT = """
 import re
@@ -52,10 +52,11 @@ def test_check_passes_and_says_once_that_it_emulates(arch):
 @pytest.mark.parametrize(
     "trial",
     [
-        (False, "float16", 256, 256, "intervals", True),
-        (False, "bfloat16", 64, 64, "targets", False, 16, True),
-        (True, "float16", 64, 64, "boolean", True),
-        (True, "bfloat16", 512, 512, "band", True),  # four slices: more blocks than the emulator has slots
+        'hstu.variant_of(torch.float16, 256, 256, "intervals", True)',
+        'hstu.variant_of(torch.bfloat16, 64, 64, "targets", False, 16, True)',
+        'softmax.variant_of(torch.float16, 64, 64, "boolean", True)',
+        # Four slices: more blocks than the emulator has slots.
+        'softmax.variant_of(torch.bfloat16, 512, 512, "band", True)',
     ],
     ids=str,
 )
@@ -65,7 +66,7 @@ def test_the_problems_of_the_first_use_check(trial):
 
 
 def test_slow_warps_change_nothing():
-    script = _TRIAL.format((True, "bfloat16", 128, 128, "band", True))
+    script = _TRIAL.format('softmax.variant_of(torch.bfloat16, 128, 128, "band", True)')
     output = run("-c", script, KEEN_ATTN_EMULATOR_STALL_MS="5").stdout
     assert "passed errors up to" in output, output
 
@@ -80,7 +81,9 @@ def test_slow_warps_change_nothing():
     ids=["short allocation", "no wait for stores", "no commit"],
 )
 def test_a_planted_fault_is_reported(pattern, replacement, report, tmp_path):
-    script = _FAULT.format(pattern, replacement) + _TRIAL.format((False, "bfloat16", 64, 64, "band"))
+    script = _FAULT.format(pattern, replacement) + _TRIAL.format(
+        'hstu.variant_of(torch.bfloat16, 64, 64, "band")'
+    )
     # Its own cache, since the key knows nothing of the fault.
     result = run("-c", script, KEEN_ATTN_CACHE_DIR=str(tmp_path), KEEN_ATTN_EMULATOR_TIMEOUT_S="20")
     assert result.returncode and report in result.stdout, result.stdout

@@ -35,5 +35,10 @@ def test_fp16_in_chunks_with_spare_rows_and_no_last_queries(short_chunks):
     check(Packed, [300, 3, 0], [400, 9, 5], heads=(2, 1), dims=(128, 128), dtype=torch.float16, before=2)
 
 
+def test_split_keys():
+    problem, twin = (Packed(site, [5], [2100], dims=(128, 128)) for site in (GPU, CPU))
+    twin.compare([problem.forward().cpu()], twin.expected(gradients=False))
+
+
 def test_heads_that_are_redone():
     softmax_verdicts.check(GPU, [["outlying_anchor", "tied_same_kv"]], 140, 128, torch.bfloat16)

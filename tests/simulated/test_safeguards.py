@@ -5,8 +5,13 @@ import pytest
 
 from behaviour import bad_metadata, hstu_precision, long_walks, softmax_verdicts
 from keen_attn.kernels.launch import attention
+from keen_attn.runtime.compile import missing_toolchain
+from simulator import simulate
 from simulator.fixtures import simulation, site  # noqa: F401
+from sites import Site
 from softmax_oracle import BF16
+
+pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
 
 families = pytest.mark.parametrize("simulation", ["sm_90a", "sm_120a", "sm_100a"], indirect=True)
 
@@ -19,6 +24,14 @@ def every_length_is_long(monkeypatch):
 @families
 def test_sums_in_chunks(site, short_chunks):
     long_walks.test_softmax_in_chunks_while_the_row_max_keeps_rising(site, 128, short_chunks)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120a", "sm_100a"])
+def test_softmax_splits(arch):
+    with simulate(arch, sm_count=12) as running:
+        long_walks.test_softmax_splits_with_far_apart_maxima(Site("cpu", "cute"), 128, BF16)
+        assert len(running.launches) == 3
+        long_walks.test_softmax_splits_that_see_nothing(Site("cpu", "cute"))
 
 
 @pytest.mark.parametrize("simulation", ["sm_90a"], indirect=True)

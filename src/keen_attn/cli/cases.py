@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import keen_attn as ka
-from keen_attn.cli.catalog import Variant
+from keen_attn.cli.catalog import Sizes
 
 BATCH = 2
-_VARIANT = Variant()
-_HEADS, _HEAD_DIM = 4, _VARIANT.sizes[0]
+_SIZES = Sizes()
+_HEADS, _HEAD_DIM = 4, _SIZES.head_dims[0]
 _MLA_HEADS, _LATENT_DIM, _VALUE_DIM, _INDEX_DIM = 64, 576, 512, 128
 
 
@@ -54,14 +54,14 @@ class _Draw:
         }
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=_VARIANT.dtype, **self.where)
+        return torch.randn(shape, dtype=_SIZES.dtype, **self.where)
 
     def eighths(self, *shape: int) -> Tensor:
         """Their products add exactly in fp32, so no rounding decides a rank, or a side of the ReLU."""
-        return (torch.randint(-8, 9, shape, **self.where) / 8).to(_VARIANT.dtype)
+        return (torch.randint(-8, 9, shape, **self.where) / 8).to(_SIZES.dtype)
 
     def indexer(self, rows: int) -> dict[str, Tensor]:
-        heads = _VARIANT.index_heads
+        heads = _SIZES.index_heads
         shapes = {
             "index_q": (rows, heads, _INDEX_DIM),
             "index_k": (rows, _INDEX_DIM),
@@ -108,7 +108,7 @@ def _hstu(length: int, device: torch.device) -> Case:
 
 
 def _hstu_paged(length: int, device: torch.device) -> Case:
-    case, size = _hstu(length, device), _VARIANT.page_size
+    case, size = _hstu(length, device), _SIZES.page_size
     count = -(-length // size)
     both = torch.stack([case.operands["k"], case.operands["v"]], 1).unflatten(0, (BATCH, length))
     pages = F.pad(both, (0, 0, 0, 0, 0, 0, 0, count * size - length)).view(-1, size, 2, _HEADS, _HEAD_DIM)

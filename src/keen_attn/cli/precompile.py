@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
 
-from keen_attn.cli.catalog import KERNELS, Variant
+from keen_attn.cli.catalog import KERNELS, Sizes
 from keen_attn.cli.worker import compile_quietly
 from keen_attn.kernels.launch.program import Program
 from keen_attn.kernels.specs import KernelSpec
@@ -59,13 +59,13 @@ def select(options: Namespace) -> tuple[list[tuple[KernelSpec, str]], list[str]]
     """The distinct kernels that the options name, each with its target, and why others were left out."""
     dtypes = [getattr(torch, name) for name in options.dtypes]
     axes = dtypes, options.head_dims, options.masks, options.page_sizes, options.index_heads
-    variants = list(itertools.starmap(Variant, itertools.product(*axes, options.latent_dims)))
+    every_size = list(itertools.starmap(Sizes, itertools.product(*axes, options.latent_dims)))
     work, skipped = [], []
-    for target, operator, variant in itertools.product(options.arch, options.operators, variants):
-        if reasons := KERNELS[operator].unsupported(target, variant):
+    for target, operator, sizes in itertools.product(options.arch, options.operators, every_size):
+        if reasons := KERNELS[operator].unsupported(target, sizes):
             skipped += [f"{operator} for {target}: {reason}" for reason in reasons]
         else:
-            work += [(spec, target) for spec in KERNELS[operator].specs(target, variant)]
+            work += [(spec, target) for spec in KERNELS[operator].specs(target, sizes)]
     return list(dict.fromkeys(work)), list(dict.fromkeys(skipped))
 
 

@@ -2,9 +2,8 @@
 
 import torch
 
-from keen_attn.cli.catalog import KERNELS, Variant, obstacles
+from keen_attn.cli.catalog import KERNELS, Sizes, obstacles
 from keen_attn.first_use import gate, verdicts
-from keen_attn.first_use.trial import Trial
 from keen_attn.kernels.specs import KernelSpec
 from keen_attn.kernels.specs.attention import AttentionSpec
 from keen_attn.runtime.compile import missing_toolchain
@@ -33,11 +32,11 @@ def device_name(device: torch.device) -> str:
 def reasons_against_kernel(operator: str, device: torch.device) -> list[str]:
     if device.type == "cpu":
         return ["kernels need a CUDA device"]
-    return obstacles(operator, describe(device.index).arch, Variant())
+    return obstacles(operator, describe(device.index).arch, Sizes())
 
 
 def kernels_of(operator: str, device: torch.device) -> list[KernelSpec]:
-    return KERNELS[operator].specs(describe(device.index).arch, Variant())
+    return KERNELS[operator].specs(describe(device.index).arch, Sizes())
 
 
 def _blackwell_kernels(operator: str, device: torch.device) -> list[AttentionSpec]:
@@ -68,7 +67,7 @@ def was_refused(operator: str, device: torch.device) -> bool:
     if not is_checked(device):
         return False
     met = verdicts.of_this_process(device.index)
-    trials = map(Trial.of, _blackwell_kernels(operator, device))
+    trials = (spec.variant for spec in _blackwell_kernels(operator, device))
     return any(met[trial].outcome != "passed" for trial in trials if trial in met)
 
 

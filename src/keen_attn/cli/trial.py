@@ -9,8 +9,10 @@ import torch
 
 from keen_attn.cli import trial_problems as problems
 from keen_attn.first_use.process import STARTED
-from keen_attn.first_use.trial import Gpu, Trial, Verdict, identify
+from keen_attn.first_use.trial import Gpu, Verdict, identify, with_forward
+from keen_attn.kernels.launch.attention import make_spec
 from keen_attn.kernels.launch.loading import load
+from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime.devices import Device
 
 # In the words of PyTorch, the CUDA runtime and the driver.
@@ -30,7 +32,7 @@ def main(request: str) -> None:
     signal.alarm(setup_limit)
     with open(progress, "a", buffering=1) as file:
         try:
-            run = _prepare(Trial(*trial), index, Gpu(*gpu))
+            run = _prepare(Variant.of(trial), index, Gpu(*gpu))
         except Exception as error:
             verdict = Verdict("undecided", _summary(error))
         else:
@@ -40,13 +42,13 @@ def main(request: str) -> None:
         print(json.dumps(verdict), file=file)
 
 
-def _prepare(trial: Trial, index: int, gpu: Gpu) -> Callable[[], Verdict]:
+def _prepare(trial: Variant, index: int, gpu: Gpu) -> Callable[[], Verdict]:
     if identify(index) != gpu:  # CUDA_VISIBLE_DEVICES may have changed since the parent read it
         raise RuntimeError(f"a new process finds another GPU at cuda:{index}: {identify(index)}")
     torch.cuda.set_device(index)
     run = problems.prepare(trial, torch.device("cuda", index))
-    for each in trial.with_forward():
-        load(each.spec(gpu.arch), Device(gpu.target, gpu.sm_count, gpu.arch))
+    for each in with_forward(trial):
+        load(make_spec(each, gpu.arch), Device(gpu.target, gpu.sm_count, gpu.arch))
     torch.cuda.synchronize()
     return run
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import keen_attn as ka
-from keen_attn.first_use.trial import Trial, Verdict
+from keen_attn.first_use.trial import Verdict
+from keen_attn.kernels.specs.variant import Variant
 
 # Of any row's L2 error, relative to that row or to a typical one. Rounding to bf16 leaves up to 5e-3.
 LIMIT = 3e-2
@@ -28,7 +29,7 @@ _PACKED = Lengths(_RAGGED, _RAGGED), Lengths((5, 200), (1100, 700))
 _PADDED = Lengths((70,) * 44, (150,) * 44), Lengths((270,), (700,))
 
 
-def prepare(trial: Trial, device: torch.device) -> Callable[[], Verdict]:
+def prepare(trial: Variant, device: torch.device) -> Callable[[], Verdict]:
     """Do all that needs no kernel, and return the rest. The references take none of the GPU's memory."""
     work = []
     for lengths in _PADDED if trial.mask == "boolean" else _PACKED:
@@ -64,7 +65,7 @@ def _error(got: Tensor, want: Tensor) -> float:
     return float(((got - want).norm(dim=-1) / norms.clamp(min=norms.square().mean().sqrt())).max())
 
 
-def _call(trial: Trial, backend: Any, dout: Tensor, **arguments: Any) -> dict[str, Tensor]:
+def _call(trial: Variant, backend: Any, dout: Tensor, **arguments: Any) -> dict[str, Tensor]:
     arguments["backend"], names = backend, ("dq", "dk", "dv")
     if trial.page_size:
         return {"out": ka.hstu_attention_paged(**arguments)}
@@ -83,11 +84,11 @@ def _offsets(lengths: Any) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
-def _arguments(trial: Trial, lengths: Lengths) -> dict[str, Any]:
+def _arguments(trial: Variant, lengths: Lengths) -> dict[str, Any]:
     generator, (queries, keys) = torch.Generator().manual_seed(0), lengths
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(getattr(torch, trial.dtype))
+        return torch.randn(shape, generator=generator).to(getattr(torch, trial.dtypes[0]))
 
     operands = {
         "q": normal(sum(queries), _HEADS, trial.head_dim),
@@ -98,7 +99,7 @@ def _arguments(trial: Trial, lengths: Lengths) -> dict[str, Any]:
     # Large scores make a row's maximum jump between tiles, so that softmax has to rescale its sums.
     unit = trial.head_dim**-0.5
     options = {"scale": 4 * unit} if trial.softmax else {"alpha": unit, "scaling_seqlen": 16}
-    options |= dict.fromkeys(trial.modifications.split(), 5.0)
+    options |= dict.fromkeys(trial.modifications, 5.0)
     if trial.mask == "boolean":
         padded = {name: x.unflatten(0, (len(keys), -1)).transpose(1, 2) for name, x in operands.items()}
         allowed = torch.rand(len(keys), 1, queries[0], keys[0], generator=generator) < 0.7

@@ -8,8 +8,9 @@ from torch import Tensor
 from keen_attn.errors import UnsupportedError, warn_once
 from keen_attn.first_use import verdicts
 from keen_attn.first_use.process import SWITCH
-from keen_attn.first_use.trial import Trial
-from keen_attn.kernels.specs.attention import AttentionSpec
+from keen_attn.first_use.trial import with_forward
+from keen_attn.kernels.launch.attention import make_spec
+from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.streams import is_capturing
 from keen_attn.runtime.targets import BLACKWELL
@@ -31,16 +32,15 @@ def _index(q: Tensor) -> int | None:
     return q.get_device() if q.is_cuda else None
 
 
-def admit(device: Device, backend: str, q: Tensor, spec: AttentionSpec) -> Device:
+def admit(device: Device, backend: str, q: Tensor, variant: Variant) -> Device:
     """`device` if it may run that kernel, and otherwise the same GPU with the warp-level family."""
-    if (index := _index(q)) is None:
+    if device.target not in BLACKWELL or (index := _index(q)) is None:
         return device
-    key = index, backend, spec
+    key = index, backend, (spec := make_spec(variant, device.arch))
     if (chosen := _choices.get(key)) is not None:
         return chosen
     if applies(device):
-        trial = Trial.of(spec)
-        if objection := _objection(trial, index, is_capturing(q.device)):
+        if objection := _objection(spec.variant, index, is_capturing(q.device)):
             if backend == "cute":
                 raise UnsupportedError(f"backend='cute' cannot run this call: {objection}")
             warn_once("the slower warp-level kernels", [objection])
@@ -48,8 +48,8 @@ def admit(device: Device, backend: str, q: Tensor, spec: AttentionSpec) -> Devic
     return _choices.setdefault(key, device)  # another thread may have chosen meanwhile
 
 
-def _objection(wanted: Trial, index: int, capturing: bool) -> str | None:
-    for trial in wanted.with_forward():
+def _objection(wanted: Variant, index: int, capturing: bool) -> str | None:
+    for trial in with_forward(wanted):
         verdict = verdicts.recall(trial, index) if capturing else verdicts.obtain(trial, index)
         kernel = f"Blackwell's {trial}"
         if verdict is None:

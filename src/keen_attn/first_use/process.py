@@ -13,7 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from keen_attn.first_use.trial import Gpu, Trial, Verdict
+from keen_attn.first_use.trial import Gpu, Verdict
+from keen_attn.kernels.specs.variant import Variant
 
 SWITCH = "KEEN_ATTN_FIRST_USE_CHECK"
 STARTED = "started"
@@ -26,12 +27,14 @@ _GRACE = 10  # for a process to end
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from keen_attn.cli import trial; trial.main(sys.argv[1])"
 
 
-def check(trial: Trial, index: int, gpu: Gpu) -> Verdict:
+def check(trial: Variant, index: int, gpu: Gpu) -> Verdict:
     try:
         with tempfile.TemporaryDirectory(prefix="keen-attn-") as folder:
             progress, log = Path(folder, "progress"), Path(folder, "log")
             progress.touch()
-            status = _run([trial, index, gpu, str(progress), _SETUP_LIMIT, _KERNEL_LIMIT], gpu.arch, log)
+            status = _run(
+                [trial.values, index, gpu, str(progress), _SETUP_LIMIT, _KERNEL_LIMIT], gpu.arch, log
+            )
             return _judge(status, progress.read_text().splitlines(), log.read_text(errors="replace"))
     except OSError as error:
         return Verdict("undecided", f"its process could not start: {error}")

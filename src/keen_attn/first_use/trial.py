@@ -1,49 +1,19 @@
 """What is checked, where, and with what result."""
 
+import dataclasses
 import functools
 from typing import Literal, NamedTuple
 
 import torch
 
-from keen_attn.kernels.launch import hstu, softmax
-from keen_attn.kernels.specs.attention import AttentionSpec, MaskKind
+from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime.devices import describe, driver_version
 
 
-class Trial(NamedTuple):
-    """One compiled kernel, in values that survive JSON. Calls that share a kernel share its trial."""
-
-    softmax: bool
-    dtype: str
-    head_dim: int
-    value_dim: int
-    mask: MaskKind
-    backward: bool = False
-    page_size: int = 0
-    beside: bool = False
-    modifications: str = ""  # their names, with spaces between
-
-    @staticmethod
-    def of(spec: AttentionSpec) -> "Trial":
-        backward = spec.sweeps[0].outputs != ("out",)
-        others = spec.page_rows, spec.beside, " ".join(spec.modifications)
-        return Trial(spec.softmax, spec.dtype, spec.head_dim, spec.value_dim, spec.mask, backward, *others)
-
-    def spec(self, arch: str) -> AttentionSpec:
-        facts = getattr(torch, self.dtype), self.head_dim, self.value_dim, self.mask, self.backward
-        if self.softmax:
-            return softmax.make_spec(*facts, False, tuple(self.modifications.split()), arch=arch)
-        return hstu.make_spec(*facts, self.page_size, self.beside, arch=arch)
-
-    def with_forward(self) -> tuple["Trial", ...]:
-        """The kernels that running it takes: a softmax backward reads what its forward saves."""
-        return (self._replace(backward=False), self) if self.softmax and self.backward else (self,)
-
-    def __str__(self) -> str:
-        name = f"{'softmax' if self.softmax else 'HSTU'} {'backward' if self.backward else 'forward'}"
-        pages = f", pages of {self.page_size}" * bool(self.page_size) + ", targets beside" * self.beside
-        details = f"{self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{pages}"
-        return f"{name} ({', '.join((details, *self.modifications.split()))})"
+def with_forward(variant: Variant) -> tuple[Variant, ...]:
+    """The kernels that a trial of it takes: a softmax backward reads what its forward saves."""
+    forward = dataclasses.replace(variant, backward=False)
+    return (forward, variant) if variant.softmax and variant.backward else (variant,)
 
 
 class Gpu(NamedTuple):

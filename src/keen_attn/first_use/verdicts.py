@@ -8,18 +8,19 @@ import threading
 from pathlib import Path
 
 from keen_attn.first_use import process
-from keen_attn.first_use.trial import Gpu, Trial, Verdict, identify
+from keen_attn.first_use.trial import Gpu, Verdict, identify
+from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime import cache
 from keen_attn.runtime.compile import cache_folder, source_is_current
 
 _SUFFIX = ".verdict"
 
 # Also those that the cache lacks: the undecided ones, and all of them if it is read-only.
-_met: dict[tuple[Gpu, Trial], Verdict] = {}
+_met: dict[tuple[Gpu, Variant], Verdict] = {}
 _lock = threading.Lock()
 
 
-def recall(trial: Trial, index: int) -> Verdict | None:
+def recall(trial: Variant, index: int) -> Verdict | None:
     """Whether the kernel has passed or failed on such a GPU. This starts nothing and waits for nothing."""
     gpu = identify(index)
     if (verdict := _met.get((gpu, trial))) and verdict.outcome != "undecided":
@@ -30,14 +31,14 @@ def recall(trial: Trial, index: int) -> Verdict | None:
     return verdict
 
 
-def obtain(trial: Trial, index: int) -> Verdict:
+def obtain(trial: Variant, index: int) -> Verdict:
     """The same, or else the verdict of a check that runs now, here or in another process."""
     gpu, found = identify(index), []
 
     def check() -> bytes:
         cache.logger.warning("keen-attn: checking %s on this %s, before its first use", trial, gpu.name)
         found.append(process.check(trial, index, gpu))
-        return json.dumps([trial, found[0]]).encode()
+        return json.dumps([trial.values, found[0]]).encode()
 
     def keep() -> bool:
         return found[0].outcome != "undecided" and source_is_current()
@@ -48,11 +49,11 @@ def obtain(trial: Trial, index: int) -> Verdict:
         return verdict
 
 
-def of_this_process(index: int) -> dict[Trial, Verdict]:
+def of_this_process(index: int) -> dict[Variant, Verdict]:
     return {trial: verdict for (gpu, trial), verdict in _met.items() if gpu == identify(index)}
 
 
-def known(index: int) -> dict[Trial, Verdict]:
+def known(index: int) -> dict[Variant, Verdict]:
     """Every verdict for such a GPU, whichever program needed it."""
     payloads = (cache.read(str(path.relative_to(cache.directory()))) for path in _files(index))
     return dict(map(_decode, filter(None, payloads))) | of_this_process(index)
@@ -67,17 +68,17 @@ def forget(index: int) -> None:
             path.unlink()
 
 
-def _decode(payload: bytes) -> tuple[Trial, Verdict]:
+def _decode(payload: bytes) -> tuple[Variant, Verdict]:
     trial, verdict = json.loads(payload)
-    return Trial(*trial), Verdict(*verdict)
+    return Variant.of(trial), Verdict(*verdict)
 
 
 def _files(index: int) -> list[Path]:
     return list((cache.directory() / _folder(identify(index))).glob(f"*{_SUFFIX}"))
 
 
-def _entry(gpu: Gpu, trial: Trial) -> str:
-    return f"{_folder(gpu)}/{'-'.join(map(str, trial))}{_SUFFIX}"
+def _entry(gpu: Gpu, trial: Variant) -> str:
+    return f"{_folder(gpu)}/{hashlib.sha256(ascii(trial.values).encode()).hexdigest()[:24]}{_SUFFIX}"
 
 
 def _folder(gpu: Gpu) -> str:

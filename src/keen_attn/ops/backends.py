@@ -7,6 +7,8 @@ from typing import Literal
 from torch import Tensor
 
 from keen_attn.errors import UnsupportedError, warn_once
+from keen_attn.first_use.gate import admit
+from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime import compile as compiler
 from keen_attn.runtime.devices import Device, describe
 from keen_attn.runtime.streams import is_capturing
@@ -27,8 +29,18 @@ def may_run_kernel(backend: str, x: Tensor) -> bool:
     return backend == "cute" or (backend == "auto" and x.is_cuda and x.itemsize == 2)
 
 
-def choose(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) -> Device | None:
-    """The GPU whose kernel runs a call on `x`, or None for the torch backend."""
+def choose(
+    backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable, variant: Variant | None = None
+) -> Device | None:
+    """The GPU whose kernel runs a call on `x`, or None for the torch backend.
+
+    Blackwell's kernel for a `variant` has to pass its first-use check.
+    """
+    device = _find(backend, x, unsupported, *facts)
+    return device if device is None or variant is None else admit(device, backend, x, variant)
+
+
+def _find(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) -> Device | None:
     if not x.is_cuda:
         if backend == "cute":
             reasons = [f"the inputs are on {x.device}, and kernels need a CUDA device"]

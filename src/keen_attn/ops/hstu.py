@@ -17,9 +17,9 @@ from keen_attn.ops.arguments import (
 )
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.flat_mask import Window, flatten_mask
-from keen_attn.ops.modes import any_autocast, autocast, may_differentiate
+from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import K_AXES, Q_AXES, V_AXES, check_heads, check_qkv
-from keen_attn.ops.repeats import slot_of
+from keen_attn.ops.repeats import repeatable
 from keen_attn.options import HstuOptions
 from keen_attn.runtime.streams import run_on
 
@@ -28,6 +28,7 @@ _CACHE, _BESIDE = ("pages", "2", "page_size", "Hk", "D"), ("Tq", "Hk", "D")
 _PAGE_SIZES = (16, 32, 64, 128, 256)
 
 
+@repeatable
 def hstu_attention(
     q: Tensor,
     k: Tensor,
@@ -65,18 +66,14 @@ def hstu_attention(
     """
     if any_autocast():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    slot = None
-    if mask is None and not may_differentiate(q, k, v):
-        tensors = (q, k, v, cu_seqlens_q) if cu_seqlens_k is None else (q, k, v, cu_seqlens_q, cu_seqlens_k)
-        if slot := slot_of(tensors, window, scaling_seqlen, alpha, causal, deterministic, backend):
-            return slot[0](*tensors)
     check_qkv(q, k, v)
     options = _check_options(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
-    return dispatch.attention(q, k, v, options) if slot is None else dispatch.remember(q, k, v, options, slot)
+    return dispatch.attention(q, k, v, options)
 
 
+@repeatable
 def hstu_attention_forward(
     q: Tensor,
     k: Tensor,
@@ -104,22 +101,16 @@ def hstu_attention_forward(
         return run_on(hstu_attention_forward, locals())
     if any_autocast() and out is None:
         q, k, v = autocast(q), autocast(k), autocast(v)
-    slot = None
-    if mask is None and out is None:
-        tensors = (q, k, v, cu_seqlens_q) if cu_seqlens_k is None else (q, k, v, cu_seqlens_q, cu_seqlens_k)
-        if slot := slot_of(tensors, window, scaling_seqlen, alpha, causal, deterministic, backend):
-            return slot[0](*tensors)
     out_shape = check_qkv(q, k, v)
     if out is not None:
         check_shaped("out", out, _OUT, out_shape, q)
     options = _check_options(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
-    if slot is not None:
-        return dispatch.remember(q, k, v, options, slot)
-    return dispatch.forward(q, k, v, options, given=(out,))
+    return dispatch.forward(q, k, v, options, out=out)
 
 
+@repeatable
 def hstu_attention_backward(
     dout: Tensor,
     q: Tensor,
@@ -155,9 +146,10 @@ def hstu_attention_backward(
     options = _check_options(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
-    return dispatch.backward(dout, q, k, v, options, given=(dq, dk, dv))
+    return dispatch.backward(dout, q, k, v, options, dq=dq, dk=dk, dv=dv)
 
 
+@repeatable
 def hstu_attention_paged(
     q: Tensor,
     kv_cache: Tensor,
@@ -215,7 +207,7 @@ def hstu_attention_paged(
     )
     check_tensor("page_ids", page_ids, ("entries",), INTEGERS, device)
     check_offsets("page_indptr", page_indptr, device, cu_seqlens_q.shape[0] - 1)
-    return dispatch.paged(q, kv_cache, k, v, page_ids, page_indptr, options, given=(out,))
+    return dispatch.paged(q, kv_cache, k, v, page_ids, page_indptr, options, out=out)
 
 
 def _check_options(

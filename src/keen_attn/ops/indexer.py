@@ -9,11 +9,13 @@ from keen_attn.ops.arguments import FLOATS, INTEGERS, check_int, check_shaped, c
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_heads
+from keen_attn.ops.repeats import repeatable
 from keen_attn.runtime.streams import run_on
 
 _OPERANDS = (*FLOATS, torch.float8_e4m3fn)
 
 
+@repeatable
 def dsa_topk(
     q: Tensor,
     k: Tensor,
@@ -69,4 +71,4 @@ def dsa_topk(
         if out is not None:
             raise ValueError("out must be None when the operands are DTensors, got a tensor")
         return dispatch.select.on_shards(dispatch.select, arguments)
-    return dispatch.select(*arguments, given=(out,))
+    return dispatch.select(*arguments, out=out)

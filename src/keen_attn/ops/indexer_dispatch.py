@@ -7,6 +7,7 @@ from torch import Tensor
 
 from keen_attn.eager import indexer as eager
 from keen_attn.kernels.launch import indexer as kernels
+from keen_attn.kernels.launch.arguments import Tensors
 from keen_attn.ops.arguments import MOST_KEYS
 from keen_attn.ops.backends import choose
 from keen_attn.ops.registrar import Operator
@@ -23,15 +24,13 @@ def _select(
     topk: int,
     backend: str,
     *,
-    out: Tensor | None = None,
-) -> Tensor:
-    rows, heads, head_dim = q.shape
+    tensors: Tensors,
+) -> None:
+    (_, heads, head_dim), out = q.shape, tensors["out"]
     # Checked on real tensors, where it puts no bound on a traced length.
     if k.shape[0] > MOST_KEYS:
         raise ValueError(f"k must have at most {MOST_KEYS} rows, since ids are int32, got {k.shape[0]}")
     device = choose(backend, q, kernels.unsupported, q.dtype, head_dim, heads, topk)
-    if out is None:
-        out = q.new_empty(rows, topk, dtype=torch.int32)
     if k_scale is not None and k_scale.dtype != torch.float32:
         k_scale = k_scale.float()
     if device is None:
@@ -40,7 +39,6 @@ def _select(
         if weights.dtype == torch.float64:
             weights = weights.float()
         kernels.select(device, q, k, weights, k_scale, starts, ends, out)
-    return out
 
 
 def _empty_ids(

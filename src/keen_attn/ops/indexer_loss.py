@@ -5,11 +5,13 @@ from torch import Tensor
 from keen_attn.ops import indexer_loss_dispatch as dispatch
 from keen_attn.ops.arguments import FLOATS, check_flag, check_real, check_shaped, check_tensor
 from keen_attn.ops.backends import Backend, check_backend
-from keen_attn.ops.modes import any_autocast, autocast
+from keen_attn.ops.modes import any_autocast, autocast, has_tangent
 from keen_attn.ops.operands import check_sparse
+from keen_attn.ops.repeats import repeatable
 from keen_attn.options import LossOptions
 
 
+@repeatable
 def dsa_indexer_loss(
     index_q: Tensor,
     index_k: Tensor,
@@ -57,4 +59,5 @@ def dsa_indexer_loss(
     check_flag("deterministic", deterministic)
     check_backend(backend)
     options = LossOptions(*scales, deterministic, backend)
-    return dispatch.loss(index_q, index_k, weights, q.detach(), kv.detach(), ids, options)
+    q, kv = (x.detach() if x.requires_grad or has_tangent(x) else x for x in (q, kv))
+    return dispatch.loss(index_q, index_k, weights, q, kv, ids, options)

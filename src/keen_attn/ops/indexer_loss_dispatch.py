@@ -8,6 +8,7 @@ from torch import Tensor
 
 from keen_attn.eager import indexer_loss as eager
 from keen_attn.kernels.launch import indexer_loss as kernels
+from keen_attn.kernels.launch.arguments import Tensors
 from keen_attn.ops.backends import choose
 from keen_attn.ops.registrar import Differentiable, Operator
 from keen_attn.options import LossOptions, Operand
@@ -22,13 +23,14 @@ def _forward(
     ids: Annotated[Tensor, Operand("t.")],
     options: LossOptions,
     training: bool,
-) -> tuple[Tensor, Tensor | None]:
+    *,
+    tensors: Tensors,
+) -> None:
     device = choose(options.backend, q, kernels.unsupported, q.dtype, index_q.shape[2], q.shape[2])
     operands = index_q, index_k, weights, q, kv, ids
-    results = _empty_results(*operands, options, training)
+    results = tensors["losses"], tensors.get("slopes")
     run = eager.forward if device is None else partial(kernels.forward, device)
     run(*operands, *results, options.index_scale, options.attn_scale)
-    return results
 
 
 def _backward(
@@ -42,14 +44,15 @@ def _backward(
     index_scale: float,
     deterministic: bool,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+    *,
+    tensors: Tensors,
+) -> None:
     """`head_dim` is the attention's, so that both passes choose a backend from the same facts."""
     device = choose(backend, index_q, kernels.unsupported, index_q.dtype, index_q.shape[2], head_dim)
-    gradients = _empty_gradients(dloss, index_q, index_k, weights)
+    gradients = tensors["dq"], tensors["dk"], tensors["dweights"]
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     run = eager.backward if device is None else partial(kernels.backward, device)
     run(dloss, index_q, index_k, weights, ids, slopes, *gradients, index_scale, deterministic)
-    return gradients
 
 
 def _empty_results(

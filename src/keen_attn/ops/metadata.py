@@ -14,9 +14,13 @@ _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _NAME, _ON = os.environ.encodekey("KEEN_ATTN_CHECK"), os.environ.encodevalue("1")
 
 
+def checks_enabled() -> bool:
+    return _ENVIRONMENT.get(_NAME) == _ON
+
+
 def checks_requested(x: Tensor) -> bool:
     """Whether a kernel call on `x` should check values first: `KEEN_ATTN_CHECK=1`, outside a capture."""
-    return _ENVIRONMENT.get(_NAME) == _ON and not is_capturing(x.device)
+    return checks_enabled() and not is_capturing(x.device)
 
 
 def check_packed(cu_q: Tensor, cu_k: Tensor, mask: FlatMask, q_rows: int, k_rows: int) -> None:

@@ -12,7 +12,7 @@ from keen_attn.errors import UnsupportedError
 
 _T = TypeVar("_T")
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 # One cheap test for every device type. Where it is true, `autocast` looks closer.
 any_autocast = torch._C._is_any_autocast_enabled
@@ -30,10 +30,19 @@ def needs_operator(*tensors: Any) -> bool:
     if _is_tracing():  # it would miss a launch, and freeze each choice that a length decides
         raise UnsupportedError("torch.jit.trace cannot record keen_attn's operators; use torch.export")
     for x in tensors:
-        if x is not None and (kind := type(x)) is not int:  # a mask's count may be a number
-            if kind not in _PLAIN or x.is_neg() or x._is_zerotensor():
-                return True
+        if x is not None and (type(x) not in PLAIN or x.is_neg() or x._is_zerotensor()):
+            return True
     return tensors[0].is_meta or _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()
+
+
+def any_mode() -> bool:
+    """Whether a tracer, a dispatch mode, a transform or forward-mode differentiation is active."""
+    return bool(
+        _is_tracing()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def has_tangent(*tensors: Tensor | None) -> bool:
@@ -41,15 +50,6 @@ def has_tangent(*tensors: Tensor | None) -> bool:
     return forward_ad._current_level >= 0 and any(
         x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     )
-
-
-def may_differentiate(*arguments: object) -> bool:
-    """Whether either mode of autograd may follow one of these, which need not be tensors."""
-    if torch.is_grad_enabled():
-        for x in arguments:
-            if isinstance(x, Tensor) and x.requires_grad:
-                return True
-    return forward_ad._current_level >= 0
 
 
 def transformed(*tensors: Tensor) -> bool:

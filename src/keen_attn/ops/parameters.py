@@ -1,7 +1,6 @@
 """A function's parameters as those of a PyTorch operator, which takes no named tuples."""
 
 import inspect
-import operator
 import typing
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -42,19 +41,14 @@ class Parameters:
         self._record: Any = hints[names[self._start]] if self._start < len(names) else None
         self._end = len(self.fields) - (len(names) - self._start - 1)
         self._mask = self.names.index("bounds") if "bounds" in self.names else None
-        paths = [f"mask.{x}" if x in MASK_AXES else x for x in self.names[: self.tensor_count]]
-        self.tensor_names = [
-            (field.operand and field.operand.name) or path
-            for field, path in zip(self.fields, paths, strict=False)
+        self.tensor_fields = self.names[: self.tensor_count]
+        self.tensor_names = [  # as users know them
+            (field.operand and field.operand.name) or "mask." * (field.name in MASK_AXES) + field.name
+            for field in self.fields[: self.tensor_count]
         ]
-        inner = paths[self._start :]
-        self._inner = operator.attrgetter(*inner) if inner else None
 
-    def tensors(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Those among a call's arguments. A mask's count may be an int."""
-        if self._inner is None:
-            return arguments[: self.tensor_count]
-        return arguments[: self._start] + self._inner(arguments[self._start])
+    def named(self, flat: tuple[Any, ...]) -> dict[str, Tensor]:
+        return {name: x for name, x in zip(self.tensor_fields, flat, strict=False) if x is not None}
 
     def flatten(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The function's arguments as the operator's."""

@@ -5,13 +5,16 @@ from torch import Tensor
 
 from keen_attn.eager import ranges as eager
 from keen_attn.kernels.launch import ranges as kernels
+from keen_attn.kernels.launch.arguments import Tensors
 from keen_attn.ops.arguments import MOST_KEYS, check_int, check_offsets
 from keen_attn.ops.backends import choose
 from keen_attn.ops.metadata import check_rising, checks_requested
 from keen_attn.ops.registrar import Operator
+from keen_attn.ops.repeats import repeatable
 from keen_attn.runtime import targets
 
 
+@repeatable
 def causal_ranges(cu_seqlens: Tensor, num_queries: int, *, offset: int = 0) -> tuple[Tensor, Tensor]:
     """The keys that each query of a packed batch sees: its own document, up to and including itself.
 
@@ -30,21 +33,23 @@ def causal_ranges(cu_seqlens: Tensor, num_queries: int, *, offset: int = 0) -> t
     return _operator(cu_seqlens, num_queries, offset)
 
 
-def _run(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:
-    if offset + num_queries > MOST_KEYS:
-        raise ValueError(f"offset + num_queries must fit in int32, got {offset} + {num_queries}")
+def _run(cu_seqlens: Tensor, num_queries: int, offset: int, *, tensors: Tensors) -> None:
     device = choose("auto", cu_seqlens, targets.unsupported)
     # A shard holds only some of the queries, so no offset can be said to pass the end.
     if device is None or checks_requested(cu_seqlens):
         check_rising("cu_seqlens", cu_seqlens)
     if device is None:
-        return eager.causal_ranges(cu_seqlens, num_queries, offset)
-    starts, ends = _empty_results(cu_seqlens, num_queries, offset)
-    kernels.causal_ranges(device, cu_seqlens, starts, ends, offset)
-    return starts, ends
+        for name, x in zip(
+            ("starts", "ends"), eager.causal_ranges(cu_seqlens, num_queries, offset), strict=True
+        ):
+            tensors[name].copy_(x)
+    else:
+        kernels.causal_ranges(device, cu_seqlens, tensors["starts"], tensors["ends"], offset)
 
 
 def _empty_results(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:
+    if isinstance(end := offset + num_queries, int) and end > MOST_KEYS:  # a traced length gets no bound
+        raise ValueError(f"offset + num_queries must fit in int32, got {offset} + {num_queries}")
     starts = cu_seqlens.new_empty(num_queries, dtype=torch.int32)
     return starts, torch.empty_like(starts)
 

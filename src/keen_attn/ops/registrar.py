@@ -6,6 +6,7 @@ schema, to an output's layout or to what its forward saves.
 """
 
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.ops import sharded
+from keen_attn.kernels.launch.arguments import Launch, Tensors
+from keen_attn.ops import repeats, sharded
 from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.modes import has_tangent, needs_operator
 from keen_attn.ops.outputs import claim, deliver
@@ -22,47 +24,110 @@ from keen_attn.ops.parameters import Parameters
 
 
 class Operator:
-    """`run` needs real tensors, and `fake` only allocates its results.
+    """`allocate` makes the outputs from a call's arguments, which may be fake. `run` then fills them.
 
-    `outputs` names those, each with the axes of an `Operand` if DTensors are served. Where `run` gives None,
-    the operator gives a tensor with no elements.
+    `run` takes the arguments, and the call's `tensors` by name, outputs included. It may leave the work to
+    a `Launch` that it returns, which then serves every call with these layouts and options.
+    `outputs` has the names, each with the axes of an `Operand` if DTensors are served. Where `allocate` gives
+    None, the operator gives a tensor with no elements.
     """
 
     def __init__(
-        self, name: str, run: Callable[..., Any], fake: Callable[..., Any], **outputs: str | None
+        self,
+        name: str,
+        run: Callable[..., Launch | None],
+        allocate: Callable[..., Any],
+        **outputs: str | None,
     ) -> None:
-        self.run, self.outputs, self.parameters = run, outputs, Parameters(run)
+        self.run, self.allocate, self.outputs, self.parameters = run, allocate, outputs, Parameters(run)
+        self.lone_output = "".join(outputs) * (len(outputs) == 1)
         returns = ", ".join(["Tensor"] * len(outputs))
         self.registered = torch.library.custom_op(
             f"keen_attn::{name}",
-            lambda *flat: _without_none(self.run(*self.parameters.nest(flat))),
+            lambda *flat: _without_none(self.call_flat(flat)),
             mutates_args=(),
             schema=f"({self.parameters.schema}) -> " + (f"({returns})" if len(outputs) > 1 else returns),
         )
-        self.registered.register_fake(lambda *flat: _without_none(fake(*self.parameters.nest(flat))))
+        self.registered.register_fake(lambda *flat: _without_none(allocate(*self.parameters.nest(flat))))
 
-    def __call__(self, *arguments: Any, given: tuple[Tensor | None, ...] = ()) -> Any:
-        """`given` has a tensor or None for each output. `run` overwrites those, with no autograd."""
-        if is_compiling() or needs_operator(*self.parameters.tensors(arguments), *given):
-            flat = self.parameters.flatten(arguments)
+    def __call__(self, *arguments: Any, **given: Tensor | None) -> Any:
+        """`run` overwrites any outputs that are `given`, with no autograd."""
+        flat = self.parameters.flatten(arguments)
+        if is_compiling() or needs_operator(*flat[: self.parameters.tensor_count], *given.values()):
             if not given:
                 return self.registered(*flat)
             with torch.no_grad():
-                if len(given) == 1:
-                    return deliver(self.registered(*flat), given[0])
-                return tuple(deliver(result, given[i]) for i, result in enumerate(self.registered(*flat)))
-        for output in given:
-            if output is not None:
-                outputs = dict(zip(self.outputs, given, strict=True))
-                inputs = zip(self.parameters.tensor_names, self.parameters.tensors(arguments), strict=True)
-                claim(outputs, dict(inputs))
-                return self.run(*arguments, **outputs)
-        return self.run(*arguments)
+                results = self.registered(*flat)
+                if self.lone_output:
+                    return deliver(results, given.get(self.lone_output))
+                return tuple(deliver(results[i], given.get(name)) for i, name in enumerate(self.outputs))
+        outputs = {name: x for name, x in given.items() if x is not None}
+        call, tensors = _Call(self, flat, bool(outputs)), self.parameters.named(flat) | outputs
+        repeats.remember(call.run, tensors)
+        return call.run(tensors, arguments)
+
+    def call_flat(self, flat: tuple[Any, ...]) -> Any:
+        """For a graph or a backward, whose arguments are valid."""
+        key = repeats.key_of([self], flat, [])
+        if (call := repeats.known.get(key)) is None:
+            repeats.keep(key, call := _Call(self, flat))
+        return call.run(self.parameters.named(flat))
 
     def on_shards(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """For DTensors: call `function` with each rank's part of the arguments."""
         axes = [each for each in self.outputs.values() if each is not None]
         return sharded.run(function, self.parameters, arguments, axes)
+
+
+class _Call:
+    """An operator's work for any tensors with the layouts of the first that it gets."""
+
+    lead: str  # a tensor that tells the device
+    launch: Launch | None = None
+    layouts: list[tuple[str, Any, Any, torch.dtype]] | None = None  # of the outputs to make
+
+    def __init__(self, operator: Operator, flat: tuple[Any, ...], overwrites: bool = False) -> None:
+        self.operator, self.overwrites = operator, overwrites
+        self.constants = flat[operator.parameters.tensor_count :]
+
+    def flat(self, tensors: Tensors) -> tuple[Any, ...]:
+        return *map(tensors.get, self.operator.parameters.tensor_fields), *self.constants
+
+    def run(self, tensors: Tensors, arguments: tuple[Any, ...] = ()) -> Any:
+        """It adds the outputs to `tensors`. A first call may bring the `arguments` that hold those."""
+        operator, launch = self.operator, self.launch
+        if self.overwrites:
+            inputs = zip(operator.parameters.tensor_names, self.flat(tensors), strict=False)
+            claim({name: tensors.get(name) for name in operator.outputs}, dict(inputs))
+        if launch is None:
+            arguments = arguments or operator.parameters.nest(self.flat(tensors))
+        if self.layouts is None:
+            self.layouts = self._allocate(arguments, tensors)
+        for name, shape, strides, dtype in self.layouts:
+            if name not in tensors:
+                tensors[name] = tensors[self.lead].new_empty_strided(shape, strides, dtype=dtype)
+        if launch is None:
+            self.launch = launch = operator.run(*arguments, tensors=tensors)
+        if launch is not None:
+            launch(tensors)
+        name = operator.lone_output
+        return tensors[name] if name else tuple(map(tensors.get, operator.outputs))
+
+    def _allocate(self, arguments: tuple[Any, ...], tensors: Tensors) -> list[Any]:
+        """Beside given outputs, `allocate` only tells the layouts of the others."""
+        operator, layouts, self.lead = self.operator, [], next(iter(tensors))
+        if self.overwrites:
+            if tensors.keys() >= operator.outputs.keys():
+                return []
+            on_meta = {name: x.to("meta") for name, x in tensors.items()}
+            arguments = operator.parameters.nest(self.flat(on_meta))
+        made = operator.allocate(*arguments)
+        for name, x in zip(operator.outputs, (made,) if operator.lone_output else made, strict=True):
+            if x is not None and name not in tensors:
+                layouts.append((name, x.shape, x.stride(), x.dtype))
+                if not self.overwrites:
+                    tensors[name] = x
+        return layouts
 
 
 def _without_none(results: Any) -> Any:
@@ -86,6 +151,7 @@ class Differentiable:
         self.results = sum(axes is not None for axes in forward.outputs.values())
         self.learned, self.has_training = forward.parameters.learned, "training" in forward.parameters.names
 
+        self._learned_names = [forward.parameters.names[i] for i in self.learned]
         known = [*forward.parameters.names, *forward.outputs, *facts]
         wanted = [known.index(name) for name in backward.parameters.names[self.results :]]
         self._wanted, self._saved_count = itemgetter(*wanted), backward.parameters.tensor_count - self.results
@@ -97,9 +163,10 @@ class Differentiable:
             """The operator's autograd without the dispatcher."""
 
             @staticmethod
-            def forward(ctx: Any, arguments: tuple[Any, ...], *learned: Tensor | None) -> Any:
-                outputs = self.forward.run(*arguments)
-                self._save(ctx, self.forward.parameters.flatten(arguments), outputs)
+            def forward(ctx: Any, work: tuple[_Call, Tensors, Any], *learned: Tensor | None) -> Any:
+                call, tensors, arguments = work
+                outputs = call.run(tensors, arguments)
+                self._save(ctx, call.flat(tensors), outputs)
                 return self._public(outputs)
 
             @staticmethod
@@ -115,15 +182,22 @@ class Differentiable:
         if torch.is_grad_enabled():
             for x in learned:
                 training = training or (x is not None and x.requires_grad)
-        arguments = (*given, training) if self.has_training else given
-        parameters = self.forward.parameters
-        if is_compiling() or needs_operator(*parameters.tensors(arguments)):
+        arguments, parameters = (*given, training) if self.has_training else given, self.forward.parameters
+        flat = parameters.flatten(arguments)
+        if is_compiling() or needs_operator(*flat[: parameters.tensor_count]):
             if sharded.is_sharded(*given):
                 return self.forward.on_shards(self, given)
-            return self._public(self.forward.registered(*parameters.flatten(arguments)))
-        if training:
-            return self._eager.apply(arguments, *learned)
-        return self._public(self.forward.run(*arguments))
+            return self._public(self.forward.registered(*flat))
+        call, tensors = _Call(self.forward, flat), parameters.named(flat)
+        run = partial(self._train if training else self._infer, call)
+        repeats.remember(run, tensors)
+        return run(tensors, arguments)
+
+    def _infer(self, call: _Call, tensors: Tensors, arguments: tuple[Any, ...] = ()) -> Any:
+        return self._public(call.run(tensors, arguments))
+
+    def _train(self, call: _Call, tensors: Tensors, arguments: tuple[Any, ...] = ()) -> Any:
+        return self._eager.apply((call, tensors, arguments), *map(tensors.get, self._learned_names))
 
     def _public(self, outputs: Any) -> Any:
         if isinstance(outputs, Tensor):
@@ -157,7 +231,7 @@ class Differentiable:
             found = self.backward.registered(*grads, *kept)
             inputs = self._learned_among(kept)
             return tuple(None if x is None else gradient for x, gradient in zip(inputs, found, strict=True))
-        return self.backward.run(*self.backward.parameters.nest(grads + kept))
+        return self.backward.call_flat(grads + kept)
 
     def _operators_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if not isinstance(output, Tensor):

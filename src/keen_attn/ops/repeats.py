@@ -1,39 +1,114 @@
 """Recognising a call that differs from an earlier one only in its tensors' contents and addresses.
 
 The layers of a model make such calls. They need no second validation, and most of their launch is known.
+A key has every argument of its call, so no option can be left out of it.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
+from torch._C import _get_deterministic_algorithms
+from torch.compiler import is_compiling
 
-from keen_attn.ops.metadata import checks_requested
-from keen_attn.ops.modes import any_autocast, needs_operator
+from keen_attn.kernels.launch.arguments import Tensors
+from keen_attn.ops.metadata import checks_enabled
+from keen_attn.ops.modes import PLAIN, any_autocast, any_mode
 
-# Empty, or with the function that repeats the call on other tensors.
-Slot = list[Callable[..., Tensor]]
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_CONSTANTS = frozenset({type(None), bool, int, float, str})
+_MOST = 1024  # calls that are remembered. Then all are forgotten
+
+known: dict[Any, Any] = {}
+forget = known.clear
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _slot(*signature: Any) -> Slot:
-    return []
+def key_of(key: list[Any], values: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...] | None:
+    """`key` with these values and PyTorch's settings. It also lists the `tensors` among the values.
 
-
-forget = _slot.cache_clear
-
-
-def slot_of(tensors: tuple[Tensor, ...], window: Any, *options: Any) -> Slot | None:
-    """The slot of a call whose arguments may be anything, or None if it has to go the long way."""
+    It is None if the call must go the long way, as it must with a value that might change unseen.
+    """
     try:
-        if needs_operator(*tensors) or any_autocast():
-            return None
-        if window is not None:
-            if type(window) is not tuple:
+        for x in values:
+            if (kind := type(x)) in PLAIN:
+                address = x.data_ptr()  # 0 where there is no memory
+                key += (
+                    x.shape,
+                    x.stride(),
+                    x.dtype,
+                    x.device,
+                    address and address & 15 | 16,
+                    x.requires_grad,
+                    x.is_neg(),
+                )
+                tensors.append(x)
+            elif kind in _CONSTANTS:
+                key += kind, x
+            elif isinstance(x, (tuple, list)) and (inner := key_of([kind], x, tensors)):
+                key.append(inner)
+            else:
                 return None
-            options += (len(window), *window)
-        layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in tensors]
-        return None if checks_requested(tensors[0]) else _slot(tuple(layouts), *options)
-    except (AttributeError, RuntimeError, TypeError):  # no strided tensor, or no hashable option
+    except RuntimeError:  # a tensor without strides or storage
         return None
+    if any_autocast() and tensors and not tensors[0].is_meta:
+        device = tensors[0].device.type
+        key.append(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device))
+    return None if checks_enabled() else (*key, _get_deterministic_algorithms())
+
+
+def keep(key: Any, value: Any) -> None:
+    if len(known) >= _MOST:
+        forget()
+    if key is not None:
+        known[key] = value
+
+
+class _Pending(threading.local):
+    call: tuple[Any, list[Tensor]] | None = None  # the key and the tensors of a public call
+
+
+_pending = _Pending()
+
+
+def repeatable(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a public function that only validates its arguments, and returns one operator's results."""
+
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if is_compiling() or any_mode():
+            return function(*args, **kwargs)
+        tensors: list[Tensor] = []
+        key = key_of([function, torch.is_grad_enabled(), *kwargs], (*args, *kwargs.values()), tensors)
+        if (found := known.get(key)) is not None:
+            run, places, twins = found
+            if not twins or twins == _twins(tensors):
+                return run({name: tensors[place] for name, place in places})
+        _pending.call = key, tensors
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _pending.call = None
+
+    # The compiler counts its recompilations for each code object.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(wrapper)
+
+
+def _twins(tensors: list[Tensor]) -> list[int]:
+    """Where each first occurs. A call with one tensor twice does not show which place an operand takes."""
+    ids = list(map(id, tensors))
+    return list(map(ids.index, ids))
+
+
+def remember(run: Callable[[Tensors], Any], tensors: Tensors) -> None:
+    """Have `run` serve the repeats of the present public call, if these are that call's own tensors."""
+    if (call := _pending.call) is not None:
+        _pending.call, (key, given) = None, call
+        place_of = dict(zip(map(id, given), range(len(given)), strict=True))
+        if None not in (places := list(map(place_of.get, map(id, tensors.values())))):
+            twins = len(place_of) < len(given) and _twins(given)
+            keep(key, (run, list(zip(tensors, places, strict=True)), twins))

@@ -11,6 +11,7 @@ from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.flat_mask import Window, flatten_mask, flatten_padded_mask
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_padded_qkv, check_qkv
+from keen_attn.ops.repeats import repeatable
 from keen_attn.options import SoftmaxOptions
 
 Precision = Literal["high", "highest"]
@@ -18,6 +19,7 @@ Precision = Literal["high", "highest"]
 _NO_MASK = FlatMask()
 
 
+@repeatable
 def attention(
     q: Tensor,
     k: Tensor,
@@ -59,6 +61,7 @@ def attention(
     return dispatch.attention(q, k, v, options)
 
 
+@repeatable
 def attention_packed(
     q: Tensor,
     k: Tensor,

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager import softmax as eager
-from keen_attn.first_use.gate import admit
 from keen_attn.kernels.launch import softmax as kernels
+from keen_attn.kernels.launch.arguments import Launch, Tensors
+from keen_attn.kernels.launch.families import family_of
 from keen_attn.ops.backends import choose, may_run_kernel
 from keen_attn.ops.metadata import check_packed, check_padded, checks_requested
 from keen_attn.ops.outputs import empty_in_order
 from keen_attn.ops.registrar import Differentiable, Operator
 from keen_attn.options import Operand, SoftmaxOptions
-from keen_attn.runtime.devices import Device, describe
-from keen_attn.runtime.targets import BLACKWELL, HOPPER
+from keen_attn.runtime.devices import describe
 
 _AXES = "bh.. .h."
 
@@ -28,40 +28,52 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 def _forward(
-    q: Learned, k: Learned, v: Learned, options: SoftmaxOptions, training: bool
-) -> tuple[Tensor, Tensor | None]:
-    device, options = _prepare(q, k, v, options, training)
-    out, stats = _empty_results(q, k, v, options, training)
-    arguments: Any = *_rows_first(q, k, v, out), stats, options
-    if device is None:
+    q: Learned, k: Learned, v: Learned, options: SoftmaxOptions, training: bool, *, tensors: Tensors
+) -> Launch | None:
+    launch, options = _prepare(tensors, options, training, False)
+    if launch is None:
+        arguments: Any = *_rows_first(q, k, v, tensors["out"]), tensors.get("stats"), options
         eager.forward(*arguments)
-    else:
-        kernels.forward(device, *arguments)
-    return out, stats
+    return launch
 
 
 def _backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, options: SoftmaxOptions
-) -> Gradients:
-    device, options = _prepare(q, k, v, options, True)
-    grads = _empty_gradients(dout, q, k, v)
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    options: SoftmaxOptions,
+    *,
+    tensors: Tensors,
+) -> Launch | None:
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(centered=True)
-    arguments: Any = *_rows_first(dout, q, k, v, out), stats, *_rows_first(*grads), options
-    if device is None:
+    launch, options = _prepare(tensors, options, True, True)
+    if launch is None:
+        grads = _rows_first(tensors["dq"], tensors["dk"], tensors["dv"])
+        arguments: Any = *_rows_first(dout, q, k, v, out), stats, *grads, options
         eager.backward(*arguments)
-    else:
-        kernels.backward(device, *arguments)
-    return grads
+    return launch
 
 
 def _prepare(
-    q: Tensor, k: Tensor, v: Tensor, options: SoftmaxOptions, training: bool
-) -> tuple[Device | None, SoftmaxOptions]:
+    tensors: Tensors, options: SoftmaxOptions, training: bool, backward: bool
+) -> tuple[Launch | None, SoftmaxOptions]:
     """Choose the backend, and expand the masks. Both passes choose alike, so `stats` returns to its maker."""
-    cu_q, cu_k, mask = options.cu_seqlens_q, options.cu_seqlens_k, options.mask
-    facts, changes = (q.dtype, q.shape[-1], v.shape[-1]), tuple(options.modifications())
-    device = choose(options.backend, q, kernels.unsupported, *facts, *changes * training)
+    q, k, cu_q, cu_k, mask = (
+        tensors["q"],
+        tensors["k"],
+        options.cu_seqlens_q,
+        options.cu_seqlens_k,
+        options.mask,
+    )
+    facts, changes = (q.dtype, q.shape[-1], tensors["v"].shape[-1]), tuple(options.modifications())
+    variant = functools.partial(kernels.variant_of, *facts, kernels.mask_of(options), modifications=changes)
+    device = choose(
+        options.backend, q, kernels.unsupported, *facts, *changes * training, variant=variant(training)
+    )
     checks = device is None or checks_requested(q)
     if cu_q is None or cu_k is None:
         if checks:
@@ -72,11 +84,7 @@ def _prepare(
             options = options._replace(allowed=options.allowed.expand(*q.shape[:3], k.shape[2]))
     elif checks:
         check_packed(cu_q, cu_k, mask, len(q), len(k))
-    if device is not None and device.target in BLACKWELL:
-        # In training both passes ask one question: whether both kernels have passed.
-        spec = kernels.make_spec(*facts, kernels.mask_of(options), training, False, changes, arch=device.arch)
-        device = admit(device, options.backend, q, spec)
-    return device, options
+    return None if device is None else kernels.prepare(device, variant(backward), tensors, options), options
 
 
 def _rows_first(*tensors: Tensor) -> Any:
@@ -93,9 +101,9 @@ def _empty_gradients(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> 
 
 
 @functools.cache
-def _may_be_hopper(index: int) -> bool:
+def _may_anchor(index: int) -> bool:
     """A fake tensor's GPU may be absent. KEEN_ATTN_ARCH has no say, since compiled graphs outlive it."""
-    return index >= torch.cuda.device_count() or describe(index).target == HOPPER
+    return index >= torch.cuda.device_count() or family_of(describe(index).target).anchors
 
 
 def _empty_results(
@@ -107,7 +115,7 @@ def _empty_results(
         return out, None
     rows = (shape[0], shape[1]) if len(shape) == 3 else (shape[0], shape[2], shape[1])
     dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    may_anchor = may_run_kernel(options.backend, q) and (not q.is_cuda or _may_be_hopper(q.get_device()))
+    may_anchor = may_run_kernel(options.backend, q) and (not q.is_cuda or _may_anchor(q.get_device()))
     width = kernels.stats_width(shape[-1], v.shape[-1], options.centered) if may_anchor else 2
     return out, q.new_empty(*rows, width, dtype=dtype)
 

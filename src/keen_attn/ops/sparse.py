@@ -7,9 +7,11 @@ from keen_attn.ops.arguments import FLOATS, check_flag, check_int, check_real, c
 from keen_attn.ops.backends import Backend, check_backend
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_sparse
+from keen_attn.ops.repeats import repeatable
 from keen_attn.options import SparseOptions
 
 
+@repeatable
 def sparse_mla(
     q: Tensor,
     kv: Tensor,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from keen_attn.eager import sparse as eager
 from keen_attn.kernels.launch import sparse as kernels
+from keen_attn.kernels.launch.arguments import Tensors
 from keen_attn.ops.backends import choose, may_run_kernel
 from keen_attn.ops.registrar import Differentiable, Operator
 from keen_attn.options import Operand, SparseOptions
@@ -27,14 +28,15 @@ def _forward(
     sink: Annotated[Tensor | None, Operand("h", learns=True)],
     options: SparseOptions,
     training: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    *,
+    tensors: Tensors,
+) -> None:
     device = _choose(q, ids, options, training)
-    out, lse, saved = _empty_results(q, kv, ids, sink, options, training)
+    out, lse, saved = tensors["out"], tensors["lse"], tensors.get("saved")
     if device is None:
         eager.forward(q, kv, ids, _widened(sink, q), out, lse, options.scale)
     else:
         kernels.forward(device, q, kv, ids, _widened(sink, q), out, lse, saved, options.scale)
-    return out, lse, saved
 
 
 def _backward(
@@ -47,18 +49,21 @@ def _backward(
     out: Tensor,
     saved: Tensor | None,
     options: SparseOptions,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    *,
+    tensors: Tensors,
+) -> None:
     device, wide_sink = _choose(q, ids, options, True), _widened(sink, q)
-    dq, dkv, dsink = _empty_gradients(dout, dlse, q, kv, ids, wide_sink)
+    dsink = None if wide_sink is None else torch.empty_like(wide_sink)
     deterministic = options.deterministic or torch.are_deterministic_algorithms_enabled()
     inputs = torch.zeros_like(out) if dout is None else dout, dlse, q, kv, ids, wide_sink
-    others = dq, dkv, dsink, options.scale, deterministic
+    others = tensors["dq"], tensors["dkv"], dsink, options.scale, deterministic
     if device is None:
         eager.backward(*inputs, *others)
     else:
         assert saved is not None
         kernels.backward(device, *inputs, out, saved, *others)
-    return dq, dkv, None if dsink is None or sink is None else dsink.to(sink.dtype)
+    if dsink is not None:
+        tensors["dsink"].copy_(dsink)
 
 
 def _widened(sink: Tensor | None, q: Tensor) -> Tensor | None:

@@ -43,11 +43,6 @@ def unsupported(target: str) -> list[str]:
     return [f"the kernels need one of the GPUs {known}, and this one is {target}"]
 
 
-def is_warp_level(arch: str) -> bool:
-    """Whether even HSTU and softmax attention have no kernels of its own."""
-    return arch != HOPPER and arch not in BLACKWELL
-
-
 def can_run(target: str, arch: str) -> bool:
     """Whether a GPU has all that the kernels of `arch` use. A Hopper emulates tensor memory."""
     if target not in LIMITS or arch not in LIMITS or (arch == HOPPER and target != HOPPER):

@@ -1,14 +1,16 @@
 """What a warp does with 16 rows of a tile besides its products: hide scores, and write results."""
 
+from typing import Any
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.attention.schedule.masks import score_bits
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
-from keen_attn.kernels.attention.stages.finish import SplitSums
+from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.attention.weights.place import Coordinates
-from keen_attn.kernels.attention.weights.weighting import Weighting
+from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
 from keen_attn.kernels.device.tensors import GlobalTensor
@@ -22,8 +24,13 @@ class Band:
         """In the tile."""
         raise NotImplementedError
 
-    def seen_in(self, item: Item, column: Int32) -> list[Int32]:
+    def seen_in(self, item: Item, step: Any) -> list[Int32]:
         """Two words with a bit for each of this thread's scores. They take no account of a boolean mask."""
+        column = step.column
+        if (
+            self.plan.may_split is not None
+        ):  # a split with no columns has a step at 0, where rows may see keys
+            column = ptx.select(step.valid == 0, item.sequence.len_k, column)
         return (self._seen_by_column if self.plan.sweep.by_keys else self._seen_by_row)(item, column)
 
     def hide_unseen(self, scores: cute.Tensor, seen: list[Int32]) -> None:
@@ -74,18 +81,45 @@ class Band:
             address = out.at(start + row, head, feature, item.sequence.index)
             write_row(address, ptx.select(row < length, out.width - feature, 0), out.dtype, acc, half, scale)
 
-    def write_split(self, sums: SplitSums, acc: cute.Tensor, item: Item, head: Int32) -> None:
-        for half in range(2):
-            row = self.first_row() + (ptx.lane() >> 2) + 8 * half
-            address = sums.at(item.slot, head, row, (ptx.lane() & 3) * 2)
-            for i in range(half * 2, cute.size(acc), 4):
-                ptx.store(
-                    "global",
-                    address + i // 4 * 32,
-                    acc[i],
-                    acc[i + 1],
-                    when=item.row + row < item.sequence.len_q,
-                )
+    def write_result(
+        self,
+        out: GlobalTensor,
+        sums: SplitSums | None,
+        place: "StepPlace",
+        rows: RowState,
+        acc: cute.Tensor,
+        scales: list[Float32],
+        first: Any = 0,
+    ) -> None:
+        """Those features of a step's rows, or of one split of their columns."""
+        item, head = place.item(), place.kv_head() if self.plan.sweep.by_keys else place.head()
+
+        def write_whole() -> None:
+            self.write_rows(out.from_feature(first), acc, scales, item, head)
+
+        def write_split() -> None:
+            assert sums is not None
+            for half, row_max in enumerate(rows.marks() or [None] * 2):
+                row = self.first_row() + (ptx.lane() >> 2) + 8 * half
+                address, exists = sums.at(item.slot, head, row, 0), item.row + row < item.sequence.len_q
+                own = address + (first + (ptx.lane() & 3) * 2) * 4
+                for i in range(half * 2, cute.size(acc), 4):
+                    pair = (x * scales[half] if sums.softmax else x for x in (acc[i], acc[i + 1]))
+                    ptx.store("global", own + i // 4 * 32, *pair, when=exists)
+                if sums.softmax:
+                    offset = -ptx.real("lg2.approx", scales[half])
+                    ptx.store(
+                        "global",
+                        address + sums.width * 4,
+                        offset,
+                        row_max,
+                        when=exists & (ptx.lane() & 3 == 0),
+                    )
+
+        if sums is None:
+            write_whole()
+        else:
+            ptx.choose(item.splits == 1, write_whole, write_split)
 
 
 class StepPlace:
@@ -100,6 +134,9 @@ class StepPlace:
 
     def head(self) -> Int32:
         """Of the queries."""
+        raise NotImplementedError
+
+    def kv_head(self) -> Int32:
         raise NotImplementedError
 
     def column(self) -> Int32:

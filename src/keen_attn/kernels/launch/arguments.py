@@ -1,12 +1,15 @@
 """What the launchers of all operators share."""
 
-import struct
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from keen_attn.kernels.specs.attention import MAX_ROWS
+
+Tensors = dict[str, Tensor]  # of a call, by the names of its operator's parameters and outputs
+Launch = Callable[[Tensors], None]
 
 _LEAST_SCALE = 2.0**-126  # a smaller one is no normal fp32 number
 
@@ -23,10 +26,6 @@ def dtype_name(dtype: torch.dtype) -> Any:
 def sign_of(scale: float) -> int:
     """Kernels need a scale above 0, to find a row maximum and hide a score. So the queries take its sign."""
     return 1 if scale >= _LEAST_SCALE else -1 if scale <= -_LEAST_SCALE else 0
-
-
-def float_bits(x: float) -> int:
-    return struct.unpack("i", struct.pack("f", x))[0]
 
 
 def address_of(x: Tensor | None) -> int:

@@ -1,41 +1,53 @@
-"""What the launchers of HSTU and softmax attention share: their limits, scratch and `Numbers`."""
+"""What the launchers of HSTU and softmax attention share: their limits, scratch and `Numbers`.
 
+A launcher looks at the layouts of a call's tensors, and gives a `Launch` that serves all tensors like them.
+It writes every element of each output, on the current stream of the tensors' device.
+"""
+
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from keen_attn.kernels.launch.arguments import check_rows, ints
+from keen_attn.kernels.launch.arguments import Launch, Tensors, check_rows, ints
+from keen_attn.kernels.launch.families import family_of
+from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.mailbox import mailbox
-from keen_attn.kernels.launch.staging import readable, readable_in_eights, readable_with_room
+from keen_attn.kernels.launch.staging import staged
 from keen_attn.kernels.specs.attention import (
     ITEM_BYTES,
     MAX_RESIDENTS,
     MAX_ROWS,
     REACH_BYTES,
+    SPLIT_STATS_BYTES,
     TABLE_ROW_BYTES,
+    Addresses,
     AttentionSpec,
-    MaskKind,
+    Numbers,
+    Tiling,
 )
+from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.masks import FlatMask
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
-HEAD_SIZES = (32, 64, 128, 256)
-
 # From this many columns for each row, a spec's sweeps for long sequences are the faster ones.
 _LONG_COLUMNS = 512
+# A forward pass may split its keys when it has this many, twice as many as queries, and too few queries
+# to fill the GPU. That costs scratch and a launch, but no compilation.
+_SPLIT_KEYS = 1024
 
-# Takes the tensors, and the addresses of the offsets if they are other ones of the same layout.
-Launch = Callable[..., None]
+_PLACES = {name: place for place, name in enumerate(Addresses._fields)}
+_ZEROS = (0,) * (len(_PLACES) - _PLACES["stats"])
 
-_NO_TARGETS: tuple[int, ...] = (0,) * 7
-_NO_INTERVALS: tuple[int, ...] = (0,) * 5
+tallies: list[Tensor] = []  # see `softmax.tally_verdicts`
 
 
 def unsupported(
-    target: str, dtype: torch.dtype, head_dim: int, value_dim: int, limit: int = HEAD_SIZES[-1]
+    target: str, dtype: torch.dtype, head_dim: int, value_dim: int, limit: int = 256
 ) -> list[str]:
     """Every reason why no kernel serves such a call."""
     reasons = targets.unsupported(target)
@@ -46,94 +58,207 @@ def unsupported(
     return reasons
 
 
-def padded_size(size: int) -> int:
-    return min(padded for padded in HEAD_SIZES if padded >= size)
-
-
-def reader(device: Device) -> Callable[[Tensor], Tensor]:
-    if device.arch == targets.HOPPER:
-        return readable
-    return readable_with_room if device.arch in targets.BLACKWELL else readable_in_eights
+@functools.cache
+def make_spec(variant: Variant, arch: str = targets.HOPPER) -> AttentionSpec:
+    return family_of(arch).attention[variant.weighting](variant, targets.LIMITS[arch])
 
 
 def mask_kind(mask: FlatMask) -> MaskKind:
     return "targets" if mask.targets else "band" if mask.bounds is None else "intervals"
 
 
-def is_long(columns: int, batch: int, mask: FlatMask) -> bool:
-    """Judged by the mean length and the mask's reach, which the host knows without reading an offset."""
-    return (
-        columns >= _LONG_COLUMNS * batch
-        and (mask.left < 0 or mask.right < 0 or mask.left + mask.right >= _LONG_COLUMNS)
-        and not 0 < mask.max_attn_len < _LONG_COLUMNS
-    )
+class Extent(NamedTuple):
+    """How much a call has of everything. Rows count those of all its sequences."""
+
+    batch: int
+    rows_q: int
+    rows_k: int
+    heads: int
+    key_heads: int
+    lengths: tuple[int, int]  # the most queries and keys that one sequence can have
+
+    @staticmethod
+    def of(tensors: Tensors) -> "Extent":
+        q, cu_q = tensors["q"].shape, tensors.get("cu_seqlens_q")
+        batch, rows, heads = (q[0], q[2], q[1]) if cu_q is None else (cu_q.numel() - 1, q[0], q[1])
+        if (cache := tensors.get("kv_cache")) is None:
+            k = tensors["k"].shape
+            keys, key_heads = k[2 if cu_q is None else 0], k[1]
+        else:
+            keys = _id_count(tensors) * cache.shape[2] + rows * ("k" in tensors)
+            keys, key_heads = min(keys, MAX_ROWS - 1), cache.shape[3]
+        sequences = batch if cu_q is None else 1
+        return Extent(batch, sequences * rows, sequences * keys, heads, key_heads, (rows, keys))
+
+    def is_long(self, columns: int, mask: FlatMask) -> bool:
+        """Judged by the mean length and the mask's reach, which the host knows without reading an offset."""
+        return (
+            columns >= _LONG_COLUMNS * self.batch
+            and (mask.left < 0 or mask.right < 0 or mask.left + mask.right >= _LONG_COLUMNS)
+            and not 0 < mask.max_attn_len < _LONG_COLUMNS
+        )
+
+    def takes_long(self, spec: AttentionSpec, mask: FlatMask) -> bool:
+        """The warp-level forward's long tiles are twice as tall, which few queries would not fill."""
+        columns = min(self.rows_q, self.rows_k) if spec.sweeps[0].family == "sm80" else self.rows_k
+        return bool(spec.long) and self.is_long(columns, mask)
+
+    def split_bytes(self, spec: AttentionSpec, long: bool, device: Device) -> int:
+        """Of `SplitSums`, or 0 if a forward should not split its keys."""
+        if not spec.may_split or self.rows_k < max(_SPLIT_KEYS, 2 * self.rows_q):
+            return 0
+        sweep = (spec.long if long else spec.sweeps)[0]
+        rows, row_bytes = device.sm_count * sweep.residents * sweep.tile_rows, spec.value_dim * 4
+        return (
+            rows * (row_bytes + SPLIT_STATS_BYTES * spec.softmax) if self.rows_q * self.heads <= rows else 0
+        )
 
 
-def takes_long(spec: AttentionSpec, sizes: tuple[int, int, int], mask: FlatMask) -> bool:
-    """The warp-level forward's long tiles are twice as tall, which few queries would not fill."""
-    batch, rows_q, rows_k = sizes
-    extent = min(rows_q, rows_k) if spec.sweeps[0].family == "sm80" else rows_k
-    return bool(spec.long) and is_long(extent, batch, mask)
+class Choices(NamedTuple):
+    """What a weighting's launcher decides."""
+
+    factors: tuple[float, ...]
+    long: bool
+    chunks: tuple[int, int]  # for a `Carry`'s sums over keys, and over queries
+    sums_bytes: int = 0
+    gains_bytes: int = 0
+    members: int = 0  # see `Problem`; by default a whole group
 
 
-def chunk(length: int, most_terms: int) -> int:
-    """The length of a `Carry`'s chunks. Sums that cannot outlast the first need none, and so no scratch."""
-    return length if most_terms > 2 * length else MAX_ROWS
+def zeros(*outputs: str) -> Launch:
+    """For a call without sequences, queries or keys."""
+
+    def launch(tensors: Tensors) -> None:
+        for name in tensors.keys() & outputs:
+            tensors[name].detach().zero_()
+
+    return launch
 
 
 def prepare(
-    kernel: Callable[..., None],
     spec: AttentionSpec,
     device: Device,
-    sizes: tuple[int, int, int],
-    cu_q: Tensor | int,
-    cu_k: Tensor | int,
+    tensors: Tensors,
+    extent: Extent,
     mask: FlatMask,
-    factor: float,
-    scale: float,
-    sums_bytes: int,
-    long: bool,
-    chunks: tuple[int, int],
-    more: tuple[int, ...] = (),
-    table_bytes: int = 0,
+    choices: Choices,
+    allowed: Tensor | None = None,
 ) -> Launch:
-    """`sizes` count sequences, queries and keys. An int for offsets is the length of every sequence.
-
-    `chunks` are for sums over keys and over queries: see `chunk`.
-    """
-    batch, rows_q, rows_k = sizes
-    longest = rows_q if spec.page_rows or rows_q > rows_k else rows_k
+    """`mask` and `allowed` have any dimensions that they share among sequences or heads expanded."""
+    (batch, rows_q, rows_k, heads, key_heads, lengths), long = extent, choices.long
+    longest = rows_q if spec.page_size or rows_q > rows_k else rows_k
     check_rows(longest)
-    left, right, bounds = mask.left, mask.right, mask.bounds
+    # Sums that cannot outlast the first chunk need none, and so no scratch.
+    terms = lengths[1], lengths[0] * (heads // key_heads) * spec.backward
+    chunks = [
+        size if count > 2 * size else MAX_ROWS for size, count in zip(choices.chunks, terms, strict=True)
+    ]
+    carry_bytes = spec.carry_bytes * device.sm_count if min(chunks) < MAX_ROWS else 0
     # A ragged tile for each sequence and the spare rows, the header, and a split for each block, twice.
     plan_bytes = (longest // spec.least_tile + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
-    reach_bytes = 0
-    if bounds is not None:
+    reach_bytes = table_bytes = 0
+    if mask.bounds is not None:
         table_bytes = (rows_q // spec.least_tile + batch) * TABLE_ROW_BYTES
         reach_bytes = (longest // spec.least_tile + batch) * REACH_BYTES
-    carry_bytes = spec.carry_bytes * device.sm_count if min(chunks) < MAX_ROWS else 0
+    if allowed is not None:
+        table_bytes = max(
+            _boolean_bytes(x, allowed) for x in (spec.long if long else spec.sweeps) + spec.redo
+        )
     sweep_bytes = carry_bytes + reach_bytes + table_bytes + plan_bytes
-    scratch_size = (sums_bytes + spec.most_sweeps * sweep_bytes) // 2
+    carry = choices.sums_bytes + -(-choices.gains_bytes // 16) * 16
+    table, scratch_size = carry + carry_bytes + reach_bytes, (carry + spec.most_sweeps * sweep_bytes) // 2
+    packed = "cu_seqlens_q" in tensors
+    numbers = Numbers(
+        sums=0 if choices.sums_bytes else -1,
+        gains=choices.sums_bytes,
+        carry=carry,
+        table=table,
+        plan=table + table_bytes,
+        sweep_bytes=sweep_bytes,
+        long=int(long),
+        sm_count=device.sm_count,
+        batch=batch,
+        rows_k=rows_k,
+        cu_q_step=ints(tensors["cu_seqlens_q"])[1] if packed else lengths[0],
+        cu_k_step=ints(tensors["cu_seqlens_k"])[1] if packed else lengths[1],
+        key_chunk=chunks[0],
+        query_chunk=chunks[1],
+        members=choices.members or heads // key_heads,
+        left=mask.left if 0 <= mask.left < MAX_ROWS else MAX_ROWS,
+        right=mask.right if 0 <= mask.right < MAX_ROWS else MAX_ROWS,
+        **_more_numbers(tensors, mask, allowed),
+    )
+    launch = _launch(load(spec, device), spec, tensors, scratch_size, choices.factors, tuple(numbers))
+    copying = staged(launch, tensors, family_of(device.arch).read, spec.inputs, spec.outputs)
+    return (lambda own: copying(_with_a_page(own))) if spec.page_size and not numbers.id_count else copying
 
-    counts, intervals = _NO_TARGETS, _NO_INTERVALS
-    if mask.targets:
-        widths = (min(x, MAX_ROWS) for x in (mask.group_size, mask.max_attn_len, mask.min_full_attn_len))
-        counts = (*ints(mask.num_targets), *ints(mask.num_contexts), *widths)
-    if bounds is not None:
-        steps = (stride * bounds.itemsize for stride in bounds.stride()[1:])
-        intervals = (*ints(bounds), bounds.shape[1], *steps)
-    (own_q, step_q), (own_k, step_k) = ints(cu_q), ints(cu_k)
-    left, right = (left if 0 <= left < MAX_ROWS else MAX_ROWS), (right if 0 <= right < MAX_ROWS else MAX_ROWS)
-    masks, sm_count = (left, right, *counts, *intervals), device.sm_count
 
-    def launch(tensors: tuple[Any, ...], address_q: int = own_q, address_k: int = own_k) -> None:
-        scratch = tensors[0].new_empty(scratch_size)  # naming no dtype and no device is a third faster
-        carry = scratch.data_ptr() + sums_bytes
-        sums, table = carry - sums_bytes if sums_bytes else 0, carry + carry_bytes + reach_bytes
+def _launch(
+    kernel: Callable[..., None], spec: AttentionSpec, like: Tensors, size: int, *constants: Any
+) -> Launch:
+    """`size` is that of the scratch, in elements."""
+    names, adds_batch = spec.operands, spec.padded and "cu_seqlens_q" in like
+    addressed = [(_PLACES[name], name) for name in like if name in _PLACES]
+
+    def launch(tensors: Tensors) -> None:
+        scratch = tensors["q"].new_empty(size)  # naming no dtype and no device is a third faster
+        operands: Any = map(tensors.get, names)
+        if adds_batch:
+            operands = [x if x is None or x.ndim != 3 else x[None] for x in operands]
         mailbox.check()
-        # In the order of `Numbers`, which takes a microsecond to build.
-        first = table + table_bytes, sweep_bytes, sums, 1 if long else 0, sm_count, batch, rows_k
-        last = table, carry, *chunks, mailbox.address or mailbox.open()
-        kernel(*tensors, factor, scale, (*first, address_q, step_q, address_k, step_k, *masks, *last, *more))
+        tally = tallies[-1].data_ptr() if tallies else 0
+        addresses = [scratch.data_ptr(), mailbox.address or mailbox.open(), tally, *_ZEROS]
+        for place, name in addressed:
+            addresses[place] = tensors[name].data_ptr()
+        kernel(*operands, *constants, addresses)
 
     return launch
+
+
+def _id_count(tensors: Tensors) -> int:
+    return min(tensors["page_ids"].numel(), MAX_ROWS) if tensors["kv_cache"].shape[0] else 0
+
+
+def _with_a_page(tensors: Tensors) -> Tensors:
+    """The kernels clamp every id, so they need one of those and one page."""
+    cache = tensors["kv_cache"]
+    return tensors | {
+        "kv_cache": cache.new_zeros(1, *cache.shape[1:]),
+        "page_ids": tensors["page_ids"].new_zeros(1),
+    }
+
+
+def _boolean_bytes(sweep: Tiling, allowed: Tensor) -> int:
+    dimensions = zip(allowed.shape, allowed.stride(), (1, 1, *sweep.tile_shape), strict=True)
+    return (
+        math.prod(-(-size // tile) for size, stride, tile in dimensions if stride) * sweep.boolean_tile_bytes
+    )
+
+
+def _more_numbers(tensors: Tensors, mask: FlatMask, allowed: Tensor | None) -> dict[str, int]:
+    """Those of the kind of mask, and of any pages."""
+    found = {}
+    if mask.targets:
+        found = {
+            name: min(getattr(mask, name), MAX_ROWS)
+            for name in ("group_size", "max_attn_len", "min_full_attn_len")
+        }
+        found.update(num_targets_step=ints(mask.num_targets)[1], num_contexts_step=ints(mask.num_contexts)[1])
+    if (bounds := mask.bounds) is not None:
+        *batch, row, interval, end = (stride * bounds.itemsize for stride in bounds.stride())
+        found.update(bounds_step=row + (bounds.itemsize >> 3), interval_count=bounds.shape[-2])
+        found.update(
+            interval_bytes=interval,
+            end_bytes=end,
+            bounds_skew=batch[0] - bounds.shape[1] * row if batch else 0,
+        )
+    if allowed is not None:
+        found.update(
+            zip(("batch_stride", "head_stride", "query_stride", "key_stride"), allowed.stride(), strict=True)
+        )
+    if (cache := tensors.get("kv_cache")) is not None:
+        found.update(
+            page_ids_step=ints(tensors["page_ids"])[1], page_indptr_step=ints(tensors["page_indptr"])[1]
+        )
+        found.update(id_count=_id_count(tensors), page_size_log2=cache.shape[2].bit_length() - 1)
+    return found

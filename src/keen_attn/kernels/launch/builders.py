@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from keen_attn.kernels.attention.passes import hstu, softmax
+from keen_attn.kernels.attention.passes import compiled
 from keen_attn.kernels.attention.sm80 import launch as sm80_attention
 from keen_attn.kernels.attention.sm90 import launch as sm90_attention
 from keen_attn.kernels.attention.sm100 import launch as sm100_attention
@@ -31,9 +31,7 @@ _PRODUCTS: dict[str, Any] = {"sm80": WarpProducts(), "sm90": WarpgroupProducts()
 
 # Each gives a `@cute.jit` function, and the fake arguments to trace it with.
 BUILDERS: dict[type, Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]]]] = {
-    AttentionSpec: lambda spec: (softmax if spec.softmax else hstu).build(
-        spec, _ATTENTION[spec.sweeps[0].family]
-    ),
+    AttentionSpec: lambda spec: compiled.build(spec, _ATTENTION[spec.sweeps[0].family]),
     IndexerSpec: sm90_indexer.build,
     WarpIndexerSpec: sm80_indexer.build,
     RangesSpec: lambda spec: ranges.build(),

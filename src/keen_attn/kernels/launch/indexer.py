@@ -1,7 +1,6 @@
 """Launching the DSA indexer on validated tensors: choose the spec, stage, allocate scratch, call."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keen_attn.kernels.launch.arguments import check_rows, dtype_name, ints
+from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.staging import readable
 from keen_attn.kernels.specs.indexer import (
@@ -19,8 +19,6 @@ from keen_attn.kernels.specs.indexer import (
     MAX_TOPK,
     WEIGHT_KINDS,
     AnyIndexerSpec,
-    IndexerSpec,
-    WarpIndexerSpec,
 )
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
@@ -41,15 +39,9 @@ def unsupported(target: str, dtype: torch.dtype, head_dim: int, heads: int, topk
     return reasons
 
 
-def make_spec(arch: str, dtype: torch.dtype, heads: int, scaled: bool = False) -> AnyIndexerSpec:
-    family = IndexerSpec if arch == targets.HOPPER else WarpIndexerSpec
-    return family(dtype_name(dtype), heads, scaled)
-
-
 @functools.cache
-def _kernel(device: Device, dtype: torch.dtype, heads: int, scaled: bool) -> tuple[AnyIndexerSpec, Callable]:
-    spec = make_spec(device.arch, dtype, heads, scaled)
-    return spec, load(spec, device)
+def make_spec(arch: str, dtype: torch.dtype, heads: int, scaled: bool = False) -> AnyIndexerSpec:
+    return family_of(arch).indexer(dtype_name(dtype), heads, scaled)
 
 
 def _operand(x: Tensor) -> Tensor:
@@ -80,7 +72,7 @@ def select(
         out.fill_(-1)
         return
     check_rows(max(rows, keys))
-    spec, kernel = _kernel(device, q.dtype, q.shape[1], k_scale is not None)
+    spec = make_spec(device.arch, q.dtype, q.shape[1], k_scale is not None)
     q, k = _operand(q), _operand(k)
 
     # The groups that would leave half the GPU idle in a last round split their keys instead.
@@ -109,4 +101,4 @@ def select(
         *((0, 0) if k_scale is None else _layout(k_scale)),
         *_layout(out),
     )
-    kernel(k.unsqueeze(1), numbers)
+    load(spec, device)(k.unsqueeze(1), numbers)

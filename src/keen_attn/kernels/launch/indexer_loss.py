@@ -9,12 +9,11 @@ from torch import Tensor
 
 from keen_attn.kernels.launch import sparse
 from keen_attn.kernels.launch.arguments import dtype_name
+from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.sparse import plain_ids, selection, with_positive_scale
 from keen_attn.kernels.launch.staging import readable, writable, write_back
 from keen_attn.kernels.launch.sums import KeySumsBuffer
-from keen_attn.kernels.specs.tuning import sm80_sparse as sparse_tuning
-from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
 from keen_attn.kernels.specs.wide import (
     INDEX_DIM,
     ROWS,
@@ -27,6 +26,7 @@ from keen_attn.runtime.devices import Device
 from keen_attn.runtime.targets import HOPPER, LIMITS
 
 _LOG2_E = math.log2(math.e)
+_DIVERGENCE = DivergenceSpec()
 
 
 def unsupported(target: str, dtype: torch.dtype, index_dim: int, head_dim: int) -> list[str]:
@@ -40,18 +40,14 @@ def unsupported(target: str, dtype: torch.dtype, index_dim: int, head_dim: int) 
 @functools.cache
 def head_sums_spec(dtype: torch.dtype, width: int, *, arch: str = HOPPER) -> HeadSumsSpec:
     """Of the indexer's scores if `width` is the indexer's, and otherwise of attention's weights."""
-    name, softmax = dtype_name(dtype), width != INDEX_DIM
-    if arch == HOPPER:
-        return HeadSumsSpec(name, width, softmax, "sm90", wide_tuning.head_sums(width))
-    return HeadSumsSpec(name, width, softmax, "sm80", sparse_tuning.head_sums(width))
+    tuning = family_of(arch).sparse
+    return HeadSumsSpec(dtype_name(dtype), width, width != INDEX_DIM, tuning.NAME, tuning.head_sums(width))
 
 
 @functools.cache
 def gradients_spec(dtype: torch.dtype, exact: bool, *, arch: str = HOPPER) -> IndexGradientsSpec:
-    name, vector_adds = dtype_name(dtype), LIMITS[arch].vector_adds and not exact
-    if arch == HOPPER:
-        return IndexGradientsSpec(name, exact, vector_adds, "sm90", wide_tuning.INDEX_GRADIENTS)
-    return IndexGradientsSpec(name, exact, vector_adds, "sm80", sparse_tuning.INDEX_GRADIENTS)
+    tuning, vector_adds = family_of(arch).sparse, LIMITS[arch].vector_adds and not exact
+    return IndexGradientsSpec(dtype_name(dtype), exact, vector_adds, tuning.NAME, tuning.INDEX_GRADIENTS)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -100,7 +96,7 @@ def forward(
     _head_sums(device, q, readable(kv), ids, None, attn_scale, targets)
     _head_sums(device, _widened(index_q), _widened(index_k), ids, _floats(weights), 0.0, scores)
     numbers, addresses = selection(device, ids, len(kv), q.shape[1]), (targets.data_ptr(), scores.data_ptr())
-    load(DivergenceSpec(), device)(written, index_scale * _LOG2_E, numbers, addresses)
+    load(_DIVERGENCE, device)(written, index_scale * _LOG2_E, numbers, addresses)
     write_back(loss, written)
     if slopes is not None:
         write_back(slopes, scores)

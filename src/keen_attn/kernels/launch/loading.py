@@ -1,6 +1,5 @@
 """From a spec to its callable kernel on a device."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,8 @@ from keen_attn.kernels.specs import KernelSpec
 from keen_attn.kernels.specs.attention import AttentionSpec
 from keen_attn.runtime import compile as compiler
 from keen_attn.runtime.devices import Device
+
+_loaded: dict[tuple[int, Device], tuple[KernelSpec, Callable[..., Any]]] = {}
 
 
 def runnable(spec: KernelSpec, device: Device) -> compiler.Spec:
@@ -20,6 +21,8 @@ def runnable(spec: KernelSpec, device: Device) -> compiler.Spec:
     return emulated(Program(spec), device.arch)
 
 
-@functools.cache
 def load(spec: KernelSpec, device: Device) -> Callable[..., Any]:
-    return compiler.load(runnable(spec, device), device.target)
+    """Hashing a spec would walk all its sweeps. The launchers keep theirs, so its identity serves as well."""
+    if (found := _loaded.get((id(spec), device))) is None:
+        found = _loaded[id(spec), device] = spec, compiler.load(runnable(spec, device), device.target)
+    return found[1]

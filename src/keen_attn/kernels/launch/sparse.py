@@ -5,18 +5,15 @@ Every element of each output is written.
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from keen_attn.kernels.launch.arguments import address_of, check_rows, dtype_name, sign_of
+from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.staging import readable, writable, write_back
 from keen_attn.kernels.launch.sums import KeySumsBuffer, reach
-from keen_attn.kernels.specs.tuning import sm80_sparse as sparse_tuning
-from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
 from keen_attn.kernels.specs.wide import MOST_LIFT, ROWS, VALUE_DIM, SparseSpec, WarpSparseSpec
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
@@ -50,6 +47,7 @@ def unsupported(
     return reasons
 
 
+@functools.cache
 def make_spec(
     dtype: torch.dtype,
     head_dim: int,
@@ -59,21 +57,9 @@ def make_spec(
     *,
     arch: str = targets.HOPPER,
 ) -> SparseSpec | WarpSparseSpec:
-    name, limits = dtype_name(dtype), targets.LIMITS[arch]
-    if arch == targets.HOPPER:
-        sweep = wide_tuning.sparse_backward(head_dim) if backward else wide_tuning.sparse_forward(head_dim)
-        return SparseSpec(name, sweep, exact, saves)
-    if not backward:
-        return WarpSparseSpec(name, head_dim, False, sparse_tuning.FORWARD, saves=saves)
-    return WarpSparseSpec(
-        name, head_dim, True, sparse_tuning.backward(limits), exact, limits.vector_adds and not exact
+    return family_of(arch).sparse.sparse(
+        dtype_name(dtype), head_dim, backward, exact, saves, targets.LIMITS[arch]
     )
-
-
-@functools.cache
-def _kernel(device: Device, *description: Any) -> tuple[SparseSpec | WarpSparseSpec, Callable[..., None]]:
-    spec = make_spec(*description, arch=device.arch)
-    return spec, load(spec, device)
 
 
 def plain_ids(ids: Tensor, keys: int) -> Tensor:
@@ -117,7 +103,7 @@ def forward(
         if saved is not None:
             saved.zero_()
         return
-    spec, kernel = _kernel(device, q.dtype, q.shape[-1], False, False, saved is not None)
+    spec = make_spec(q.dtype, q.shape[-1], saves=saved is not None, arch=device.arch)
     (queries, heads), tiling = q.shape[:2], spec.tiling(q.shape[1])
     (q, scale), ids = with_positive_scale(q, scale), plain_ids(ids, len(kv))
     sink = None if sink is None else sink.contiguous()
@@ -135,7 +121,7 @@ def forward(
 
     numbers = selection(device, ids, len(kv), heads, split_tiles * tiling.columns, tiling.rows)
     addresses = tuple(map(address_of, (written_lse, sink, saved, split_saved)))
-    kernel(
+    load(spec, device)(
         q, readable(kv).unsqueeze(1), written, splits, (scale * math.log2(math.e), scale), numbers, addresses
     )
     write_back(out, written)
@@ -177,7 +163,7 @@ def backward(
             if gradient is not None:
                 gradient.detach().zero_()
         return
-    spec, kernel = _kernel(device, q.dtype, q.shape[-1], True, deterministic)
+    spec = make_spec(q.dtype, q.shape[-1], True, deterministic, arch=device.arch)
     sign, (q, scale), ids = sign_of(scale), with_positive_scale(q, scale), plain_ids(ids, len(kv))
     sink, dlse = (None if x is None else x.contiguous() for x in (sink, dlse))
     written, deltas = writable(dq), saved.new_empty(*q.shape[:2], 2)
@@ -193,7 +179,7 @@ def backward(
         )
     bounds = _bounds(dout, dlse, q, kv, ids, scale) * lift if deterministic else None
     sums = KeySumsBuffer.like(kv, kv.shape[1], bounds)
-    kernel(
+    load(spec, device)(
         *(q, readable(kv).unsqueeze(1), readable(dout), readable(out), written),
         (scale * math.log2(math.e), scale, float(lift_log2)),
         selection(device, ids, len(kv), q.shape[1], rows=spec.tiling(q.shape[1]).rows),

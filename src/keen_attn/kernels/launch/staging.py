@@ -1,10 +1,13 @@
 """Copies for the tensors that kernels cannot address as they are."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from keen_attn.kernels.launch.arguments import Launch, Tensors
 
 _PROBED_BYTES = 128 << 10
 
@@ -59,3 +62,29 @@ def writable(x: Tensor) -> Tensor:
 def write_back(x: Tensor, written: Tensor) -> None:
     if written is not x:
         x.detach().copy_(written[..., : x.shape[-1]])
+
+
+def staged(
+    launch: Launch,
+    like: Tensors,
+    read: Callable[[Tensor], Tensor],
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+) -> Launch:
+    """`launch`, with any copies that 16-bit tensors like these need."""
+    needed = int(read is readable_with_room)
+    for name in inputs + outputs:
+        strides = (x := like[name]).stride()
+        needed |= strides[-1] != 1 or (math.gcd(x.shape[-1], *strides[:-1]) * 2 | x.data_ptr()) & 15
+    if not needed:
+        return launch
+
+    def copying(tensors: Tensors) -> None:
+        copies = {name: read(tensors[name]) for name in inputs} | {
+            name: writable(tensors[name]) for name in outputs
+        }
+        launch(tensors | copies)
+        for name in outputs:
+            write_back(tensors[name], copies[name])
+
+    return copying

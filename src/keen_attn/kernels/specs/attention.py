@@ -1,10 +1,12 @@
 """Frozen descriptions of kernels, and the sizes of the scratch that host and device must agree on."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
-MaskKind = Literal["band", "targets", "intervals", "boolean"]
+from keen_attn.kernels.specs.variant import Variant
+
 Output = Literal["out", "dq", "dk", "dv"]
 
 MAX_ROWS = 2**30  # keeps sums of two positions inside an int32
@@ -12,10 +14,15 @@ MAX_ROWS = 2**30  # keeps sums of two positions inside an int32
 MIN_TILE, MAX_RESIDENTS, MAX_STAGES = 64, 3, 8
 ITEM_BYTES = 48  # one `Item` of a plan; the plan's header takes as much
 ROW_STATS_BYTES = 8  # what `RowStats` hold for one query and head
+SPLIT_STATS_BYTES = 16  # what a softmax split holds for a row beside its sums
 TABLE_ROW_BYTES = 256  # what a mask table holds for one query tile
 REACH_BYTES = 32  # and for one tile of a sweep's rows
 CARRY_MARKS = 32  # the words that a `Carry` has for each row beside its sums
 ANCHORED_CHUNK = 4096  # the keys that a softmax sweep with gradients sums at once
+
+
+def padded_size(size: int, choices: tuple[int, ...] = (32, 64, 128, 256, 512)) -> int:
+    return min(choice for choice in choices if choice >= size)
 
 
 class Tiling:
@@ -35,6 +42,11 @@ class Tiling:
     @property
     def tile_rows(self) -> int:
         raise NotImplementedError
+
+    @property
+    def page_rows(self) -> int:
+        """The most keys that it copies from a page at once."""
+        return self.tile_columns
 
     @property
     def score_parts(self) -> int:
@@ -122,22 +134,55 @@ class Sweep(Tiling):
         return self.held[operand] == widths[operand] and not (self.adds_dq and operand == 0)
 
 
-@dataclass(frozen=True)
-class AttentionSpec:
-    """One pass of attention. Head sizes are the padded ones; the true ones are read at run time."""
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(Variant):
+    """A variant with its sweeps. The true head sizes are read at run time, and may be less than its `widths`.
 
-    dtype: Literal["float16", "bfloat16"]
-    head_dim: int
-    value_dim: int
-    mask: MaskKind
+    Its `page_size` is how many keys are copied from a page at once.
+    """
+
     sweeps: tuple[Tiling, ...]
     long: tuple[Tiling, ...] = ()  # no more than `sweeps`, and faster in their place on long sequences
-    page_rows: int = 0  # keys copied from a page at once; 0 without a cache
-    beside: bool = False  # whether the targets stand beside the cache
-    softmax: bool = False  # or else HSTU
-    anchored: bool = False  # whether this is softmax's anchored backward, or the forward that saves for it
     redo: tuple[Tiling, ...] = ()  # of the anchored backward, for the heads that fail its check
-    modifications: tuple[str, ...] = ()  # of the scores. The bits of their values follow all other numbers
+
+    @staticmethod
+    def tuned(
+        variant: Variant, sweeps: Any, long: Any = (), redo: Any = (), **changes: Any
+    ) -> "AttentionSpec":
+        """Paged keys are always read by the first choice of sweeps."""
+        if variant.page_size:
+            long, changes["page_size"] = (), math.gcd(variant.page_size, sweeps[0].page_rows)
+        return AttentionSpec(**vars(variant) | changes, sweeps=sweeps, long=long, redo=redo)
+
+    def __post_init__(self) -> None:
+        assert self.dtypes[0] == self.dtypes[1] or not (self.backward or self.wide or self.page_size)
+        assert self.padded or self.mask != "boolean"
+
+    @property
+    def variant(self) -> Variant:
+        """The one that stands for all with this spec."""
+        return Variant.of(self.values)
+
+    @cached_property
+    def operands(self) -> tuple[str, ...]:
+        """The names of the tensors that its compiled function takes, with "" for each that is left out."""
+        keys = ("k", "v") if self.beside or not self.page_size else ("", "")
+        out = "out" * (self.softmax or not self.backward)
+        gradients = (name * self.backward for name in ("dout", "dq", "dk", "dv"))
+        return "q", *keys, "kv_cache" * bool(self.page_size), out, *gradients
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("dq", "dk", "dv") if self.backward else ("out",)
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(name for name in self.operands if name and name not in self.outputs)
+
+    @property
+    def may_split(self) -> bool:
+        """Whether a plan may divide a tile's keys among blocks."""
+        return not (self.backward or self.anchored or max(self.widths) > 256)
 
     @property
     def blackwell(self) -> bool:
@@ -175,70 +220,68 @@ class AttentionSpec:
             for sweep in self.all_sweeps
         )
 
-    def __str__(self) -> str:
-        outputs = ", ".join("+".join(sweep.outputs) for sweep in self.sweeps)
-        paged = ", paged" if self.page_rows else ""
-        name = "anchored softmax" if self.anchored else "softmax" if self.softmax else "HSTU"
-        details = f"{self.dtype}, {self.head_dim}/{self.value_dim}, {self.mask} mask{paged}"
-        return f"{name} {outputs} ({', '.join((details, *self.modifications))})"
-
 
 class Numbers(NamedTuple):
-    """The integers that a pass takes at run time. A name with a `_step` is an address: see `Ints`."""
+    """The integers that a pass takes at run time. They follow from its tensors' layouts and its options.
 
-    plan: Any  # the address of scratch for a `Plan`
-    sweep_bytes: Any  # how much further each later sweep has its plan, its table and its carry
-    sums: Any  # of `QuerySums`, `SplitSums` or softmax's deltas; with 0, nothing is split
+    A `_step` goes with the address of the same name: see `Ints`.
+    """
+
+    # Offsets in the scratch.
+    sums: Any  # of `QuerySums`, `SplitSums` or softmax's deltas; with -1, nothing is split
+    gains: Any  # for `find_gains`, in softmax's fp16 backward
+    carry: Any
+    table: Any
+    plan: Any
+    sweep_bytes: Any  # how much further each later sweep has those last three
+
     long: Any  # whether to run the spec's sweeps for long sequences
     sm_count: Any
     batch: Any
     rows_k: Any  # with pages, the most keys that one sequence can have
-    cu_q: Any
     cu_q_step: Any
-    cu_k: Any
     cu_k_step: Any
-    left: Any
-    right: Any
-    num_targets: Any
-    num_targets_step: Any
-    num_contexts: Any
-    num_contexts_step: Any
-    group_size: Any
-    max_attn_len: Any
-    min_full_attn_len: Any
-    bounds: Any
-    bounds_step: Any
-    interval_count: Any
-    interval_bytes: Any
-    end_bytes: Any
-    table: Any
-    carry: Any
     key_chunk: Any  # how many keys a `Carry`'s chunk has in a sweep by queries: a power of two
     query_chunk: Any  # and how many queries in a sweep by keys
-    mailbox: Any
-
-
-class PageNumbers(NamedTuple):
-    """What a paged pass takes after its `Numbers`."""
-
-    ids: Any
-    ids_step: Any
-    id_count: Any
-    indptr: Any
-    indptr_step: Any
-    size_log2: Any
-
-
-class SoftmaxNumbers(NamedTuple):
-    """What a softmax pass takes after its `Numbers`."""
-
-    stats: Any  # 0 if the forward saves nothing
     members: Any  # see `Problem`
-    gains: Any  # the address of scratch for `find_gains`, in an fp16 backward
+
+    left: Any
+    right: Any
+    num_targets_step: Any = 0
+    num_contexts_step: Any = 0
+    group_size: Any = 0
+    max_attn_len: Any = 0
+    min_full_attn_len: Any = 0
+
+    bounds_step: Any = 0
+    interval_count: Any = 0
+    interval_bytes: Any = 0
+    end_bytes: Any = 0
+    bounds_skew: Any = 0  # see `Problem.padded`
+
+    batch_stride: Any = 0  # of a boolean mask
+    head_stride: Any = 0
+    query_stride: Any = 0
+    key_stride: Any = 0
+
+    page_ids_step: Any = 0
+    page_indptr_step: Any = 0
+    id_count: Any = 0
+    page_size_log2: Any = 0
+
+
+class Addresses(NamedTuple):
+    """What else a pass takes. From `stats` on they are the operators' tensors of those names, or 0."""
+
+    scratch: Any
+    mailbox: Any
     tally: Any  # see `Judge`
-    bounds_skew: Any  # see `Problem.padded`
-    allowed: Any  # the address of a boolean mask, then its strides
-    batch_step: Any
-    head_step: Any
-    query_step: Any
-    key_step: Any
+    stats: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    num_targets: Any
+    num_contexts: Any
+    bounds: Any
+    allowed: Any
+    page_ids: Any
+    page_indptr: Any

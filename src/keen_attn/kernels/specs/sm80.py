@@ -34,6 +34,10 @@ class WarpSweep(Tiling):
         return 16 * self.bands * self.crews
 
     @property
+    def page_rows(self) -> int:
+        return 1
+
+    @property
     def score_parts(self) -> int:
         return self.crew_size * self.own_parts
 

@@ -5,10 +5,11 @@ from typing import Any, Protocol
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.stages.deltas import Deltas
-from keen_attn.kernels.attention.stages.finish import QuerySums, SplitSums
+from keen_attn.kernels.attention.stages.finish import QuerySums
+from keen_attn.kernels.attention.stages.splits import SplitSums
 
 
-class Family(Protocol):
+class Launches(Protocol):
     def query_sums(self, sweep: Any, *fields: Any) -> QuerySums:
         """With the layout in which that sweep adds to them. Only a family with such sweeps has this."""
 

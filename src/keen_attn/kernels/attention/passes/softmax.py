@@ -1,19 +1,14 @@
-"""The compiled functions of softmax attention. Their two factors are `scale * log2(e)` and `scale`.
-
-Tensors are `[batch, rows, heads, width]`. Packed ones have a batch of 1.
-"""
+"""The passes of softmax attention. A call's two factors are `scale * log2(e)` and `scale`."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Int32, Int64
 
-from keen_attn.kernels.attention.call import Call, fake_arguments
-from keen_attn.kernels.attention.passes.family import Family
+from keen_attn.kernels.attention.call import Call
+from keen_attn.kernels.attention.passes.family import Launches
 from keen_attn.kernels.attention.schedule.plan import Redo
 from keen_attn.kernels.attention.stages.deltas import Anchoring, Deltas
 from keen_attn.kernels.attention.stages.gain import Sizes, find_gains
@@ -26,108 +21,52 @@ from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
-from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, AttentionSpec, SoftmaxNumbers, Tiling
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Tiling
 
 
-def build(spec: AttentionSpec, family: Family) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    passes = _Passes(spec, family)
-    function, count = (passes.forward, 4) if spec.sweeps[0].outputs == ("out",) else (passes.backward, 8)
-    return function, fake_arguments(spec, (4,) * count, len(SoftmaxNumbers._fields))
-
-
-@dataclass(frozen=True)
-class _Passes:
-    spec: AttentionSpec
-    family: Family
-
-    @cute.jit
-    def forward(
-        self, q: Any, k: Any, v: Any, out: Any, factor: Float32, scale: Float32, numbers: tuple, stream: Any
-    ) -> None:
-        call = Call.of(self.spec, numbers, q, k, SoftmaxNumbers)
-        call.choose(partial(_attend, self.family), (_skewed(q, k, v), *_skewed(out), factor, scale, stream))
-
-    @cute.jit
-    def backward(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        dout: Any,
-        out: Any,
-        dq: Any,
-        dk: Any,
-        dv: Any,
-        factor: Float32,
-        scale: Float32,
-        numbers: tuple,
-        stream: Any,
-    ) -> None:
-        call = Call.of(self.spec, numbers, q, k, SoftmaxNumbers)
-        call.choose(
-            partial(_differentiate, self.family),
-            (_skewed(q, k, v, dout, out), _skewed(dq, dk, dv), factor, scale, stream),
-        )
-
-
-def _softmax(call: Call, factor: Float32, scale: Float32, deltas: Int64, kind: Any = Softmax) -> Softmax:
-    row_stats = RowStats(call.more.stats, call.rows_q), RowStats(deltas, call.rows_q)
-    lift = lift_of(call.q.element_type)
-    return kind(factor, 1.0 / factor, scale, *row_stats, call.more.gains, lift, call.modifications)
+def _softmax(call: Call, v: cute.Tensor, deltas: Int64, kind: Any = Softmax) -> Softmax:
+    (factor, scale), gains = call.factors[:2], call.at.scratch + call.n.gains
+    row_stats = RowStats(call.at.stats, call.rows_q), RowStats(deltas, call.rows_q)
+    return kind(factor, 1.0 / factor, scale, *row_stats, gains, lift_of(v.element_type), call.modifications)
 
 
 def _anchored(call: Call, softmax: Softmax, v: cute.Tensor, deltas: Int64) -> Anchored:
     """What the forward saves has, for each query and head: 16 bytes for `stats`, 16 of anchors, the rest."""
-    heads = Int32(call.q.shape[2])
-    anchors, rests = (call.more.stats + ptx.wide(heads, call.rows_q) * size for size in (16, 32))
+    heads = Int32(call.q.shape[-2])
+    anchors, rests = (call.at.stats + ptx.wide(heads, call.rows_q) * size for size in (16, 32))
     fields: dict[str, Any] = vars(softmax) | {"deltas": RowStats(deltas, call.rows_q)}
-    return Anchored(**fields, anchors=anchors, rests=Rests.of(rests, heads, v.shape[3], v.element_type))
+    return Anchored(**fields, anchors=anchors, rests=Rests.of(rests, heads, v.shape[-1], v.element_type))
 
 
-def _attend(
-    family: Family,
-    call: Call,
-    sweeps: tuple[Tiling],
-    inputs: Any,
-    out: Any,
-    factor: Float32,
-    scale: Float32,
-    stream: Any,
-) -> None:
-    (q, k, v), softmax = inputs, _softmax(call, factor, scale, call.n.sums)
-    results = [out, _by_heads(call, call.more.stats, ROW_STATS_BYTES)]
-    if call.spec.anchored:
-        softmax = _anchored(call, softmax, v, call.n.sums)
-        results.append(_by_heads(call, softmax.anchors, 16))
-    family.attend(
-        call.writing(tuple(results)), call.plan(sweeps[0]), softmax, ((q,), (k, v)), out, None, stream
-    )
+def forward(call: Call, v: cute.Tensor) -> tuple[Softmax, tuple[GlobalTensor, ...]]:
+    """The weighting, and what it saves."""
+    softmax, stats = _softmax(call, v, call.sums), _by_heads(call, call.at.stats, ROW_STATS_BYTES)
+    if not call.spec.anchored:
+        return softmax, (stats,)
+    anchored = _anchored(call, softmax, v, call.sums)
+    return anchored, (stats, _by_heads(call, anchored.anchors, 16))
 
 
 def _by_heads(call: Call, address: Int64, size: int) -> GlobalTensor:
     """`[heads, rows]` records of that size, unless the forward saves nothing."""
-    width = ptx.select(call.more.stats == 0, 0, size // 2)
+    width = ptx.select(call.at.stats == 0, 0, size // 2)
     return GlobalTensor(address, Int64(size), ptx.wide(call.rows_q, size), width, None, call.q.element_type)
 
 
-def _differentiate(
-    family: Family,
+def differentiate(
+    family: Launches,
     call: Call,
     sweeps: tuple[Tiling, ...],
-    inputs: Any,
+    operands: Any,
+    out: Any,
     gradients: Any,
-    factor: Float32,
-    scale: Float32,
     stream: Any,
 ) -> None:
     """Its scratch has any `LeakSums`, and the deltas. When anchored, then those deltas, and estimates."""
-    (q, k, v, dout, out), spec, problem = inputs, call.spec, call.problem
-    operands, marking = ((q, dout), (k, v)), call.writing(gradients[:1], gradients[1:])
-    lengths, defers = (Int32(q.shape[1]), Int32(k.shape[1])), spec.anchored or spec.wide
-    sums = _leak_sums(call, sweeps[0]) if defers else None
-    softmax = _softmax(
-        call, factor, scale, call.n.sums if sums is None else sums.end, Deferred if defers else Softmax
-    )
+    ((q, dout), (k, v)), spec, problem = operands, call.spec, call.problem
+    marking, lengths = call.writing(gradients[:1], gradients[1:]), call.lengths
+    sums = _leak_sums(call, sweeps[0]) if spec.anchored or spec.wide else None
+    softmax = _softmax(call, v, call.sums) if sums is None else _softmax(call, v, sums.end, Deferred)
     if softmax.lift:
         _find_gains(call, dout, v, softmax.lift, stream)
 
@@ -144,7 +83,7 @@ def _differentiate(
     if sums.groups is not None:
         sums.groups.round(dk, dv, softmax, lengths[1], stream)
     estimates, verdicts = anchored.deltas.at(problem.heads, Int32(0)), Redo(sums.verdicts, problem.heads, 0)
-    judge = Judge(problem, estimates, verdicts, call.more.tally, q.element_type)
+    judge = Judge(problem, estimates, verdicts, call.at.tally, q.element_type)
     Repair(anchored, sums, judge, lengths, GlobalTensor.of(q), GlobalTensor.of(k), dq, dk).run(stream)
 
     redoing = dataclasses.replace(marking, verdicts=sums.verdicts)
@@ -153,16 +92,16 @@ def _differentiate(
 
 def _find_gains(call: Call, dout: cute.Tensor, v: cute.Tensor, lift: int, stream: Any) -> None:
     def sizes(address: Int64, x: cute.Tensor, rows: Int32) -> Sizes:
-        return Sizes(address, GlobalTensor.of(x), Int32(x.shape[2]), rows, Int32(x.shape[1]), width)
+        return Sizes(address, GlobalTensor.of(x), Int32(x.shape[-2]), rows, Int32(x.shape[-3]), width)
 
     problem, width = call.problem, call.spec.value_dim
-    of_dout = sizes(call.more.gains, dout, problem.rows_q)
+    of_dout = sizes(call.at.scratch + call.n.gains, dout, problem.rows_q)
     find_gains(problem, of_dout, sizes(of_dout.at(problem.heads, 0), v, problem.rows_k), lift, stream)
 
 
 def _leak_sums(call: Call, sweep: Tiling) -> LeakSums:
-    problem, spec, address, groups = call.plan(sweep).problem, call.spec, call.n.sums, None
-    key_heads = Int32(call.k.shape[2])
+    problem, spec, address, groups = call.plan(sweep).problem, call.spec, call.sums, None
+    key_heads = Int32(call.k.shape[-2])
     if sweep.adds_dq:
         keys = ptx.select(problem.members < problem.group, problem.rows_k, 0)
         groups = GroupSums.at(address, keys, key_heads, (spec.head_dim, spec.value_dim))
@@ -171,13 +110,3 @@ def _leak_sums(call: Call, sweep: Tiling) -> LeakSums:
     return LeakSums(
         address, call.rows_q, problem.heads, spec.head_dim, patched, key_heads, problem.batch, groups
     )
-
-
-def _skewed(*tensors: cute.Tensor) -> tuple[cute.Tensor, ...]:
-    """With the leading stride that `Problem.padded` describes."""
-
-    def skewed(x: cute.Tensor) -> cute.Tensor:
-        skew = ptx.select(Int32(x.shape[0]) == 1, 0, x.stride[0] - ptx.wide(x.shape[1], x.stride[1]), Int64)
-        return cute.make_tensor(x.iterator, cute.make_layout(x.shape, stride=(skew, *x.stride[1:])))
-
-    return tuple(map(skewed, tensors))

@@ -7,7 +7,6 @@ Once an item has its last scores, no product reads its held rows. The warps repl
 before they weigh those scores, since the products of the next item start before the last sums.
 """
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,7 @@ from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, LAST, LOADS, PARTIAL, STORES, Cue
 from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
 from keen_attn.kernels.attention.sm100.shared import Shared
-from keen_attn.kernels.attention.stages.finish import SplitSums
+from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights, Weighting
 from keen_attn.kernels.device import ptx
@@ -129,9 +128,11 @@ class Compute:
         for tile, (_, lanes), scores in zip(tiles, bands, loaded, strict=False):
             if sweep.differentiates:
                 tile.subtract_delta(loaded[1])
-                lefts = list(pipeline.differentiate(tile, scores, loaded[1], shared.dtype, paired=True))[::-1]
+                lefts = list(pipeline.differentiate(tile, scores, loaded[1], shared.dtypes[0], paired=True))[
+                    ::-1
+                ]
             else:
-                lefts = [pipeline.weigh(tile, scores, shared.dtype, paired=True)]
+                lefts = [pipeline.weigh(tile, scores, shared.dtypes[1], paired=True)]
             for index in range(len(sweep.summed)):
                 memory.store_operand(lanes + shared.weights_at(job, index), lefts[index])
 
@@ -200,22 +201,8 @@ class Compute:
                     )
                     if own.needs_mean:
                         own.correct(place, *accs)
-                    self.write(place, out, shared.first_feature(operand) + first, accs[0], scales)
-
-    @cute.jit
-    def write(
-        self, place: WarpgroupPlace, out: GlobalTensor, first: Any, acc: cute.Tensor, scales: list[Float32]
-    ) -> None:
-        me, step, sums = place.me, place.step, self.results.split_sums
-        if cutlass.const_expr(sums is None):
-            me.write(out.from_feature(first), acc, scales, step)
-        else:
-            assert sums is not None
-            item, head = me.shared.stream.item(step.item), me.shared.stream.look_up(step).head
-            if item.splits == 1:
-                me.write(out.from_feature(first), acc, scales, step)
-            else:
-                me.write_split(dataclasses.replace(sums, address=sums.address + first * 4), acc, item, head)
+                    feature = shared.first_feature(operand) + first
+                    me.write_result(out, self.results.split_sums, place, own, accs[0], scales, feature)
 
 
 def _open(

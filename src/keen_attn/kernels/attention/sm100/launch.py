@@ -7,7 +7,7 @@ from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.sm100 import deltas
 from keen_attn.kernels.attention.sm100 import sweep as kernel
 from keen_attn.kernels.attention.sm100.compute import Results
-from keen_attn.kernels.attention.stages.finish import SplitSums
+from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 find_deltas = deltas.find

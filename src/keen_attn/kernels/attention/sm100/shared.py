@@ -28,7 +28,7 @@ _LOADERS = 3
 class Shared:
     sweep: BlackwellSweep
     widths: tuple[int, int]
-    dtype: Any
+    dtypes: tuple[Any, ...]  # of the two column operands, and of the rows and weights that meet each
     rows: tuple[Channel, ...]
     columns: tuple[Channel, ...]
     row_stats: tuple[Channel, ...]
@@ -42,7 +42,7 @@ class Shared:
 
     @staticmethod
     def at(
-        base: Any, sweep: BlackwellSweep, widths: tuple[int, int], dtype: Any, row_stats_count: int
+        base: Any, sweep: BlackwellSweep, widths: tuple[int, int], dtypes: Any, row_stats_count: int
     ) -> "Shared":
         memory, part_rows = Allocator(base), sweep.tile_rows // sweep.row_parts
         rings = [
@@ -68,7 +68,7 @@ class Shared:
         gradients = channel(int(sweep.shares_gradients))
         signals = channel(2), channel(sweep.row_parts), gradients, copies, memory.take(4)
         return Shared(
-            sweep, widths, dtype, tuple(rows), (first, second), row_stats, stream, *signals, memory.end
+            sweep, widths, dtypes, tuple(rows), (first, second), row_stats, stream, *signals, memory.end
         )
 
     def initialise(self) -> None:
@@ -85,11 +85,11 @@ class Shared:
 
     def row_tile(self, operand: int, use: Int32) -> Tile:
         rows = self.sweep.tile_rows // self.sweep.row_parts
-        return Tile.at(self.rows[operand].buffer(use), rows, self.widths[operand], self.dtype)
+        return Tile.at(self.rows[operand].buffer(use), rows, self.widths[operand], self.dtypes[operand])
 
     def column_tile(self, operand: int, count: Int32) -> Tile:
         channel, rows = self.columns[operand], self.sweep.tile_columns
-        return Tile.at(channel.buffer(count), rows, channel.stage_bytes // (2 * rows), self.dtype)
+        return Tile.at(channel.buffer(count), rows, channel.stage_bytes // (2 * rows), self.dtypes[operand])
 
     def first_feature(self, operand: int) -> Any:
         """Of this block's slice of the sums over that operand."""

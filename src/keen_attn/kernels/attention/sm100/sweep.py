@@ -48,9 +48,9 @@ class _Arguments:
     waits: Constexpr[bool]  # whether it may start only when the kernel before it has ended
 
     def shared(self, base: Any) -> Shared:
-        widths = self.spec.head_dim, self.spec.value_dim
+        dtypes = tuple(ELEMENT_TYPES[name] for name in self.spec.dtypes)
         row_stats = self.weighting.row_stats(self.plan.sweep)
-        return Shared.at(base, self.plan.sweep, widths, ELEMENT_TYPES[self.spec.dtype], len(row_stats))
+        return Shared.at(base, self.plan.sweep, self.spec.widths, dtypes, len(row_stats))
 
     def schedule(self, shared: Shared) -> None:
         hides_padding = self.spec.softmax and not self.plan.sweep.by_keys

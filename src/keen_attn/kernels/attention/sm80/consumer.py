@@ -154,12 +154,15 @@ class WarpPlace(Band, StepPlace):
     def head(self) -> Int32:
         return self.loads.steps.heads(self.step)[0]
 
+    def kv_head(self) -> Int32:
+        return self.loads.steps.heads()[1]
+
     def column(self) -> Int32:
         return self.step.column
 
     def seen(self) -> list[Int32]:
         item, step = self.loads.steps.item(), self.step
-        seen = self.seen_in(item, step.column)
+        seen = self.seen_in(item, step)
         if (table := BooleanTable.of(self.plan)) is None:
             return seen
         head = self.loads.steps.heads(step)[0]

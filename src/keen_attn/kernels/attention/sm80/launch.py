@@ -9,8 +9,9 @@ from keen_attn.kernels.attention.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm80.paired_sweep import PairedSweep
 from keen_attn.kernels.attention.sm80.value_sweep import ValueSweep
 from keen_attn.kernels.attention.stages.deltas import Deltas
-from keen_attn.kernels.attention.stages.finish import QuerySums, SplitSums
+from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
+from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 find_deltas = Deltas.find

@@ -50,8 +50,8 @@ class Loads:
     def dtype(self) -> Any:
         return self.operands.rows[0].dtype
 
-    def tile(self, offset: Any, rows: int, width: int) -> Tile:
-        return Tile.at(self.base + offset, rows, width, self.dtype)
+    def tile(self, offset: Any, rows: int, width: int, operand: int = 0) -> Tile:
+        return Tile.at(self.base + offset, rows, width, self.operands.columns[operand].dtype)
 
     def own_width(self, operand: int) -> int:
         return self.operands.widths[operand] // self.plan.sweep.crew_size
@@ -66,7 +66,7 @@ class Loads:
         sweep, width, offset = self.plan.sweep, self.operands.widths[operand], self.layout.columns[operand]
         if sweep.column_stages[operand] > 1:
             offset += stage * (sweep.tile_columns * width * 2)
-        return self.tile(offset, sweep.tile_columns, width)
+        return self.tile(offset, sweep.tile_columns, width, operand)
 
     def row_stats_at(self, index: int, which: int, stage: Int32) -> Int32:
         size = self.plan.sweep.tile_columns * ROW_STATS_BYTES
@@ -110,7 +110,7 @@ class Loads:
             address = self.operands.columns[operand].at(inside, head, 0, pages.of(sequence, key))
             if self.operands.beside:
                 packed = sequence.q_start + sequence.len_q - sequence.len_k + key
-                beside = self.operands.beside[operand].at(packed, head, 0)
+                beside = self.operands.beside[operand].at(packed, head, 0, sequence.index)
                 address = ptx.select(step.column < sequence.first_beside, address, beside, Int64)
             return address, row < step.valid - further
 

@@ -82,7 +82,7 @@ def launch(
 ) -> None:
     """`tensors` are the rows', the columns', and any beside the cache."""
     rows, columns, beside, *_ = (tuple(map(GlobalTensor.of, side)) for side in (*tensors, ()))
-    operands = Operands(rows, columns, beside, pages, (spec.head_dim, spec.value_dim))
+    operands = Operands(rows, columns, beside, pages, spec.widths)
     block = _Block(plan, weighting, work, operands, spec.softmax and not plan.sweep.by_keys)
     _sweep(block).launch(
         grid=[plan.problem.blocks, 1, 1],

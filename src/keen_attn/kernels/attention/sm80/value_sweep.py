@@ -6,13 +6,12 @@ arrive while the scores are found, and the next keys while the values are summed
 
 from dataclasses import dataclass
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Int32
 
 from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, WarpPlace
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
-from keen_attn.kernels.attention.stages.finish import SplitSums
+from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device.sm80 import tiles
@@ -66,16 +65,5 @@ class ValueSweep:
         return following
 
     def finish(self, me: Consumer, rows: RowState, place: WarpPlace, accs: list[cute.Tensor]) -> None:
-        self._write(me, place, accs[0], rows.value_scales(place))
-
-    @cute.jit
-    def _write(self, me: Consumer, place: WarpPlace, acc: cute.Tensor, scales: list[Float32]) -> None:
-        if cutlass.const_expr(self.split_sums is None):
-            me.write(self.out, place, acc, scales)
-        else:
-            assert self.split_sums is not None and me.sweep.crew_size == 1
-            item = me.loads.steps.item()
-            if item.splits == 1:
-                me.write(self.out, place, acc, scales)
-            else:
-                place.write_split(self.split_sums, acc, item, me.loads.steps.heads()[0])
+        first = me.crew.member * (cute.size(accs[0]) * 2)
+        place.write_result(self.out, self.split_sums, place, rows, accs[0], rows.value_scales(place), first)

@@ -64,7 +64,7 @@ class Consumer(Band):
 
     def held_registers(self, operand: int) -> cute.Tensor | None:
         held = self.plan.sweep.held[operand]
-        return tiles.operand(held, self.shared.dtype) if held else None
+        return tiles.operand(held, self.shared.dtypes[operand]) if held else None
 
     def own_rows(self, operand: int, step: Cue) -> tiles.Tile:
         tile = self.shared.row_tile(operand, self.row_use(step))
@@ -126,8 +126,8 @@ class Consumer(Band):
         ptx.choose(place.step.has(PARTIAL) | needed, both)
 
     def seen_in_step(self, step: Cue) -> list[Int32]:
-        item, column = self.shared.stream.item(step.item), self.shared.stream.look_up(step).column
-        return self._allowed(self.seen_in(item, column), item, step)
+        item = self.shared.stream.item(step.item)
+        return self._allowed(self.seen_in(item, self.shared.stream.look_up(step)), item, step)
 
     def _allowed(self, seen: list[Int32], item: Item, cue: Cue) -> list[Int32]:
         if (table := BooleanTable.of(self.plan)) is None:
@@ -174,6 +174,9 @@ class WarpgroupPlace(StepPlace):
 
     def head(self) -> Int32:
         return self.me.shared.stream.look_up(self.step).head
+
+    def kv_head(self) -> Int32:
+        return self.me.shared.stream.look_up(self.step).kv_head
 
     def column(self) -> Int32:
         return self.me.shared.stream.look_up(self.step).column

@@ -129,7 +129,7 @@ class GradientSweep:
         pending = Pending(me.unanimous, await_weight_gradients)
         me.prepare(place, scores, seen, needed, lambda: rows.adjust(place, scores, pending))
 
-        early = pipeline.weigh_for_backward(tile, scores, shared.dtype, range(sweep.overlap // 2))
+        early = pipeline.weigh_for_backward(tile, scores, shared.dtypes[0], range(sweep.overlap // 2))
         if early:
             me.keep_order(count)
         warpgroup.wait_group(0)
@@ -139,8 +139,8 @@ class GradientSweep:
         tile.subtract_delta(weight_gradients)
         if self.dv is None:  # the deltas came with this operand, and have now been read
             shared.columns[1].release(count)
-        words = pipeline.differentiate(tile, scores, weight_gradients, shared.dtype, early)
-        weights, score_gradients = (tiles.operand_of(each, shared.dtype) for each in words)
+        words = pipeline.differentiate(tile, scores, weight_gradients, shared.dtypes[0], early)
+        weights, score_gradients = (tiles.operand_of(each, shared.dtypes[0]) for each in words)
         if sweep.adds_dq:
             tiles.store_operand(
                 shared.exchange_tile(count).take_rows(me.index * 64, 64), score_gradients, me.thread

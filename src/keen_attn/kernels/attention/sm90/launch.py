@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-from cutlass import Int32
-
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.sm90 import wide_dense
@@ -12,9 +10,10 @@ from keen_attn.kernels.attention.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm90.sweep import Job, launch
 from keen_attn.kernels.attention.sm90.value_sweep import ValueSweep
 from keen_attn.kernels.attention.stages.deltas import Deltas
-from keen_attn.kernels.attention.stages.finish import QuerySums, SplitSums
+from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
+from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.device.tensors import GlobalTensor
 
@@ -62,7 +61,7 @@ def differentiate(
             jobs.append(Job(plan, ValueSweep(dv, None), (rows[:1], columns), spec))
         else:
             assert isinstance(sums, LeakSums)
-            mean_keys = ValueSweep(Correction(sums, dq, Int32(call.q.shape[1])), None)
-            of_keys = dataclasses.replace(spec, value_dim=spec.head_dim)
+            mean_keys = ValueSweep(Correction(sums, dq, call.lengths[0]), None)
+            of_keys = dataclasses.replace(spec, widths=(spec.head_dim,) * 2)
             jobs.append(Job(plan, mean_keys, (rows[:1], columns[:1] * 2), of_keys, waits=True))
     launch(call, weighting, jobs, None if spec.softmax else sums, stream)

@@ -24,11 +24,11 @@ Operand = tuple[TensorMap, Source]
 
 def describe_operands(spec: AttentionSpec, sweep: Any, operands: Any) -> tuple[Any, Any]:
     """For the rows, the columns and any beside the cache: five tensor maps, some spare, and the sources."""
-    boxes = sweep.tile_rows // sweep.row_parts, spec.page_rows or sweep.tile_columns, sweep.tile_columns
+    boxes = sweep.tile_rows // sweep.row_parts, spec.page_size or sweep.tile_columns, sweep.tile_columns
     described = [
         Source.of(tensor, box, width)
         for tensors, box in zip(operands, boxes, strict=False)
-        for tensor, width in zip(tensors, (spec.head_dim, spec.value_dim), strict=False)
+        for tensor, width in zip(tensors, spec.widths, strict=False)
     ]
     maps, sources = zip(*described, strict=True)
     return maps + maps[:1] * (5 - len(maps)), sources
@@ -145,7 +145,9 @@ class ColumnLoader:
                     self.load_pages(count, step, sequence)
                 else:
                     row = sequence.q_start + sequence.len_q - sequence.len_k + step.column
-                    self.load(count, self.beside, (row, step.valid, step.kv_head))
+                    self.load(
+                        count, self.beside, (row, step.valid, step.kv_head, *_page(self.plan, sequence))
+                    )
             self.add_dq(count)
             count += 1
             step = self.shared.stream.take(count)

@@ -21,7 +21,7 @@ _ONES_BYTES = 2048
 class Shared:
     sweep: Sweep
     widths: tuple[int, int]
-    dtype: Any
+    dtypes: tuple[Any, ...]  # of the two column operands, and of the rows and weights that meet each
     rows: tuple[Channel, ...]
     columns: tuple[Channel, ...]
     stream: Stream
@@ -32,7 +32,7 @@ class Shared:
     end: Any
 
     @staticmethod
-    def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtype: Any, row_stats_count: int) -> "Shared":
+    def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtypes: Any, row_stats_count: int) -> "Shared":
         memory = Allocator(base)
         rings = [
             (sweep.row_stages[i] * sweep.row_parts, sweep.tile_rows // sweep.row_parts * widths[i] * 2)
@@ -55,7 +55,7 @@ class Shared:
         size = sweep.tile_columns * ROW_STATS_BYTES
         row_stats = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
         operands = channels[:-2], channels[-2:]
-        return Shared(sweep, widths, dtype, *operands, stream, exchange, dq, ones, row_stats, memory.end)
+        return Shared(sweep, widths, dtypes, *operands, stream, exchange, dq, ones, row_stats, memory.end)
 
     def initialise(self) -> None:
         for i, channel in enumerate(self.rows + self.columns, -len(self.rows)):
@@ -71,20 +71,23 @@ class Shared:
         """For every thread, before a block-wide barrier."""
         if self.ones is not None:
             sign = ptx.select((Int32(SIGNS) >> (ptx.thread() >> 3 & 15)) & 1 == 0, 1.0, -1.0, Float32)
-            word, offset = ptx.pack(self.dtype, Float32(1.0), sign), ptx.thread() * 16
+            word, offset = ptx.pack(self.dtypes[0], Float32(1.0), sign), ptx.thread() * 16
             ptx.store("shared", self.ones + offset, *[word] * 4, when=offset < _ONES_BYTES)
             cute.arch.fence_proxy("async.shared", space="cta")
 
     def row_tile(self, operand: int, use: Int32) -> Tile:
         """Each item has `row_parts` uses of the channel."""
         rows = self.sweep.tile_rows // self.sweep.row_parts
-        return Tile.at(self.rows[operand].buffer(use), rows, self.widths[operand], self.dtype)
+        return Tile.at(self.rows[operand].buffer(use), rows, self.widths[operand], self.dtypes[operand])
 
     def column_tile(self, operand: int, count: Int32) -> Tile:
         return Tile.at(
-            self.columns[operand].buffer(count), self.sweep.tile_columns, self.widths[operand], self.dtype
+            self.columns[operand].buffer(count),
+            self.sweep.tile_columns,
+            self.widths[operand],
+            self.dtypes[operand],
         )
 
     def exchange_tile(self, count: Int32) -> Tile:
         rows, columns = self.sweep.tile_rows, self.sweep.tile_columns
-        return Tile.at(self.exchange + (count & 1) * (rows * columns * 2), rows, columns, self.dtype)
+        return Tile.at(self.exchange + (count & 1) * (rows * columns * 2), rows, columns, self.dtypes[0])

@@ -60,10 +60,9 @@ class _Arguments:
     waits: Constexpr[bool]  # whether it may start only when the kernel before it has ended
 
     def shared(self, base: Any) -> Shared:
-        dtype = ELEMENT_TYPES[self.spec.dtype]
-        widths = self.spec.head_dim, self.spec.value_dim
+        dtypes = tuple(ELEMENT_TYPES[name] for name in self.spec.dtypes)
         row_stats = self.weighting.row_stats(self.plan.sweep)
-        return Shared.at(base, self.plan.sweep, widths, dtype, len(row_stats))
+        return Shared.at(base, self.plan.sweep, self.spec.widths, dtypes, len(row_stats))
 
     def scheduler(self, shared: Shared) -> Scheduler:
         hides_padding = self.spec.softmax and (self.plan.sweep.adds_dq or not self.plan.sweep.by_keys)

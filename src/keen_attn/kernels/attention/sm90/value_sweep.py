@@ -15,8 +15,8 @@ from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, PARTIAL, Cue
 from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
-from keen_attn.kernels.attention.stages.finish import SplitSums
 from keen_attn.kernels.attention.stages.mean_keys import Correction
+from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import ptx
@@ -33,7 +33,7 @@ class ValueSweep:
     def run(self, me: Consumer) -> None:
         shared, sweep = me.shared, me.plan.sweep
         acc, scores = tiles.accumulator(shared.widths[1]), tiles.accumulator(sweep.tile_columns)
-        weights, held = tiles.operand(sweep.tile_columns, shared.dtype), me.held_registers(0)
+        weights, held = tiles.operand(sweep.tile_columns, shared.dtypes[1]), me.held_registers(0)
         rows = me.weighting.follow(sweep)
 
         count = Int32(0)
@@ -43,7 +43,7 @@ class ValueSweep:
         seen = me.seen(step)
         warpgroup.wait_group(0)
         opening = _take_scores(rows, scores, WarpgroupPlace(me, step, count), seen)
-        tiles.set_operand(weights, pipeline.weigh(opening, scores, shared.dtype))
+        tiles.set_operand(weights, pipeline.weigh(opening, scores, shared.dtypes[1]))
         following = me.receive(count + 1, count)
         me.turns.open()
 
@@ -93,25 +93,15 @@ class ValueSweep:
         shared.columns[1].release(count)
         ptx.choose(step.has(LAST), lambda: self.finish(rows, WarpgroupPlace(me, step, count), acc))
         tile.rescale(acc)
-        tiles.set_operand(weights, pipeline.weigh(tile, scores, shared.dtype, early))
+        tiles.set_operand(weights, pipeline.weigh(tile, scores, shared.dtypes[1], early))
         return after if sweep.looks_ahead else me.receive(count + 2, count + 1)
 
-    @cute.jit
     def finish(self, rows: RowState, place: WarpgroupPlace, acc: cute.Tensor) -> None:
-        me, step, scales = place.me, place.step, rows.value_scales(place)
-        if cutlass.const_expr(isinstance(self.out, Correction)):
-            assert isinstance(self.out, Correction)
+        me, scales = place.me, rows.value_scales(place)
+        if isinstance(self.out, Correction):
             self.out.write(place, acc, scales, me.weighting.score_scales(place)[0])
-        elif cutlass.const_expr(self.split_sums is None):
-            assert isinstance(self.out, GlobalTensor)
-            me.write(self.out, acc, rows.save(place, acc, scales), step)
         else:
-            assert self.split_sums is not None and isinstance(self.out, GlobalTensor)
-            item = me.shared.stream.item(step.item)
-            if item.splits == 1:
-                me.write(self.out, acc, scales, step)
-            else:
-                me.write_split(self.split_sums, acc, item, me.shared.stream.look_up(step).head)
+            me.write_result(self.out, self.split_sums, place, rows, acc, rows.save(place, acc, scales))
 
 
 def _take_scores(

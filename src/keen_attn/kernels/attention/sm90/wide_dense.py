@@ -283,6 +283,6 @@ def differentiate(
         "dv": (dv, (k, q, dout)),
         "dq": (sums, (q, dout, k, v)),
         "dk": (dk, (k, v, q, dout)),
-        "out": (Correction(sums, dq, Int32(q.shape[1])), (q, k, k)),
+        "out": (Correction(sums, dq, call.lengths[0]), (q, k, k)),
     }
     _launch(call, sweeps, softmax, [jobs[sweep.outputs[0]] for sweep in sweeps], stream)

@@ -1,13 +1,11 @@
-"""Small kernels that round fp32 sums into an output: the splits of a tile, and the added-up `dq`."""
+"""The fp32 sums of `dq`, and the small kernel that rounds them."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Int64
 
-from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 
@@ -16,54 +14,6 @@ THREADS = 256
 
 def load_eight(address: Int64) -> list[Float32]:
     return [*ptx.load("global", address, 4, Float32), *ptx.load("global", address + 16, 4, Float32)]
-
-
-@dataclass(frozen=True)
-class SplitSums:
-    """fp32 `[slots, heads, tile_rows, width]`, in which slots times heads is at most the grid's width."""
-
-    address: Int64
-    heads: Int32
-    tile_rows: Constexpr[int]
-    width: Constexpr[int]
-
-    def at(self, slot: Int32, head: Int32, row: Int32, feature: Any) -> Int64:
-        return self.address + (((slot * self.heads + head) * self.tile_rows + row) * self.width + feature) * 4
-
-    @cute.jit
-    def merge(self, plan: Plan, out: GlobalTensor, scale: Float32, stream: Any) -> None:
-        if plan.may_split:
-            grid = [plan.problem.blocks, self.tile_rows * self.width // (8 * THREADS), 1]
-            _merge(self, plan, out, scale).launch(
-                grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
-            )
-
-
-@cute.kernel
-def _merge(sums: SplitSums, plan: Plan, out: GlobalTensor, scale: Float32) -> None:
-    """The blocks of a tile's first split add all its splits in order, which gives the same bits each run."""
-    ptx.await_predecessor(plan.sweep.chains)
-    slot = ptx.divide(ptx.block(), sums.heads)
-    head = ptx.block() - slot * sums.heads
-    element = (Int32(cute.arch.block_idx()[1]) * THREADS + ptx.thread()) * 8
-    row, feature = ptx.divide(element, sums.width), element & (sums.width - 1)
-    if slot < plan.totals()[1]:
-        item = Item.load("global", plan.split_address(slot))
-        if (item.split == 0) & (item.row + row < item.sequence.len_q):
-            total = [Float32(0.0)] * 8
-            for split in cutlass.range(item.splits, unroll=4):
-                total = _add(total, load_eight(sums.at(slot + split, head, row, feature)))
-            out.store(
-                item.sequence.q_start + item.row + row, head, feature, _scaled(total, scale), Boolean(True)
-            )
-
-
-def _add(a: list[Float32], b: list[Float32]) -> list[Float32]:
-    return [x + y for x, y in zip(a, b, strict=True)]
-
-
-def _scaled(values: list[Float32], scale: Float32) -> list[Float32]:
-    return [value * scale for value in values]
 
 
 @dataclass(frozen=True)
@@ -135,4 +85,4 @@ def _round_block(sums: QuerySums, out: GlobalTensor, scale: Float32, length: Int
     loaded = [sums.load(head, ptx.least(row, sums.rows - 1), feature) for row in rows]
     for row, values in zip(rows, loaded, strict=True):
         sequence = None if length is None else ptx.divide(row, length)
-        out.store(row, head, feature, _scaled(values, scale), row < sums.rows, sequence)
+        out.store(row, head, feature, [x * scale for x in values], row < sums.rows, sequence)

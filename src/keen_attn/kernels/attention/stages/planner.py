@@ -2,7 +2,7 @@
 
 Sequences go longest first. A *run* of one's tiles goes through the heads together, and so finds its columns
 in L2. The last tiles are sorted by cost instead, which lets all blocks finish at once. Where few
-tiles hold most of the work, their columns are cut into *splits* (split-KV), and `finish.merge` adds those up.
+tiles hold most of the work, their columns are cut into *splits* (split-KV), and `splits` merges those.
 """
 
 import dataclasses

@@ -7,16 +7,20 @@ scores after the next are started.
 
 from dataclasses import replace
 
-from keen_attn.kernels.specs.attention import Output
+from keen_attn.kernels.specs.attention import AttentionSpec, Output, padded_size
 from keen_attn.kernels.specs.sm100 import BlackwellSweep
+from keen_attn.kernels.specs.variant import Variant
+from keen_attn.runtime.targets import Limits
 
 Sweeps = tuple[BlackwellSweep, ...]
 Widths = tuple[int, int]
 
 
-def widths(head_dim: int, value_dim: int) -> Widths:
-    """Every tile has the swizzle of 128 bytes."""
-    return max(head_dim, 64), max(value_dim, 64)
+def attention(variant: Variant, limits: Limits) -> AttentionSpec:
+    least = 512 if max(variant.widths) > 256 else 64  # every tile has the swizzle of 128 bytes
+    sizes = max(padded_size(variant.head_dim), least), max(padded_size(variant.value_dim), least)
+    sweeps = backward(sizes, variant.softmax) if variant.backward else ((_values("out", max(sizes)),), ())
+    return AttentionSpec.tuned(variant, *sweeps, widths=sizes, anchored=False)
 
 
 def _values(output: Output, width: int) -> BlackwellSweep:
@@ -27,10 +31,6 @@ def _values(output: Output, width: int) -> BlackwellSweep:
     if width <= 256:
         return BlackwellSweep((output,), 128, 64, (3, 2))
     return BlackwellSweep((output,), 128, 32, (2, 2), slices=2)
-
-
-def forward(sizes: Widths) -> Sweeps:
-    return (_values("out", max(sizes)),)
 
 
 def backward(sizes: Widths, softmax: bool) -> tuple[Sweeps, Sweeps]:

@@ -7,8 +7,9 @@ compare a choice with the next best, on an H200 with sm_120's limits. No other G
 
 from dataclasses import replace
 
-from keen_attn.kernels.specs.attention import Output
+from keen_attn.kernels.specs.attention import AttentionSpec, Output, padded_size
 from keen_attn.kernels.specs.sm80 import WarpSweep
+from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime.targets import Limits
 
 Sweeps = tuple[WarpSweep, ...]
@@ -20,10 +21,12 @@ _WARPS = 8
 _SLICE = 128  # the most features of which a warp can hold two accumulators
 
 
-def widths(head_dim: int, value_dim: int) -> Widths:
-    """Pad the sizes further, so that a crew can share them out."""
-    least = {256: 64, 512: 512}.get(max(head_dim, value_dim), 0)
-    return max(head_dim, least), max(value_dim, least)
+def attention(variant: Variant, limits: Limits) -> AttentionSpec:
+    """The narrower size is padded further, so that a crew can share it out."""
+    least = {256: 64, 512: 512}.get(padded_size(max(variant.widths)), 0)
+    sizes = max(padded_size(variant.head_dim), least), max(padded_size(variant.value_dim), least)
+    sweeps = (backward if variant.backward else forward)(limits, sizes, variant.softmax)
+    return AttentionSpec.tuned(variant, *sweeps, widths=sizes, anchored=False)
 
 
 def _fitted(limits: Limits, sizes: Widths, row_stats_count: int, sweep: WarpSweep) -> WarpSweep:

@@ -6,9 +6,21 @@ The percentages compare a choice with its nearest alternative on an H200, on the
 import functools
 from dataclasses import replace
 
-from keen_attn.kernels.specs.attention import MaskKind, Output, Sweep
+from keen_attn.kernels.specs.attention import AttentionSpec, Output, Sweep, padded_size
+from keen_attn.kernels.specs.variant import MaskKind, Variant
+from keen_attn.runtime.targets import Limits
 
 Sweeps = tuple[Sweep, ...]
+
+
+def attention(variant: Variant, limits: Limits) -> AttentionSpec:
+    widths = padded_size(variant.head_dim), padded_size(variant.value_dim)
+    sweeps: tuple[Sweeps, Sweeps]
+    if variant.backward:
+        sweeps = backward(*widths), fused_backward(*widths, variant.mask)
+    else:
+        sweeps = ((value_sweep("out", *widths),), ()) if variant.page_size else forward(*widths, variant.mask)
+    return AttentionSpec.tuned(variant, *sweeps, widths=widths)
 
 
 def value_sweep(output: Output, head_dim: int, value_dim: int) -> Sweep:

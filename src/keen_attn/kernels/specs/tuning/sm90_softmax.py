@@ -5,13 +5,35 @@ The percentages compare a choice with HSTU's on an H200, at length 4,096 with no
 
 from dataclasses import replace
 
-from keen_attn.kernels.specs.attention import MaskKind, Output, Sweep
+from keen_attn.kernels.specs.attention import AttentionSpec, Output, Sweep, padded_size
 from keen_attn.kernels.specs.tuning import sm90 as tuning
 from keen_attn.kernels.specs.tuning.sm90 import Sweeps
+from keen_attn.kernels.specs.tuning.sm90_wide import dense_redo, dense_sweeps
+from keen_attn.kernels.specs.variant import MaskKind, Variant
+from keen_attn.kernels.specs.wide import VALUE_DIM
+from keen_attn.runtime.targets import Limits
 
 _TWO: tuple[tuple[Output, ...], ...] = ("dq",), ("dk", "dv")
 _WIDE_DV = Sweep(("dv",), 2, 64, (2, 2), take_turns=True, overlap=64, looks_ahead=True)
 _WIDE_DK = Sweep(("dk",), 2, 64, (2, 1), take_turns=True, overlap=64)
+
+
+def attention(variant: Variant, limits: Limits) -> AttentionSpec:
+    widths, checks = (
+        (padded_size(variant.head_dim), padded_size(variant.value_dim)),
+        variant.anchored and variant.backward,
+    )
+    if max(widths) == VALUE_DIM:
+        sweeps = dense_sweeps(variant.backward, variant.anchored)
+        return AttentionSpec.tuned(variant, sweeps, redo=dense_redo() * checks, widths=(VALUE_DIM, VALUE_DIM))
+    if checks:
+        return AttentionSpec.tuned(
+            variant, anchored_backward(*widths, variant.mask), redo=redo(*widths), widths=widths
+        )
+    sweeps, long = (centered_backward(*widths), ()) if variant.backward else forward(*widths, variant.mask)
+    if variant.anchored:  # which only long sequences are
+        sweeps, long = long or sweeps, ()
+    return AttentionSpec.tuned(variant, sweeps, long, widths=widths)
 
 
 def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Sweeps]:

@@ -4,20 +4,27 @@ The percentages were measured on an H200. An accumulating warpgroup needs 26 reg
 """
 
 from dataclasses import replace
+from typing import Any
 
 from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Output, Sweep
-from keen_attn.kernels.specs.wide import ROWS, VALUE_DIM, SparseTiling, WideSweep
+from keen_attn.kernels.specs.wide import ROWS, VALUE_DIM, FamilyName, SparseSpec, SparseTiling, WideSweep
+from keen_attn.runtime.targets import Limits
 
+NAME: FamilyName = "sm90"
 _ID_BYTES = 4
 
 
-def sparse_forward(width: int) -> WideSweep:
+def sparse(dtype: Any, width: int, backward: bool, exact: bool, saves: bool, limits: Limits) -> SparseSpec:
+    return SparseSpec(dtype, _sparse_backward(width) if backward else _sparse_forward(width), exact, saves)
+
+
+def _sparse_forward(width: int) -> WideSweep:
     """The `lead` is worth 15%, and needs a third stage of keys: so smaller tiles, and rows in registers."""
     sweep = WideSweep(width, False, (40, 152, 160, 160), tile_columns=48, step_bytes=48 * _ID_BYTES)
     return replace(sweep, kept_stages=3, handoff_stages=2, step_stages=3, holds=True, lead=2)
 
 
-def sparse_backward(width: int) -> WideSweep:
+def _sparse_backward(width: int) -> WideSweep:
     """One stage of keys is enough, since the next ones load while the scorer scatters."""
     registers = (24, 168, 160, 160) if width > VALUE_DIM else (40, 152, 160, 160)
     return WideSweep(width, True, registers, step_bytes=64 * _ID_BYTES, scatters=True)

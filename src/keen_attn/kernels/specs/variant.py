@@ -1,0 +1,54 @@
+"""What a kernel of HSTU or softmax attention depends on, before a GPU family chooses its tiles."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+MaskKind = Literal["band", "targets", "intervals", "boolean"]
+
+
+@dataclass(frozen=True, order=True)
+class Variant:
+    """Its weighting, its layout and its operands' dtypes may be chosen independently."""
+
+    weighting: Literal["silu", "softmax"]
+    dtypes: tuple[str, str]  # of `q` and `k`, then of `v` and `out`. A backward or a cache has only one
+    widths: tuple[int, int]  # their head sizes
+    mask: MaskKind = "band"
+    backward: bool = False
+    padded: bool = False  # whether tensors have a leading dimension of sequences
+    page_size: int = 0  # of the cache that has the keys, or 0
+    beside: bool = False  # whether the targets stand beside that cache
+    anchored: bool = False  # whether this is softmax's anchored backward, or the forward that saves for it
+    modifications: tuple[str, ...] = ()  # of the scores, by name
+
+    @staticmethod
+    def of(values: Any) -> "Variant":
+        """From a subclass's `values`, also after JSON has turned their tuples into lists."""
+        return Variant(*(tuple(x) if isinstance(x, list) else x for x in values))  # type: ignore[arg-type]
+
+    @property
+    def values(self) -> list[Any]:
+        return [getattr(self, field.name) for field in fields(Variant)]
+
+    @property
+    def softmax(self) -> bool:
+        return self.weighting == "softmax"
+
+    @property
+    def head_dim(self) -> int:
+        return self.widths[0]
+
+    @property
+    def value_dim(self) -> int:
+        return self.widths[1]
+
+    def __str__(self) -> str:
+        name = "anchored softmax" if self.anchored else "softmax" if self.softmax else "HSTU"
+        details = [
+            "/".join(dict.fromkeys(self.dtypes)),
+            f"{self.head_dim}/{self.value_dim}",
+            f"{self.mask} mask",
+        ]
+        details += [f"pages of {self.page_size}"] * bool(self.page_size) + ["targets beside"] * self.beside
+        name += " backward" if self.backward else " forward"
+        return f"{name} ({', '.join([*details, *self.modifications])})"
