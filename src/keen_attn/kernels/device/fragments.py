@@ -16,7 +16,8 @@ def write_row(address: Int64, room: Int32, dtype: Any, acc: cute.Tensor, half: i
     """Scale one of a thread's two rows to the address of its first eight features, with `room` from there."""
     for first in range(0, cute.size(acc) * 2, 32):
         pairs = range(first // 2 + half * 2, first // 2 + 16, 4)
-        words = [ptx.pack(dtype, acc[i] * scale, acc[i + 1] * scale) for i in pairs]
+        words = [ptx.pack(dtype, acc[i] * scale, acc[i + 1] * scale) for i in pairs if i < cute.size(acc)]
+        words += words[: 4 - len(words)]  # past the last feature, so there is no room for them
         ptx.store("global", address + first * 2, *_transpose_quad(words, ptx.lane()), when=first < room)
 
 

@@ -37,7 +37,7 @@ def prepare(device: Device, variant: Variant, tensors: Tensors, options: HstuOpt
         return attention.zeros(*spec.outputs)
     if spec.backward:
         long = bool(spec.long) and not options.deterministic and extent.is_long(extent.rows_q, mask)
-        sums_bytes = extent.rows_q * extent.heads * spec.head_dim * 4 * long
+        sums_bytes = extent.rows_q * extent.heads * spec.dq_width * 4 * long
     else:
         long = extent.takes_long(spec, mask)
         sums_bytes = extent.split_bytes(spec, long, device)

@@ -83,7 +83,7 @@ def _splits_groups(waves: float, features: int, extent: Extent, mask: FlatMask) 
 def _sums_bytes(spec: AttentionSpec, queries: int, keys: int, verdicts: int) -> int:
     """Of what `passes.softmax` lays out for a backward. Rows count once for each head."""
     leak_sums = (
-        queries * (spec.head_dim + 2) * 4 + keys * (spec.head_dim + 1) * 4 * spec.anchored + verdicts * 4
+        queries * (spec.dq_width + 2) * 4 + keys * (spec.dq_width + 1) * 4 * spec.anchored + verdicts * 4
     )
     parts = (
         leak_sums * (spec.anchored or spec.wide),

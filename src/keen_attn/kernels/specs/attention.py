@@ -180,6 +180,11 @@ class AttentionSpec(Variant):
         return tuple(name for name in self.operands if name and name not in self.outputs)
 
     @property
+    def dq_width(self) -> int:
+        """Of `QuerySums`."""
+        return self.head_dim + -self.head_dim % 32
+
+    @property
     def may_split(self) -> bool:
         """Whether a plan may divide a tile's keys among blocks."""
         return not (self.backward or self.anchored or max(self.widths) > 256)

@@ -108,5 +108,5 @@ def _leak_sums(call: Call, sweep: Tiling) -> LeakSums:
         address = groups.end
     patched = problem.rows_k if spec.anchored else Int32(0)
     return LeakSums(
-        address, call.rows_q, problem.heads, spec.head_dim, patched, key_heads, problem.batch, groups
+        address, call.rows_q, problem.heads, spec.dq_width, patched, key_heads, problem.batch, groups
     )

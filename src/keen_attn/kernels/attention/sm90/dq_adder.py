@@ -10,13 +10,14 @@ from cutlass import Float32, Int32
 from keen_attn.kernels.attention.schedule.plan import ROW_OFFSET
 from keen_attn.kernels.attention.schedule.stream import Step
 from keen_attn.kernels.attention.sm90.shared import Shared
+from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.weights.anchored import tile_sign
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90.tiles import panel_width
 
 
 def _staging(shared: Shared, count: Int32, warpgroup: Any) -> tuple[Int32, Int32, int]:
-    """The use of the channel, its buffer, and the pitch of its 64 rows. Any leaks and probes follow."""
+    """The use of the channel, its buffer, and the most pitch of its 64 rows. Any leaks and probes follow."""
     assert shared.dq is not None
     use = count * 2 + warpgroup
     return use, shared.dq.buffer(use), panel_width(shared.widths[0]) * 4
@@ -27,16 +28,19 @@ def reserve(shared: Shared, count: Int32, warpgroup: Int32) -> None:
     shared.dq.acquire(_staging(shared, count, warpgroup)[0])
 
 
-def stage(shared: Shared, count: Int32, warp: Int32, lane: Int32, q_start: Int32, acc: cute.Tensor) -> None:
-    """For a consumer that has reserved the buffer. Rows get the permutation of `QuerySums`."""
+def stage(
+    shared: Shared, sums: QuerySums, count: Int32, warp: Int32, lane: Int32, q_start: Int32, acc: cute.Tensor
+) -> None:
+    """For a consumer that has reserved the buffer. Rows get the layout of the `sums`."""
     assert shared.dq is not None
     use, buffer, pitch = _staging(shared, count, warp >> 2)
-    row = (warp & 3) * 16 + (lane >> 2)
-    offset = row * pitch + ((q_start + row) & 3) * 32 + (lane & 3) * 8
+    row, own_pitch = (warp & 3) * 16 + (lane >> 2), sums.pitch(warp >> 2)
+    offset = row * own_pitch + ((q_start + row) & 3) * 32 + (lane & 3) * 8
     for i in range(0, pitch // 8, 2):
         group, half = i // 4, i // 2 % 2
-        place = (offset ^ (group % 4 * 32)) + (group // 4 * 128 + half * 8 * pitch)
-        ptx.store("shared", buffer + place, acc[i], acc[i + 1])
+        place = (offset ^ (group % 4 * 32)) + (group // 4 * 128 + half * 8 * own_pitch)
+        inside = own_pitch == pitch if group >= 4 and sums.width % 64 else None
+        ptx.store("shared", buffer + place, acc[i], acc[i + 1], when=inside)
     if shared.ones is not None:
         place = 64 * pitch + (warp & 3) * 128 + lane * 4
         ptx.store("shared", buffer + place, *(acc[pitch // 8 + i] for i in range(4)), when=lane & 3 == 0)
@@ -59,12 +63,12 @@ class DqAdder:
         use, buffer, pitch = _staging(shared, count, self.warpgroup)
         step, first = shared.stream.step(count), 64 * self.warpgroup * by_queries
         row = shared.stream.item(step.item).sequence.q_start + step.column + first
-        valid = ptx.least(step.valid - first, 64)
+        valid, panel = ptx.least(step.valid - first, 64), self.warpgroup * (not by_queries)
         shared.dq.wait(use)
         cute.arch.fence_proxy("async.shared", space="cta")
         ptx.asm(
             "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;",
-            *(self.sums.at(step.head, self.warpgroup * (not by_queries), row), buffer, valid * pitch),
+            *(self.sums.at(step.head, panel, row), buffer, valid * self.sums.pitch(panel)),
             when=(valid > 0) & (ptx.lane() == 0),
         )
         cute.arch.cp_async_bulk_commit_group()

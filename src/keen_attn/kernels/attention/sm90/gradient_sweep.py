@@ -172,7 +172,8 @@ class GradientSweep:
             dq_adder.reserve(shared, count, me.index)
             warpgroup.wait_group(0)
             me.close_rows(0, step)
-            dq_adder.stage(shared, count, me.warp, me.lane, q_start, dq_acc)
+            assert self.dq_sums is not None
+            dq_adder.stage(shared, self.dq_sums, count, me.warp, me.lane, q_start, dq_acc)
         return following
 
 

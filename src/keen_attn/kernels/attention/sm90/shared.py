@@ -10,7 +10,7 @@ from keen_attn.kernels.attention.schedule.stream import LEAD, STREAM_BYTES, Stre
 from keen_attn.kernels.attention.weights.anchored import SIGNS
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Allocator, Channel
-from keen_attn.kernels.device.sm90.tiles import Tile, panel_width
+from keen_attn.kernels.device.sm90.tiles import Tile, panel_width, stored_width
 from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Sweep
 
 _LOADERS = 3
@@ -33,12 +33,12 @@ class Shared:
 
     @staticmethod
     def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtypes: Any, row_stats_count: int) -> "Shared":
-        memory = Allocator(base)
+        memory, stored = Allocator(base), [stored_width(width) for width in widths]
         rings = [
-            (sweep.row_stages[i] * sweep.row_parts, sweep.tile_rows // sweep.row_parts * widths[i] * 2)
+            (sweep.row_stages[i] * sweep.row_parts, sweep.tile_rows // sweep.row_parts * stored[i] * 2)
             for i in range(1 + sweep.differentiates)
         ]
-        rings += [(sweep.column_stages[i], sweep.tile_columns * widths[i] * 2) for i in range(2)]
+        rings += [(sweep.column_stages[i], sweep.tile_columns * stored[i] * 2) for i in range(2)]
         buffers = [memory.take(stages * size) for stages, size in rings]
         exchange = memory.take(sweep.adds_dq * 2 * sweep.tile_rows * sweep.tile_columns * 2)
         ones = memory.take(_ONES_BYTES) if sweep.adds_dq and row_stats_count else None

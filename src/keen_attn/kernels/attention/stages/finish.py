@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
@@ -21,7 +21,7 @@ class QuerySums:
     """fp32 `[heads, panels, rows, panel]`, so that a warp's share of a tile is one contiguous block.
 
     Within a row, groups of 8 features are permuted by `group ^ row % 4`. That lets the same bytes be
-    staged in shared memory without bank conflicts.
+    staged in shared memory without bank conflicts. The last panel may have only 32 features.
     """
 
     chains = True
@@ -39,10 +39,30 @@ class QuerySums:
     def size(self) -> Int64:
         return ptx.wide(self.rows, self.heads) * (self.width * 4)
 
-    def at(self, head: Int32, panel: Any, row: Int32) -> Int64:
-        return self.address + (ptx.wide(head * (self.width // self.panel) + panel, self.rows) + row) * (
-            self.panel * 4
+    @property
+    def span(self) -> int:
+        return span_of(self.width)
+
+    def pitch(self, panel: Any) -> Any:
+        """The bytes of a row in that panel."""
+        return (
+            ptx.least(self.width - panel * self.panel, self.panel) * 4
+            if self.width % self.panel
+            else self.panel * 4
         )
+
+    def at(self, head: Int32, panel: Any, row: Int32) -> Int64:
+        first = ptx.wide(head * self.width + panel * self.panel, self.rows) * 4
+        return self.address + first + ptx.wide(row, self.pitch(panel))
+
+    def inside(self, feature: Int32) -> Boolean:
+        """Whether a thread of `row_share` has features."""
+        return Boolean(True) if self.span == self.width else feature < self.width
+
+    def load_own(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
+        """For such a thread: eight sums, or zeros."""
+        values = self.load(head, row, ptx.select(self.inside(feature), feature, 0))
+        return [ptx.select(self.inside(feature), x, 0.0, Float32) for x in values]
 
     def feature_at(self, head: Int32, row: Int32, feature: Int32) -> Int64:
         """The address of eight features."""
@@ -54,10 +74,15 @@ class QuerySums:
 
     def round(self, out: GlobalTensor, scale: Float32, stream: Any, length: Int32 | None = None) -> None:
         """A padded `out` has sequences of `length`."""
-        grid = [row_blocks(self.rows, self.heads, self.width), 1, 1]
+        grid = [row_blocks(self.rows, self.heads, self.span), 1, 1]
         _round(self, out, scale, length).launch(
             grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=self.chains
         )
+
+
+def span_of(width: int) -> int:
+    """The power of two of features that the threads of a row cover."""
+    return 1 << (width - 1).bit_length()
 
 
 def row_blocks(rows: Int32, heads: Int32, width: int) -> Int32:
@@ -81,8 +106,8 @@ def _round(sums: QuerySums, out: GlobalTensor, scale: Float32, length: Int32 | N
 
 
 def _round_block(sums: QuerySums, out: GlobalTensor, scale: Float32, length: Int32 | None) -> None:
-    head, rows, feature = row_share(sums.heads, sums.width)
-    loaded = [sums.load(head, ptx.least(row, sums.rows - 1), feature) for row in rows]
+    head, rows, feature = row_share(sums.heads, sums.span)
+    loaded = [sums.load_own(head, ptx.least(row, sums.rows - 1), feature) for row in rows]
     for row, values in zip(rows, loaded, strict=True):
         sequence = None if length is None else ptx.divide(row, length)
         out.store(row, head, feature, [x * scale for x in values], row < sums.rows, sequence)

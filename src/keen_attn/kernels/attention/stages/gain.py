@@ -14,7 +14,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.schedule.problem import Problem
-from keen_attn.kernels.attention.stages.finish import THREADS, row_blocks, row_share
+from keen_attn.kernels.attention.stages.finish import THREADS, row_blocks, row_share, span_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 
@@ -36,7 +36,7 @@ class Sizes:
     @property
     def span(self) -> int:
         """A row stays within one warp, whose threads take eight features of each span."""
-        return min(self.width, 256)
+        return min(span_of(self.width), 256)
 
     def at(self, head: Int32, row: Int32 | int) -> Int64:
         return self.address + (ptx.wide(head, self.rows) + row) * 4

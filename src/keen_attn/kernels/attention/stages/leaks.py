@@ -100,7 +100,7 @@ class Repair:
     @property
     def span(self) -> int:
         """A row of `dq` stays within one warp, whose threads take eight features of each span."""
-        return min(self.sums.width, 256)
+        return min(self.sums.span, 256)
 
     def run(self, stream: Any) -> None:
         sums, shared = self.sums, {"block": [THREADS, 1, 1], "stream": stream, "use_pdl": True}
@@ -110,7 +110,7 @@ class Repair:
             preferred_smem_carveout=0,
             **shared,
         )
-        blocks = self.judge.blocks + row_blocks(sums.keys, sums.key_heads, sums.width)
+        blocks = self.judge.blocks + row_blocks(sums.keys, sums.key_heads, sums.span)
         _fix_dk(self).launch(grid=[blocks, 1, 1], smem=THREADS // 2, **shared)
 
 
@@ -132,7 +132,7 @@ def _fix_queries(r: Repair) -> None:
     head, owns, first = row_share(sums.heads, r.span)
     features = [first + further for further in range(0, sums.width, r.span)]
     key_head, rows = sums.key_head(head), [ptx.least(own, sums.rows - 1) for own in owns]
-    totals = [[x for feature in features for x in sums.load(head, row, feature)] for row in rows]
+    totals = [[x for feature in features for x in sums.load_own(head, row, feature)] for row in rows]
     anchors = [r.softmax.load_anchor(head, row) for row in rows]
     scales = [r.softmax.scale_after(r.softmax.gain(head, row)) for row in rows]
     leaks, probes = zip(
@@ -240,7 +240,9 @@ def _patch(
         ends, address = (anchor >= 0) & (anchor != following), r.sums.patch_at(key_head, anchor, feature)
         for first in (0, 4):
             code = "red.global.add.v4.f32 [%0], { %1, %2, %3, %4 };"
-            ptx.asm(code, address + first * 4, *pending[first : first + 4], when=ends)
+            ptx.asm(
+                code, address + first * 4, *pending[first : first + 4], when=ends & r.sums.inside(feature)
+            )
         ptx.store("global", r.sums.flag_at(key_head, anchor), 1, when=ends & (feature == 0))
         pending = [ptx.select((anchor >= 0) & ~ends, x, 0.0, Float32) for x in pending]
 
@@ -256,13 +258,13 @@ def _fix_dk(repair: Repair) -> None:
 
 
 def _fix_keys(r: Repair) -> None:
-    head, keys, feature = row_share(r.sums.key_heads, r.sums.width)
+    head, keys, feature = row_share(r.sums.key_heads, r.sums.span)
     code = "ld.global.b32 %0, [%1];"
     flags = [
         ptx.asm(code, r.sums.flag_at(head, key), returns=[Int32], when=key < r.sums.keys) for key in keys
     ]
     for key, flag in zip(keys, flags, strict=True):
-        _add_patch_if(flag != 0, r, key, head, feature)
+        _add_patch_if((flag != 0) & r.sums.inside(feature), r, key, head, feature)
 
 
 @cute.jit

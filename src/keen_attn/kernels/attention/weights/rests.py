@@ -43,6 +43,7 @@ class Rests:
         tops = [value.bitcast(Int32) * (1 << self._shift) + (1 << 23) for value in values]
         halves = [_pick(tops[i], tops[i + 1], 0x7373) for i in range(0, len(tops), 2)]
         words = [_pick(halves[i], halves[i + 1], 0x5410) for i in range(0, len(halves), 2)]
+        words += [Int32(0)] * (-len(words) % 4)
         for first in range(0, len(words), 4):
             ptx.store("global", address + first * 16, *words[first : first + 4], when=first * 16 < room)
 

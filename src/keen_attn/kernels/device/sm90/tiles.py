@@ -23,6 +23,11 @@ def panel_width(width: int) -> int:
     return min(width, 64)
 
 
+def stored_width(width: int) -> int:
+    """Whole panels. Products stop at the true width, which is a multiple of 16."""
+    return width + -width % panel_width(width)
+
+
 @dataclass(frozen=True)
 class Tile:
     """`rows` by `width` 16-bit words in shared memory. A word holds two values of an 8-bit `dtype`."""
@@ -72,7 +77,7 @@ class Tile:
         panel = self.pitch // size
         swizzle = cute.make_swizzle(3 if self.pitch == 128 else 2, 4, 3)
         pointer = cute.make_ptr(self.dtype, self.address, cute.AddressSpace.smem, assumed_align=128)
-        shape = (8, self.rows // 8), (panel, self.width * 2 // self.pitch)
+        shape = (8, self.rows // 8), (panel, stored_width(self.width) * 2 // self.pitch)
         stride = (panel, 8 * panel), (1, self.panel_bytes // size)
         order = slice(None, None, -1 if transposed else 1)
         layout = cute.make_layout(shape[order], stride=stride[order])
@@ -117,7 +122,7 @@ class Source:
     def load(self, tensor_map: TensorMap, tile: Tile, barrier: Int32, *box: Int32, feature: int = 0) -> None:
         """For one thread. `box` is the first row, how many rows at most are read, the head, and any page."""
         coordinates = self._coordinates(*box)
-        for panel in range(tile.width * 2 // tile.pitch):
+        for panel in range(stored_width(tile.width) * 2 // tile.pitch):
             ptx.asm(
                 "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 " [%0], [%1, { %2, %3, %4, %5 }], [%6];",
@@ -178,17 +183,20 @@ def _steps(
     x: Tile | cute.Tensor, b: Tile, n: int, transposed: tuple[bool, bool]
 ) -> list[tuple[Any, Any, Any]]:
     """For each 32 bytes of the summed dimension: the instruction and its operands. A short `b` repeats."""
-    majors = (OperandMajorMode.MN if flag else OperandMajorMode.K for flag in transposed)
+    majors = [OperandMajorMode.MN if flag else OperandMajorMode.K for flag in transposed]
     source = warpgroup.OperandSource.SMEM if isinstance(x, Tile) else warpgroup.OperandSource.RMEM
-    if b.dtype.width == 8:
-        op = warpgroup.MmaF8Op(b.dtype, b.dtype, Float32, (64, n, 32), source, *majors)
-    else:
-        op = warpgroup.MmaF16BF16Op(b.dtype, Float32, (64, n, 16), source, *majors)
-    mma = cute.make_tiled_mma(op).get_slice(0)
+
+    def instruction(n: int) -> Any:
+        if b.dtype.width == 8:
+            return warpgroup.MmaF8Op(b.dtype, b.dtype, Float32, (64, n, 32), source, *majors)
+        return warpgroup.MmaF16BF16Op(b.dtype, Float32, (64, n, 16), source, *majors)
+
+    # A layout divides only into whole panels, and a narrower product has the same descriptors.
+    mma = cute.make_tiled_mma(instruction(stored_width(n) if transposed[1] else n)).get_slice(0)
     left = mma.make_fragment_A(mma.partition_A(x.view(transposed[0]))) if isinstance(x, Tile) else x
     right = mma.make_fragment_B(mma.partition_B(b.view(transposed[1])))
     count, period = (cute.size(side, mode=[2]) for side in (left, right))
-    return [(op, left[None, None, k], right[None, None, k % period]) for k in range(count)]
+    return [(instruction(n), left[None, None, k], right[None, None, k % period]) for k in range(count)]
 
 
 def _issue(acc: cute.Tensor, steps: list[tuple[Any, Any, Any]], accumulate: Boolean | bool) -> None:
@@ -219,7 +227,7 @@ def multiply(
 def dot_rows(acc: cute.Tensor, a: Tile, held: cute.Tensor | None, b: Tile) -> None:
     """Start `acc = a @ b.T`, as one group. `held` has the leading features of `a` in registers."""
     steps = [] if held is None else _steps(held, b, b.rows, (False, False))
-    _issue(acc, steps + _steps(a, b, b.rows, (False, False))[len(steps) :], False)
+    _issue(acc, steps + _steps(a, b, b.rows, (False, False))[len(steps) : a.width // 16], False)
 
 
 def add_product(acc: cute.Tensor, a: cute.Tensor, b: Tile, accumulate: Boolean | bool) -> None:

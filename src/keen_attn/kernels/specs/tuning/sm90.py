@@ -13,8 +13,16 @@ from keen_attn.runtime.targets import Limits
 Sweeps = tuple[Sweep, ...]
 
 
+def padded(head_dim: int, value_dim: int) -> tuple[int, int]:
+    """Powers of two, but for the sizes of real models that those would waste most on."""
+    widths = padded_size(head_dim), padded_size(value_dim)
+    finer = (80, 80), (96, 96), (192, 128), (192, 192)
+    fits = (x for x in finer if head_dim <= x[0] <= widths[0] and value_dim <= x[1] <= widths[1])
+    return next(fits, widths)
+
+
 def attention(variant: Variant, limits: Limits) -> AttentionSpec:
-    widths = padded_size(variant.head_dim), padded_size(variant.value_dim)
+    widths = padded(*variant.widths)
     sweeps: tuple[Sweeps, Sweeps]
     if variant.backward:
         sweeps = backward(*widths), fused_backward(*widths, variant.mask)
@@ -30,8 +38,19 @@ def value_sweep(output: Output, head_dim: int, value_dim: int) -> Sweep:
         return Sweep(
             (output,), 2, 128, (3, 3), held=(head_dim, 0), take_turns=True, overlap=64, looks_ahead=True
         )
+    if head_dim == 192:
+        columns = 128 if value_dim == 128 else 96
+        return Sweep(
+            (output,), 2, columns, (2, 2), held=(128, 0), take_turns=True, overlap=64, looks_ahead=True
+        )
     # 80 columns are the most that fit in shared memory twice over, beside the rows.
     return Sweep((output,), 2, 80, (2, 2), take_turns=True, overlap=80, looks_ahead=True)
+
+
+def middling_sweep(output: Output, value_dim: int) -> Sweep:
+    """For one gradient of 192 features."""
+    stages = (3, 3) if value_dim == 128 else (3, 2)
+    return Sweep((output,), 2, 64, stages, held=(0, 128), take_turns=True, overlap=32, looks_ahead=True)
 
 
 def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Sweeps]:
@@ -50,6 +69,12 @@ def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Swee
 
 def backward(head_dim: int, value_dim: int) -> Sweeps:
     """Sweeps with no atomics, which give the same bits on each run."""
+    if head_dim == 192:
+        return (
+            value_sweep("dv", head_dim, value_dim),
+            middling_sweep("dk", value_dim),
+            middling_sweep("dq", value_dim),
+        )
     if max(head_dim, value_dim) > 128:
         # The registers hold one accumulator of this width. Holding 48 features in the rest gains 9%.
         held = (48, 0) if head_dim == 256 else (0, 0)
@@ -78,4 +103,4 @@ def fused_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
         # Intervals need the producers' registers, whose spills then cost 3%.
         return (fused(128, (2, 2), (2, 2), producer_registers=24 if mask == "intervals" else 40),)
     # A third stage of queries is 3% faster than a second of keys.
-    return (fused(64, (3, 2), (1, 1)),) if head_dim == 128 and value_dim <= 128 else ()
+    return (fused(64, (3, 2), (1, 1)),) if head_dim > 64 and max(head_dim, value_dim) <= 128 else ()

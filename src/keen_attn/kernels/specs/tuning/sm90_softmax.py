@@ -5,7 +5,7 @@ The percentages compare a choice with HSTU's on an H200, at length 4,096 with no
 
 from dataclasses import replace
 
-from keen_attn.kernels.specs.attention import AttentionSpec, Output, Sweep, padded_size
+from keen_attn.kernels.specs.attention import AttentionSpec, Output, Sweep
 from keen_attn.kernels.specs.tuning import sm90 as tuning
 from keen_attn.kernels.specs.tuning.sm90 import Sweeps
 from keen_attn.kernels.specs.tuning.sm90_wide import dense_redo, dense_sweeps
@@ -19,10 +19,7 @@ _WIDE_DK = Sweep(("dk",), 2, 64, (2, 1), take_turns=True, overlap=64)
 
 
 def attention(variant: Variant, limits: Limits) -> AttentionSpec:
-    widths, checks = (
-        (padded_size(variant.head_dim), padded_size(variant.value_dim)),
-        variant.anchored and variant.backward,
-    )
+    widths, checks = tuning.padded(*variant.widths), variant.anchored and variant.backward
     if max(widths) == VALUE_DIM:
         sweeps = dense_sweeps(variant.backward, variant.anchored)
         return AttentionSpec.tuned(variant, sweeps, redo=dense_redo() * checks, widths=(VALUE_DIM, VALUE_DIM))
@@ -42,7 +39,7 @@ def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Swee
     if long:
         return (sweep,), long
     # What is weighed after the wait hides the rounding and the sums behind its exponentials: 3% faster.
-    if max(head_dim, value_dim) > 128:
+    if max(head_dim, value_dim) > 192:
         held = 32 if head_dim == 256 and mask != "intervals" else 0
         return (replace(sweep, overlap=0, held=(held, 0)),), ()
     return (replace(sweep, overlap=32),), ()
@@ -51,7 +48,7 @@ def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Swee
 def centered_backward(head_dim: int, value_dim: int) -> Sweeps:
     """The sweeps by queries come first, and accumulate the mean key beside `dq`."""
     if max(head_dim, value_dim) > 128:
-        slices = ((first, min(head_dim, 128)) for first in range(0, head_dim, 128))
+        slices = ((first, min(head_dim - first, 128)) for first in range(0, head_dim, 128))
         by_queries = (Sweep(("dq",), 2, 64, (2, 1), take_turns=True, overlap=32, features=x) for x in slices)
         return *by_queries, _WIDE_DV, _WIDE_DK
     if max(head_dim, value_dim) > 64:  # without turns, 5% faster
@@ -61,6 +58,13 @@ def centered_backward(head_dim: int, value_dim: int) -> Sweeps:
 
 def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
     """One sweep where the registers allow. Row statistics leave no room for a second stage of rows."""
+    if head_dim == 192:
+        by_values = replace(
+            tuning.value_sweep("dv", head_dim, value_dim),
+            tile_columns=128 if value_dim == 128 else 64,
+            overlap=32,
+        )
+        return tuning.middling_sweep("dq", value_dim), by_values, tuning.middling_sweep("dk", value_dim)
     fused = tuning.fused_backward(head_dim, value_dim, mask)
     if not fused:
         if max(head_dim, value_dim) > 128:
