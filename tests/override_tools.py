@@ -22,10 +22,10 @@ def passes(monkeypatch):
         operator = getattr(softmax_dispatch.attention, name)
         run = operator.run
 
-        def counted(*arguments, tensors):
+        def counted(tensors, *options):
             """It keeps a `Launch` to itself, so that each pass comes here."""
             names.append(name)
-            if launch := run(*arguments, tensors=tensors):
+            if launch := run(tensors, *options):
                 launch(tensors)
 
         monkeypatch.setattr(operator, "run", counted)

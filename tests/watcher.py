@@ -20,3 +20,13 @@ class Watcher(TorchDispatchMode):
         if operator in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
             self.product_dtypes |= {result.dtype}
         return result
+
+
+def both_passes_of(backend, mode, x, options):
+    """Run a module of `eager` under `mode`, with `x` for every input."""
+    outputs = dict(zip(("out", "dq", "dk", "dv"), torch.empty(4, *x.shape), strict=True))
+    tensors = dict.fromkeys(("dout", "q", "k", "v"), x) | outputs
+    with mode:
+        backend.forward(tensors, options)
+        backend.backward(tensors, options)
+    return mode

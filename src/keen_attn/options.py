@@ -4,11 +4,18 @@
 Tensors come before all other fields.
 """
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
 from keen_attn.masks import FlatMask
+
+Tensors = dict[str, Tensor]  # all that a call has, by the names of its operator's parameters and outputs
+
+
+def pick(tensors: Tensors, names: str) -> Any:
+    """Those with these names, and None for any that the call lacks."""
+    return map(tensors.get, names.split())
 
 
 class Operand(NamedTuple):

@@ -49,15 +49,15 @@ def test_check_passes(capsys):
 @pytest.mark.parametrize(
     ("operator", "module", "name", "spoil"),
     [
-        ("hstu", eager_hstu, "backward", lambda dout, q, k, v, dq, dk, *_: dk.mul_(1.02)),
-        ("hstu", eager_hstu, "forward", lambda q, k, v, out, *_: out[3].fill_(torch.nan)),
+        ("hstu", eager_hstu, "backward", lambda tensors, _: tensors["dk"].mul_(1.02)),
+        ("hstu", eager_hstu, "forward", lambda tensors, _: tensors["out"][3].fill_(torch.nan)),
         ("indexer", eager_indexer, "select", lambda *arguments: arguments[-1][-1, 0].sub_(1)),
     ],
     ids=["gradient", "nan", "one id"],
 )
 def test_check_finds_a_wrong_result(operator, module, name, spoil, monkeypatch, capsys):
     right = getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *arguments: (right(*arguments), spoil(*arguments)))
+    monkeypatch.setattr(module, name, lambda *arguments: (right(*arguments), spoil(*arguments))[0])
     assert cli.main(["check", *SMALL, "--operators", operator, "softmax"]) == 1
     assert [row[:2] for row in rows(capsys)[1:]] == [
         ["FAILED", operator],

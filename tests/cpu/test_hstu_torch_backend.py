@@ -13,7 +13,7 @@ from keen_attn.masks import FlatMask
 from keen_attn.options import HstuOptions
 from oracles.hstu import hstu as oracle
 from sites import CPU, offsets
-from watcher import Watcher
+from watcher import Watcher, both_passes_of
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -62,12 +62,7 @@ def test_gradients_match_finite_differences():
 
 def both_passes(mode, lengths, mask):
     x, cu = torch.ones(sum(lengths), 1, 4), offsets(lengths, "cpu")
-    out, *grads = torch.empty(4, *x.shape)
-    with mode:
-        options = HstuOptions(cu, cu, mask, 1.0, 1.0, False, "torch")
-        eager.forward(x, x, x, out, options)
-        eager.backward(x, x, x, x, *grads, options)
-    return mode
+    return both_passes_of(eager, mode, x, HstuOptions(cu, cu, mask, 1.0, 1.0, False, "torch"))
 
 
 def test_no_tensor_grows_with_the_square_of_the_length():

@@ -10,7 +10,7 @@ from keen_attn.masks import FlatMask
 from keen_attn.options import HstuOptions, SoftmaxOptions
 from sites import CPU
 from softmax_problems import Packed
-from watcher import Watcher
+from watcher import Watcher, both_passes_of
 
 
 @pytest.fixture(autouse=True)
@@ -21,20 +21,15 @@ def strips_of_long_sequences(monkeypatch):
 def work(operator, length, mask, allowed=None):
     x, cu = torch.ones(length, 1, 2), torch.tensor([0, length])
     if operator == "padded":
-        x, cu = x[None], None
+        x, cu = x[None].transpose(1, 2), None
         mask = mask if mask.bounds is None else mask._replace(bounds=mask.bounds[None])
         allowed = None if allowed is None else allowed.expand(1, 1, length, length)
-    out, *grads = torch.empty(4, *x.shape)
-    with Watcher() as watcher:
-        if operator == "hstu":
-            options = HstuOptions(cu, cu, mask, 1.0, 1.0, False, "torch")
-            hstu.forward(x, x, x, out, options)
-            hstu.backward(x, x, x, x, *grads, options)
-        else:
-            options = SoftmaxOptions(cu, cu, allowed, mask, scale=1.0, centered=True, backend="torch")
-            softmax.forward(x, x, x, out, None, options)
-            softmax.backward(x, x, x, x, out, None, *grads, options)
-    return watcher.elements
+    if operator == "hstu":
+        return both_passes_of(
+            hstu, Watcher(), x, HstuOptions(cu, cu, mask, 1.0, 1.0, False, "torch")
+        ).elements
+    options = SoftmaxOptions(cu, cu, allowed, mask, scale=1.0, centered=True, backend="torch")
+    return both_passes_of(softmax, Watcher(), x, options).elements
 
 
 def assert_linear(work_at):

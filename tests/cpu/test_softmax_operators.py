@@ -1,7 +1,5 @@
 """The softmax attention operators, what tracers see of them, and what they hand to a backend."""
 
-import inspect
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -84,10 +82,9 @@ def handed(monkeypatch):
     calls = []
 
     def recording(function):
-        def run(*arguments):
-            named = inspect.signature(function).bind(*arguments).arguments
-            calls.append(named | named["options"]._asdict())
-            function(*arguments)
+        def run(tensors, options):
+            calls.append(tensors | options._asdict() | {"options": options})
+            function(tensors, options)
 
         return run
 
@@ -97,13 +94,13 @@ def handed(monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "wide"), [(torch.bfloat16, torch.float32), (torch.float64, torch.float64)])
-def test_a_backend_gets_views_of_padded_operands(handed, dtype, wide):
+def test_a_backend_gets_padded_operands_and_expanded_masks(handed, dtype, wide):
     problem = Padded(CPU, 3, 5, 7, heads=(4, 2), dtype=dtype)
     mask = problem.coins(3, 1, 1, 7)
     results = dict(zip(("out", "dq", "dk", "dv"), problem.autograd(mask=mask), strict=True))
     for call in handed:
         for name in call.keys() & {"dout", "q", "k", "v", *results}:
-            assert call[name].is_set_to((vars(problem) | results)[name].transpose(1, 2))
+            assert call[name].is_set_to((vars(problem) | results)[name])
         assert call["cu_seqlens_q"] is None and call["cu_seqlens_k"] is None
         assert call["mask"] == FlatMask(right=0) and call["options"].scale_for(64) == 1 / 8
         assert call["allowed"].is_set_to(mask.expand(3, 4, 5, 7))
@@ -113,7 +110,7 @@ def test_a_backend_gets_views_of_padded_operands(handed, dtype, wide):
     bounds = torch.zeros(1, 5, 2, 2, dtype=torch.int32)
     problem.forward(mask=ka.Intervals(bounds))
     assert handed[2]["mask"].bounds.is_set_to(bounds.expand(3, 5, 2, 2))
-    assert handed[2]["stats"] is None and handed[2]["allowed"] is None
+    assert "stats" not in handed[2] and handed[2]["allowed"] is None
 
 
 def test_a_backend_gets_packed_operands_themselves(handed):
@@ -140,4 +137,4 @@ def test_highest_precision_or_either_determinism_asks_for_the_centered_backward(
 def test_a_compiled_forward_without_gradients_keeps_no_statistics(handed, fresh_compiler):
     problem = Padded(CPU, 1, 5)
     problem.verify(problem.forward(function=torch.compile(ka.attention, fullgraph=True, backend="aot_eager")))
-    assert [call["stats"] for call in handed] == [None]
+    assert ["stats" in call for call in handed] == [False]

@@ -13,7 +13,7 @@ from keen_attn.options import SoftmaxOptions
 from sites import CPU, offsets
 from softmax_oracle import BF16, CASES, errors, oracle
 from softmax_problems import Packed, Padded
-from watcher import Watcher
+from watcher import Watcher, both_passes_of
 
 FP64 = {"heads": (4, 2), "dims": (5, 3), "dtype": torch.float64}
 
@@ -53,13 +53,8 @@ def test_a_scale_past_fp32_picks_the_top_key():
 
 
 def both_passes(mode, x, cu=None, mask=None, allowed=None):
-    out, *grads = torch.empty(4, *x.shape)
-    stats = torch.empty(*x.shape[:-1], 2)
     options = SoftmaxOptions(cu, cu, allowed, mask or FlatMask(), scale=1.0, centered=True, backend="torch")
-    with mode:
-        eager.forward(x, x, x, out, stats, options)
-        eager.backward(x, x, x, x, out, stats, *grads, options)
-    return mode
+    return both_passes_of(eager, mode, x if x.ndim == 3 else x.transpose(1, 2), options)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("highest", torch.float32), ("medium", torch.float64)])

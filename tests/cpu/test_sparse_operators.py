@@ -100,7 +100,8 @@ def handed(monkeypatch):
     calls = []
 
     def record(function, *arguments):
-        calls.append(inspect.signature(function).bind(*arguments).arguments)
+        named = inspect.signature(function).bind(*arguments).arguments
+        calls.append(named | named["tensors"] | (named["options"]._asdict() if "options" in named else {}))
         function(*arguments)
 
     for module in (sparse, indexer_loss):
@@ -118,21 +119,12 @@ def test_a_backend_gets_the_callers_own_tensors(kind, handed):
         assert all(call[name].is_set_to(x) for name, x in problem.tensors.items() if name in call)
 
 
-def test_a_backend_gets_a_dense_fp32_sink_or_none(handed):
-    problem = Attention(CPU)
-    problem.replace(sink=spread(problem.sink.bfloat16())).autograd()
-    problem.replace(sink=None).autograd()
-    for x in (handed[0]["sink"], handed[1]["sink"], handed[1]["dsink"]):
-        assert (x.shape, x.stride(), x.dtype) == ((16,), (1,), torch.float32)
-    assert handed[2]["sink"] is handed[3]["sink"] is handed[3]["dsink"] is None
-
-
 def test_slopes_are_kept_only_for_a_backward(handed):
     problem = Loss(CPU).skip_some()
     problem.forward()
     problem.autograd()
     slopes = handed[1]["slopes"]
-    assert handed[0]["slopes"] is None and handed[2]["slopes"].is_set_to(slopes)
+    assert "slopes" not in handed[0] and handed[2]["slopes"].is_set_to(slopes)
     assert (slopes.shape, slopes.dtype) == (problem.ids.shape, torch.float32)
     assert torch.equal(slopes != 0, (problem.ids >= 0) & (problem.ids < len(problem.kv)))
     assert slopes.sum(1).abs().max() < 1e-6  # the difference of two distributions

@@ -11,17 +11,20 @@ from torch.nn.functional import silu
 from keen_attn.eager.blocks import Block, plan
 from keen_attn.eager.packing import cut, unpage
 from keen_attn.eager.precision import accumulating
-from keen_attn.options import HstuOptions
+from keen_attn.options import HstuOptions, Tensors, pick
 
 _HIDDEN = -1e30  # SiLU and its derivative are both exactly 0 here, so one fill masks both
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: HstuOptions) -> None:
+def forward(tensors: Tensors, options: HstuOptions) -> None:
+    q, k, v, out, cache, *pages = pick(tensors, "q k v out kv_cache page_ids page_indptr")
+    cu_q, cu_k = options.cu_seqlens_q, options.cu_seqlens_k
     alpha, scale = options.alpha, 1 / options.scaling_seqlen
     with accumulating(q) as dtype:
         out.zero_()
-        groups = plan(options.cu_seqlens_q, options.cu_seqlens_k, options.mask, q.shape[1])
-        for (_, queries, keys), blocks in groups:
+        if cache is not None:
+            k, v, cu_k = unpage(cache, k, v, cu_q, cu_k, pages[0], pages[1], options.mask.num_targets)
+        for (_, queries, keys), blocks in plan(cu_q, cu_k, options.mask, q.shape[1]):
             group_q = queries.gather_heads(q, k.shape[1], dtype).mul_(alpha)
             group_k, group_v = (keys.gather_heads(x, k.shape[1], dtype) for x in (k, v))
             group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[2])
@@ -31,9 +34,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: HstuOptions) 
             queries.scatter_heads(group_out.mul_(scale), out)
 
 
-def backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, options: HstuOptions
-) -> None:
+def backward(tensors: Tensors, options: HstuOptions) -> None:
+    dout, q, k, v, dq, dk, dv = pick(tensors, "dout q k v dq dk dv")
     alpha, scale = options.alpha, 1 / options.scaling_seqlen
     with accumulating(q) as dtype:
         for grad in (dq, dk, dv):
@@ -54,22 +56,6 @@ def backward(
             queries.scatter_heads(group_dq.mul_(alpha * scale), dq)
             keys.scatter_heads(group_dk.mul_(scale), dk)
             keys.scatter_heads(group_dv.mul_(scale), dv)
-
-
-def paged(
-    q: Tensor,
-    kv_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    out: Tensor,
-    page_ids: Tensor,
-    page_indptr: Tensor,
-    options: HstuOptions,
-) -> None:
-    with accumulating(q):
-        offsets = options.cu_seqlens_q, options.cu_seqlens_k
-        k, v, cu_k = unpage(kv_cache, k, v, *offsets, page_ids, page_indptr, options.mask.num_targets)
-    forward(q, k, v, out, options._replace(cu_seqlens_k=cu_k))
 
 
 def _scores(q: Tensor, k: Tensor, block: Block) -> Tensor:

@@ -1,28 +1,23 @@
-"""The indexer's loss in plain PyTorch, a block of queries at a time. Arguments are those of the kernels.
+"""The indexer's loss in plain PyTorch, a block of queries at a time.
 
 `slopes[t, n]` is the derivative of `loss[t]` by the index logit of `ids[t, n]`. The forward saves it, so the
 backward needs nothing of the attention.
 """
 
 import torch
-from torch import Tensor
 
 from keen_attn.eager.precision import accumulating
 from keen_attn.eager.selection import blocks, new_total, working_dtype
+from keen_attn.options import LossOptions, Tensors, pick
 
 
-def forward(
-    index_q: Tensor,
-    index_k: Tensor,
-    weights: Tensor,
-    q: Tensor,
-    kv: Tensor,
-    ids: Tensor,
-    loss: Tensor,
-    slopes: Tensor | None,
-    index_scale: float,
-    attn_scale: float,
-) -> None:
+def forward(tensors: Tensors, options: LossOptions) -> None:
+    index_q, index_k, weights, q, kv, ids = pick(tensors, "index_q index_k weights q kv ids")
+    (loss, slopes), index_scale, attn_scale = (
+        pick(tensors, "losses slopes"),
+        options.index_scale,
+        options.attn_scale,
+    )
     with accumulating(q) as least:
         loss.zero_()
         if slopes is not None:
@@ -37,19 +32,9 @@ def forward(
                 slopes[block.rows] = log_guess.exp_().sub_(target).masked_fill_(block.skipped, 0)
 
 
-def backward(
-    dloss: Tensor,
-    index_q: Tensor,
-    index_k: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    slopes: Tensor,
-    dindex_q: Tensor,
-    dindex_k: Tensor,
-    dweights: Tensor,
-    index_scale: float,
-    deterministic: bool,
-) -> None:
+def backward(tensors: Tensors, index_scale: float, deterministic: bool) -> None:
+    dloss, index_q, index_k, weights, ids, slopes = pick(tensors, "dloss index_q index_k weights ids slopes")
+    dindex_q, dindex_k, dweights = pick(tensors, "dq dk dweights")
     with accumulating(index_q) as least:
         dtype = working_dtype(index_q, least)
         dindex_q.zero_()

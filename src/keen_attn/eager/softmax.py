@@ -1,8 +1,7 @@
 """Softmax attention in plain PyTorch, a strip of whole rows at a time, so memory stays linear in length.
 
-Operands are `[T, H, D]` with offsets, or `[B, S, H, D]` without. Within a group they are laid out as in
-`eager.hstu`. Both functions take the arguments of the kernels. With whole rows at hand, the backward needs
-neither `out` nor `stats`, and it is always centered.
+Operands are `[T, H, D]` with offsets, or `[B, H, S, D]` without. Within a group they are laid out as in
+`eager.hstu`. With whole rows at hand, the backward needs neither `out` nor `stats`, and is always centered.
 """
 
 import math
@@ -14,12 +13,11 @@ from torch import Tensor
 from keen_attn.eager.packing import cut
 from keen_attn.eager.precision import accumulating, product_dtype
 from keen_attn.eager.strips import Strip, plan
-from keen_attn.options import SoftmaxOptions
+from keen_attn.options import SoftmaxOptions, Tensors, pick
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor | None, options: SoftmaxOptions
-) -> None:
+def forward(tensors: Tensors, options: SoftmaxOptions) -> None:
+    (q, k, v, out), stats = _rows_first(tensors, "q k v out"), tensors.get("stats")
     with accumulating(q) as least:
         (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
         out.zero_()
@@ -35,18 +33,8 @@ def forward(
             queries.scatter_heads(group_out, out)
 
 
-def backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    stats: Tensor,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-    options: SoftmaxOptions,
-) -> None:
+def backward(tensors: Tensors, options: SoftmaxOptions) -> None:
+    dout, q, k, v, dq, dk, dv = _rows_first(tensors, "dout q k v dq dk dv")
     scale = options.scale_for(q.shape[-1])
     with accumulating(q) as least:
         (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
@@ -69,6 +57,10 @@ def backward(
             queries.scatter_heads(group_dq.mul_(scale), dq)
             keys.scatter_heads(group_dk.mul_(scale), dk)
             keys.scatter_heads(group_dv, dv)
+
+
+def _rows_first(tensors: Tensors, names: str) -> Any:
+    return (x if x.ndim == 3 else x.transpose(1, 2) for x in pick(tensors, names))
 
 
 def _plan(q: Tensor, k: Tensor, options: SoftmaxOptions) -> Any:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from keen_attn.eager.precision import accumulating
 from keen_attn.eager.selection import blocks, new_total, working_dtype
+from keen_attn.options import SparseOptions, Tensors, pick
 
 
-def forward(
-    q: Tensor, kv: Tensor, ids: Tensor, sink: Tensor | None, out: Tensor, lse: Tensor, scale: float
-) -> None:
+def forward(tensors: Tensors, options: SparseOptions) -> None:
+    (q, kv, ids, sink, out, lse), scale = pick(tensors, "q kv ids sink out lse"), options.scale
     with accumulating(q) as least:
         out.zero_()
         lse.fill_(-math.inf)
@@ -27,19 +27,9 @@ def forward(
             lse[block.rows] = block_lse[..., 0]
 
 
-def backward(
-    dout: Tensor,
-    dlse: Tensor | None,
-    q: Tensor,
-    kv: Tensor,
-    ids: Tensor,
-    sink: Tensor | None,
-    dq: Tensor,
-    dkv: Tensor,
-    dsink: Tensor | None,
-    scale: float,
-    deterministic: bool,
-) -> None:
+def backward(tensors: Tensors, options: SparseOptions) -> None:
+    dout, dlse, q, kv, ids, sink, dq, dkv, dsink = pick(tensors, "dout dlse q kv ids sink dq dkv dsink")
+    scale, deterministic = options.scale, options.deterministic
     with accumulating(q) as least:
         dtype, value_dim = working_dtype(q, least), dout.shape[2]
         dq.zero_()
@@ -70,7 +60,7 @@ def backward(
 
 def _lead(lse: Tensor, sink: Tensor) -> Tensor:
     """The log of the keys' share of a row over the sink's. It is -inf with no keys, whatever the sink."""
-    return torch.where(lse == -math.inf, lse, lse - sink[:, None])
+    return torch.where(lse == -math.inf, lse, lse - sink[:, None].to(lse.dtype))
 
 
 def _subtract_delta(dweights: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,17 +1,16 @@
 """Running a validated indexer call on a backend. `select` does that."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from keen_attn.eager import indexer as eager
 from keen_attn.kernels.launch import indexer as kernels
-from keen_attn.kernels.launch.arguments import Tensors
 from keen_attn.ops.arguments import MOST_KEYS
 from keen_attn.ops.backends import choose
 from keen_attn.ops.registrar import Operator
-from keen_attn.options import Operand
+from keen_attn.options import Operand, Tensors, pick
 
 
 def _select(
@@ -23,14 +22,16 @@ def _select(
     ends: Annotated[Tensor, Operand("t")],
     topk: int,
     backend: str,
-    *,
-    tensors: Tensors,
-) -> None:
-    (_, heads, head_dim), out = q.shape, tensors["out"]
+) -> Tensor:
+    return q.new_empty((q.shape[0], topk), dtype=torch.int32)
+
+
+def _run(tensors: Tensors, topk: int, backend: str) -> None:
+    q, k, weights, k_scale, starts, ends, out = pick(tensors, "q k weights k_scale starts ends out")
     # Checked on real tensors, where it puts no bound on a traced length.
     if k.shape[0] > MOST_KEYS:
         raise ValueError(f"k must have at most {MOST_KEYS} rows, since ids are int32, got {k.shape[0]}")
-    device = choose(backend, q, kernels.unsupported, q.dtype, head_dim, heads, topk)
+    device = choose(backend, q, kernels.unsupported, q.dtype, q.shape[2], q.shape[1], topk)
     if k_scale is not None and k_scale.dtype != torch.float32:
         k_scale = k_scale.float()
     if device is None:
@@ -41,10 +42,4 @@ def _select(
         kernels.select(device, q, k, weights, k_scale, starts, ends, out)
 
 
-def _empty_ids(
-    q: Tensor, k: Any, weights: Any, k_scale: Any, starts: Any, ends: Any, topk: int, _: str
-) -> Tensor:
-    return q.new_empty((q.shape[0], topk), dtype=torch.int32)
-
-
-select = Operator("dsa_topk_v1", _select, _empty_ids, out="t.")
+select = Operator("dsa_topk_v1", _run, _select, out="t.")

@@ -36,6 +36,8 @@ class Parameters:
         assert all(field.schema.startswith("Tensor") for field in self.fields[: self.tensor_count])
         self.learned = tuple(i for i, x in enumerate(self.fields) if x.operand and x.operand.learns)
 
+        self.operand_count = len([name for name in names if name in self.names[: self.tensor_count]])
+
         # Every call takes the methods below, so they work by places that are found here once.
         self._start = next((i for i, x in enumerate(hints.values()) if _is_record(x)), len(names))
         self._record: Any = hints[names[self._start]] if self._start < len(names) else None

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from keen_attn.eager import ranges as eager
 from keen_attn.kernels.launch import ranges as kernels
-from keen_attn.kernels.launch.arguments import Tensors
 from keen_attn.ops.arguments import MOST_KEYS, check_int, check_offsets
 from keen_attn.ops.backends import choose
 from keen_attn.ops.metadata import check_rising, checks_requested
 from keen_attn.ops.registrar import Operator
 from keen_attn.ops.repeats import repeatable
+from keen_attn.options import Tensors, pick
 from keen_attn.runtime import targets
 
 
@@ -33,18 +33,15 @@ def causal_ranges(cu_seqlens: Tensor, num_queries: int, *, offset: int = 0) -> t
     return _operator(cu_seqlens, num_queries, offset)
 
 
-def _run(cu_seqlens: Tensor, num_queries: int, offset: int, *, tensors: Tensors) -> None:
+def _run(tensors: Tensors, num_queries: int, offset: int) -> None:
+    cu_seqlens, starts, ends = pick(tensors, "cu_seqlens starts ends")
     device = choose("auto", cu_seqlens, targets.unsupported)
     # A shard holds only some of the queries, so no offset can be said to pass the end.
     if device is None or checks_requested(cu_seqlens):
         check_rising("cu_seqlens", cu_seqlens)
     if device is None:
-        for name, x in zip(
-            ("starts", "ends"), eager.causal_ranges(cu_seqlens, num_queries, offset), strict=True
-        ):
-            tensors[name].copy_(x)
-    else:
-        kernels.causal_ranges(device, cu_seqlens, tensors["starts"], tensors["ends"], offset)
+        return eager.causal_ranges(cu_seqlens, starts, ends, offset)
+    return kernels.causal_ranges(device, cu_seqlens, starts, ends, offset)
 
 
 def _empty_results(cu_seqlens: Tensor, num_queries: int, offset: int) -> tuple[Tensor, Tensor]:

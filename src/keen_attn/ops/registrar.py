@@ -15,18 +15,19 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.kernels.launch.arguments import Launch, Tensors
+from keen_attn.kernels.launch.arguments import Launch
 from keen_attn.ops import repeats, sharded
 from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.modes import has_tangent, needs_operator
 from keen_attn.ops.outputs import claim, deliver
 from keen_attn.ops.parameters import Parameters
+from keen_attn.options import Tensors
 
 
 class Operator:
     """`allocate` makes the outputs from a call's arguments, which may be fake. `run` then fills them.
 
-    `run` takes the arguments, and the call's `tensors` by name, outputs included. It may leave the work to
+    `run` takes the call's `Tensors`, outputs included, and its other arguments. It may leave the work to
     a `Launch` that it returns, which then serves every call with these layouts and options.
     `outputs` has the names, each with the axes of an `Operand` if DTensors are served. Where `allocate` gives
     None, the operator gives a tensor with no elements.
@@ -39,7 +40,7 @@ class Operator:
         allocate: Callable[..., Any],
         **outputs: str | None,
     ) -> None:
-        self.run, self.allocate, self.outputs, self.parameters = run, allocate, outputs, Parameters(run)
+        self.run, self.allocate, self.outputs, self.parameters = run, allocate, outputs, Parameters(allocate)
         self.lone_output = "".join(outputs) * (len(outputs) == 1)
         returns = ", ".join(["Tensor"] * len(outputs))
         self.registered = torch.library.custom_op(
@@ -107,7 +108,7 @@ class _Call:
             if name not in tensors:
                 tensors[name] = tensors[self.lead].new_empty_strided(shape, strides, dtype=dtype)
         if launch is None:
-            self.launch = launch = operator.run(*arguments, tensors=tensors)
+            self.launch = launch = operator.run(tensors, *arguments[operator.parameters.operand_count :])
         if launch is not None:
             launch(tensors)
         name = operator.lone_output

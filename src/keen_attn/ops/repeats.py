@@ -14,9 +14,9 @@ from torch import Tensor
 from torch._C import _get_deterministic_algorithms
 from torch.compiler import is_compiling
 
-from keen_attn.kernels.launch.arguments import Tensors
 from keen_attn.ops.metadata import checks_enabled
 from keen_attn.ops.modes import PLAIN, any_autocast, any_mode
+from keen_attn.options import Tensors
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

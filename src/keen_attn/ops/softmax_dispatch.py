@@ -5,77 +5,39 @@ sees no view that it might choose to copy.
 """
 
 import functools
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from keen_attn.eager import softmax as eager
 from keen_attn.kernels.launch import softmax as kernels
-from keen_attn.kernels.launch.arguments import Launch, Tensors
+from keen_attn.kernels.launch.arguments import Launch
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.ops.backends import choose, may_run_kernel
 from keen_attn.ops.metadata import check_packed, check_padded, checks_requested
 from keen_attn.ops.outputs import empty_in_order
 from keen_attn.ops.registrar import Differentiable, Operator
-from keen_attn.options import Operand, SoftmaxOptions
+from keen_attn.options import Operand, SoftmaxOptions, Tensors, pick
 from keen_attn.runtime.devices import describe
 
 _AXES = "bh.. .h."
 
 Learned = Annotated[Tensor, Operand(_AXES, learns=True)]
-Gradients = tuple[Tensor, Tensor, Tensor]
 
 
-def _forward(
-    q: Learned, k: Learned, v: Learned, options: SoftmaxOptions, training: bool, *, tensors: Tensors
-) -> Launch | None:
-    launch, options = _prepare(tensors, options, training, False)
-    if launch is None:
-        arguments: Any = *_rows_first(q, k, v, tensors["out"]), tensors.get("stats"), options
-        eager.forward(*arguments)
-    return launch
-
-
-def _backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    stats: Tensor,
-    options: SoftmaxOptions,
-    *,
-    tensors: Tensors,
-) -> Launch | None:
-    if torch.are_deterministic_algorithms_enabled():
+def _run(tensors: Tensors, options: SoftmaxOptions, training: bool = True) -> Launch | None:
+    """Both passes choose a backend alike, so `stats` returns to its maker."""
+    (q, k, cu_q, cu_k), mask = pick(tensors, "q k cu_seqlens_q cu_seqlens_k"), options.mask
+    if (backward := "dout" in tensors) and torch.are_deterministic_algorithms_enabled():
         options = options._replace(centered=True)
-    launch, options = _prepare(tensors, options, True, True)
-    if launch is None:
-        grads = _rows_first(tensors["dq"], tensors["dk"], tensors["dv"])
-        arguments: Any = *_rows_first(dout, q, k, v, out), stats, *grads, options
-        eager.backward(*arguments)
-    return launch
-
-
-def _prepare(
-    tensors: Tensors, options: SoftmaxOptions, training: bool, backward: bool
-) -> tuple[Launch | None, SoftmaxOptions]:
-    """Choose the backend, and expand the masks. Both passes choose alike, so `stats` returns to its maker."""
-    q, k, cu_q, cu_k, mask = (
-        tensors["q"],
-        tensors["k"],
-        options.cu_seqlens_q,
-        options.cu_seqlens_k,
-        options.mask,
-    )
     facts, changes = (q.dtype, q.shape[-1], tensors["v"].shape[-1]), tuple(options.modifications())
     variant = functools.partial(kernels.variant_of, *facts, kernels.mask_of(options), modifications=changes)
     device = choose(
         options.backend, q, kernels.unsupported, *facts, *changes * training, variant=variant(training)
     )
     checks = device is None or checks_requested(q)
-    if cu_q is None or cu_k is None:
+    if cu_q is None:
         if checks:
             check_padded(mask, len(q), k.shape[2])
         if mask.bounds is not None:
@@ -84,19 +46,18 @@ def _prepare(
             options = options._replace(allowed=options.allowed.expand(*q.shape[:3], k.shape[2]))
     elif checks:
         check_packed(cu_q, cu_k, mask, len(q), len(k))
-    return None if device is None else kernels.prepare(device, variant(backward), tensors, options), options
-
-
-def _rows_first(*tensors: Tensor) -> Any:
-    """`[B, H, S, D]` tensors as `[B, S, H, D]` views. Packed ones have their rows first already."""
-    return tensors if tensors[0].ndim == 3 else [x.transpose(1, 2) for x in tensors]
+    if device is None:
+        return (eager.backward if backward else eager.forward)(tensors, options)
+    return kernels.prepare(device, variant(backward), tensors, options)
 
 
 def _empty(x: Tensor, width: int) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1], width) if x.ndim == 3 else empty_in_order(x, width)
 
 
-def _empty_gradients(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
+def _backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, options: SoftmaxOptions
+) -> tuple[Tensor, ...]:
     return _empty(q, q.shape[-1]), _empty(k, k.shape[-1]), _empty(v, v.shape[-1])
 
 
@@ -106,8 +67,8 @@ def _may_anchor(index: int) -> bool:
     return index >= torch.cuda.device_count() or family_of(describe(index).target).anchors
 
 
-def _empty_results(
-    q: Tensor, k: Tensor, v: Tensor, options: SoftmaxOptions, training: bool
+def _forward(
+    q: Learned, k: Learned, v: Learned, options: SoftmaxOptions, training: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and what the forward saves."""
     out, shape = _empty(q, v.shape[-1]), q.shape
@@ -122,6 +83,6 @@ def _empty_results(
 
 attention = Differentiable(
     "softmax attention",
-    Operator("softmax_forward_v3", _forward, _empty_results, out=_AXES, stats=None),
-    Operator("softmax_backward_v3", _backward, _empty_gradients, dq=None, dk=None, dv=None),
+    Operator("softmax_forward_v3", _run, _forward, out=_AXES, stats=None),
+    Operator("softmax_backward_v3", _run, _backward, dq=None, dk=None, dv=None),
 )

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from keen_attn.kernels.specs.attention import MAX_ROWS
+from keen_attn.options import Tensors
 
-Tensors = dict[str, Tensor]  # of a call, by the names of its operator's parameters and outputs
 Launch = Callable[[Tensors], None]
 
 _LEAST_SCALE = 2.0**-126  # a smaller one is no normal fp32 number

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from keen_attn.kernels.launch.arguments import Launch, Tensors, check_rows, ints
+from keen_attn.kernels.launch.arguments import Launch, check_rows, ints
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.mailbox import mailbox
@@ -31,6 +31,7 @@ from keen_attn.kernels.specs.attention import (
 )
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.masks import FlatMask
+from keen_attn.options import Tensors
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 

@@ -5,10 +5,10 @@ import functools
 import torch
 
 from keen_attn.kernels.launch import attention
-from keen_attn.kernels.launch.arguments import Launch, Tensors, dtype_name
+from keen_attn.kernels.launch.arguments import Launch, dtype_name
 from keen_attn.kernels.launch.attention import Choices, Extent, make_spec, unsupported
 from keen_attn.kernels.specs.variant import MaskKind, Variant
-from keen_attn.options import HstuOptions
+from keen_attn.options import HstuOptions, Tensors
 from keen_attn.runtime.devices import Device
 
 __all__ = ["prepare", "unsupported", "variant_of"]

@@ -1,4 +1,4 @@
-"""Launching the indexer's loss on validated tensors. Every element of each output is written."""
+"""Launching the indexer's loss on validated tensors. It writes every element of its contiguous outputs."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from keen_attn.kernels.launch.arguments import dtype_name
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.sparse import plain_ids, selection, with_positive_scale
-from keen_attn.kernels.launch.staging import readable, writable, write_back
+from keen_attn.kernels.launch.staging import readable, write_back
 from keen_attn.kernels.launch.sums import KeySumsBuffer
 from keen_attn.kernels.specs.wide import (
     INDEX_DIM,
@@ -22,6 +22,7 @@ from keen_attn.kernels.specs.wide import (
     HeadSumsSpec,
     IndexGradientsSpec,
 )
+from keen_attn.options import LossOptions, Tensors, pick
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.targets import HOPPER, LIMITS
 
@@ -71,51 +72,30 @@ def _head_sums(
         torch.sum(sums, 1, out=out)
 
 
-def forward(
-    device: Device,
-    index_q: Tensor,
-    index_k: Tensor,
-    weights: Tensor,
-    q: Tensor,
-    kv: Tensor,
-    ids: Tensor,
-    loss: Tensor,
-    slopes: Tensor | None,
-    index_scale: float,
-    attn_scale: float,
-) -> None:
+def forward(device: Device, tensors: Tensors, options: LossOptions) -> None:
+    index_q, index_k, weights, q, kv, ids = pick(tensors, "index_q index_k weights q kv ids")
+    (loss, slopes), index_scale, attn_scale = (
+        pick(tensors, "losses slopes"),
+        options.index_scale,
+        options.attn_scale,
+    )
     if not ids.numel() * kv.numel():
         loss.detach().zero_()
         if slopes is not None:
             slopes.zero_()
         return
     ids, targets = plain_ids(ids, len(kv)), q.new_empty(ids.shape, dtype=torch.float32)
-    scores = slopes if slopes is not None and slopes.is_contiguous() else torch.empty_like(targets)
-    written = loss if loss.stride(0) == 1 else loss.new_empty(len(loss))
+    scores = torch.empty_like(targets) if slopes is None else slopes
     q, attn_scale = with_positive_scale(q, attn_scale)
     _head_sums(device, q, readable(kv), ids, None, attn_scale, targets)
     _head_sums(device, _widened(index_q), _widened(index_k), ids, _floats(weights), 0.0, scores)
     numbers, addresses = selection(device, ids, len(kv), q.shape[1]), (targets.data_ptr(), scores.data_ptr())
-    load(_DIVERGENCE, device)(written, index_scale * _LOG2_E, numbers, addresses)
-    write_back(loss, written)
-    if slopes is not None:
-        write_back(slopes, scores)
+    load(_DIVERGENCE, device)(loss, index_scale * _LOG2_E, numbers, addresses)
 
 
-def backward(
-    device: Device,
-    dloss: Tensor,
-    index_q: Tensor,
-    index_k: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    slopes: Tensor,
-    dindex_q: Tensor,
-    dindex_k: Tensor,
-    dweights: Tensor,
-    index_scale: float,
-    deterministic: bool,
-) -> None:
+def backward(device: Device, tensors: Tensors, index_scale: float, deterministic: bool) -> None:
+    dloss, index_q, index_k, weights, ids, slopes = pick(tensors, "dloss index_q index_k weights ids slopes")
+    dindex_q, dindex_k, dweights = pick(tensors, "dq dk dweights")
     if not ids.numel() * index_k.numel():
         for gradient in (dindex_q, dindex_k, dweights):
             gradient.detach().zero_()
@@ -125,7 +105,7 @@ def backward(
     q, keys, ids = _widened(index_q), _widened(index_k), plain_ids(ids, len(index_k))
     dloss, slopes, weights = _floats(dloss), _floats(slopes), _floats(weights)
     whole = index_q.shape[-1] == INDEX_DIM
-    dq, dk = (writable(dindex_q), dindex_k) if whole else (q.new_empty(q.shape), keys.new_empty(keys.shape))
+    dq, dk = (dindex_q, dindex_k) if whole else (q.new_empty(q.shape), keys.new_empty(keys.shape))
     weight_sums = torch.empty_like(weights)
 
     bounds = None

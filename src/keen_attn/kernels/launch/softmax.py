@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from keen_attn.kernels.launch import attention
-from keen_attn.kernels.launch.arguments import Launch, Tensors, dtype_name, sign_of
+from keen_attn.kernels.launch.arguments import Launch, dtype_name, sign_of
 from keen_attn.kernels.launch.attention import Choices, Extent, make_spec, mask_kind, tallies
 from keen_attn.kernels.launch.staging import readable_in_eights
 from keen_attn.kernels.specs.attention import ANCHORED_CHUNK, ROW_STATS_BYTES, AttentionSpec
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.kernels.specs.wide import VALUE_DIM
 from keen_attn.masks import FlatMask
-from keen_attn.options import SoftmaxOptions
+from keen_attn.options import SoftmaxOptions, Tensors
 from keen_attn.runtime.devices import Device
 
 # Other sums feed no difference of large numbers, so they may be longer.

@@ -1,6 +1,6 @@
 """Launching sparse MLA on validated tensors: choose the spec, stage, allocate scratch, call.
 
-Every element of each output is written.
+Outputs are contiguous, and every element of each is written.
 """
 
 import functools
@@ -12,9 +12,10 @@ from torch import Tensor
 from keen_attn.kernels.launch.arguments import address_of, check_rows, dtype_name, sign_of
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
-from keen_attn.kernels.launch.staging import readable, writable, write_back
+from keen_attn.kernels.launch.staging import readable
 from keen_attn.kernels.launch.sums import KeySumsBuffer, reach
 from keen_attn.kernels.specs.wide import MOST_LIFT, ROWS, VALUE_DIM, SparseSpec, WarpSparseSpec
+from keen_attn.options import SparseOptions, Tensors, pick
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
@@ -86,17 +87,8 @@ def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     return readable(q if sign > 0 else q.detach() * sign), abs(scale) if sign else 1.0
 
 
-def forward(
-    device: Device,
-    q: Tensor,
-    kv: Tensor,
-    ids: Tensor,
-    sink: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    saved: Tensor | None,
-    scale: float,
-) -> None:
+def forward(device: Device, tensors: Tensors, options: SparseOptions) -> None:
+    (q, kv, ids, sink, out, lse, saved), scale = pick(tensors, "q kv ids sink out lse saved"), options.scale
     if not q.numel() * kv.numel() * ids.numel():
         out.detach().zero_()
         lse.fill_(-math.inf)
@@ -106,26 +98,23 @@ def forward(
     spec = make_spec(q.dtype, q.shape[-1], saves=saved is not None, arch=device.arch)
     (queries, heads), tiling = q.shape[:2], spec.tiling(q.shape[1])
     (q, scale), ids = with_positive_scale(q, scale), plain_ids(ids, len(kv))
-    sink = None if sink is None else sink.contiguous()
-    written, written_lse = writable(out), lse if lse.is_contiguous() else lse.new_empty(lse.shape)
+    sink = None if sink is None else sink.detach().float().contiguous()
 
     # Queries that would leave half of the GPU idle split their ids.
     tiles = -(-ids.shape[1] // tiling.columns)
     most_splits = max(device.sm_count * tiling.residents // (queries * -(-heads // tiling.rows)), 1)
     split_tiles = max(-(-tiles // most_splits), _SPLIT_IDS // tiling.columns)
     split_tiles = min(split_tiles, _MOST_SPLIT_IDS // tiling.columns)
-    splits, split_saved = written, saved
+    splits, split_saved = out, saved
     if (rows := queries * -(-tiles // split_tiles)) > queries:
         splits = out.new_empty(rows, heads, VALUE_DIM)
         split_saved = lse.new_empty(rows, heads, 2 if saved is None else SAVED_WORDS)
 
     numbers = selection(device, ids, len(kv), heads, split_tiles * tiling.columns, tiling.rows)
-    addresses = tuple(map(address_of, (written_lse, sink, saved, split_saved)))
+    addresses = tuple(map(address_of, (lse, sink, saved, split_saved)))
     load(spec, device)(
-        q, readable(kv).unsqueeze(1), written, splits, (scale * math.log2(math.e), scale), numbers, addresses
+        q, readable(kv).unsqueeze(1), out, splits, (scale * math.log2(math.e), scale), numbers, addresses
     )
-    write_back(out, written)
-    write_back(lse, written_lse)
 
 
 def _bounds(dout: Tensor, dlse: Tensor | None, q: Tensor, kv: Tensor, ids: Tensor, scale: float) -> Tensor:
@@ -142,22 +131,13 @@ def _bounds(dout: Tensor, dlse: Tensor | None, q: Tensor, kv: Tensor, ids: Tenso
     )  # a row without keys may hold anything
 
 
-def backward(
-    device: Device,
-    dout: Tensor,
-    dlse: Tensor | None,
-    q: Tensor,
-    kv: Tensor,
-    ids: Tensor,
-    sink: Tensor | None,
-    out: Tensor,
-    saved: Tensor,
-    dq: Tensor,
-    dkv: Tensor,
-    dsink: Tensor | None,
-    scale: float,
-    deterministic: bool,
-) -> None:
+def backward(device: Device, tensors: Tensors, options: SparseOptions) -> None:
+    dout, dlse, q, kv, ids, sink, out, saved = pick(tensors, "dout dlse q kv ids sink out saved")
+    (dq, dkv, dsink), scale, deterministic = (
+        pick(tensors, "dq dkv dsink"),
+        options.scale,
+        options.deterministic,
+    )
     if not q.numel() * kv.numel() * ids.numel():
         for gradient in (dq, dkv, dsink):
             if gradient is not None:
@@ -165,8 +145,8 @@ def backward(
         return
     spec = make_spec(q.dtype, q.shape[-1], True, deterministic, arch=device.arch)
     sign, (q, scale), ids = sign_of(scale), with_positive_scale(q, scale), plain_ids(ids, len(kv))
-    sink, dlse = (None if x is None else x.contiguous() for x in (sink, dlse))
-    written, deltas = writable(dq), saved.new_empty(*q.shape[:2], 2)
+    sink, dlse = (None if x is None else x.detach().float().contiguous() for x in (sink, dlse))
+    deltas = saved.new_empty(*q.shape[:2], 2)
     pulls = None if dsink is None else saved.new_empty(q.shape[:2])
 
     lift_log2 = min(max(-math.frexp(scale)[1], 0), MOST_LIFT)
@@ -180,14 +160,13 @@ def backward(
     bounds = _bounds(dout, dlse, q, kv, ids, scale) * lift if deterministic else None
     sums = KeySumsBuffer.like(kv, kv.shape[1], bounds)
     load(spec, device)(
-        *(q, readable(kv).unsqueeze(1), readable(dout), readable(out), written),
+        *(q, readable(kv).unsqueeze(1), readable(dout), readable(out), dq),
         (scale * math.log2(math.e), scale, float(lift_log2)),
         selection(device, ids, len(kv), q.shape[1], rows=spec.tiling(q.shape[1]).rows),
         (*map(address_of, (saved, deltas, dlse, sink, pulls, gains, lengths)), *sums.addresses),
     )
     sums.round(dkv, 1 / lift, spec.family, spec.vector_adds)
-    write_back(dq, written)
     if sign < 1:
         dq.mul_(sign)
     if pulls is not None:
-        torch.sum(pulls, 0, out=dsink)
+        dsink.copy_(pulls.sum(0))

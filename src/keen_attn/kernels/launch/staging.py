@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keen_attn.kernels.launch.arguments import Launch, Tensors
+from keen_attn.kernels.launch.arguments import Launch
+from keen_attn.options import Tensors
 
 _PROBED_BYTES = 128 << 10
 
