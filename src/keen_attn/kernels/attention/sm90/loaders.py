@@ -17,40 +17,8 @@ from keen_attn.kernels.attention.sm90.shared import Shared
 from keen_attn.kernels.attention.weights.softmax import RowStats, row_stat_place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90.tiles import Source
-from keen_attn.kernels.specs.attention import AttentionSpec
 
 Operand = tuple[TensorMap, Source]
-
-
-def describe_operands(spec: AttentionSpec, sweep: Any, operands: Any) -> tuple[Any, Any]:
-    """For the rows, the columns and any beside the cache: five tensor maps, some spare, and the sources."""
-    boxes = sweep.tile_rows // sweep.row_parts, spec.page_size or sweep.tile_columns, sweep.tile_columns
-    described = [
-        Source.of(tensor, box, width)
-        for tensors, box in zip(operands, boxes, strict=False)
-        for tensor, width in zip(tensors, spec.widths, strict=False)
-    ]
-    maps, sources = zip(*described, strict=True)
-    return maps + maps[:1] * (5 - len(maps)), sources
-
-
-def make_loaders(
-    plan: Plan,
-    shared: Shared,
-    operands: tuple[Operand, ...],
-    pages: Pages | None,
-    row_stats: tuple[RowStats, ...],
-    adders: tuple[DqAdder | None, ...] = (None, None),
-    features: tuple[Any, Any] = (0, 0),
-) -> tuple[Any, ...]:
-    """For the rows, and for each column operand. `operands` are in the order of `describe_operands`."""
-    rows = len(shared.rows)
-    beside, own = operands[rows + 2 :] or (None, None), (*row_stats, None, None)
-    columns = (
-        ColumnLoader(plan, shared, i, operands[rows + i], pages, beside[i], own[i], adders[i], features[i])
-        for i in range(2)
-    )
-    return RowLoader(plan, shared, operands[:rows]), *columns
 
 
 def _page(plan: Plan, sequence: Sequence) -> tuple[Int32, ...]:
