@@ -105,7 +105,7 @@ class Call:
         )
         carry = Carry(n.carry + further, steps, sweep, self.spec.carry_width(sweep))
         if self.verdicts is not None:
-            redo = Redo(self.verdicts, problem.heads, CENTERED if sweep.differentiates else MEAN_KEYS)
+            redo = Redo(self.verdicts, problem.heads, MEAN_KEYS if sweep.finds_mean_key else CENTERED)
         return Plan(problem, self._mask(n.table + further), n.plan + further, may_split, carry, redo, sweep)
 
     def make_plans(self, plans: list[Plan], stream: Any, cleared: QuerySums | None = None) -> None:

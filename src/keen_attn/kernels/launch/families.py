@@ -18,7 +18,7 @@ class Family(NamedTuple):
     read: Callable[[Tensor], Tensor]  # gives an input of attention, or a copy that its kernels can read
     indexer: type[AnyIndexerSpec]
     sparse: Any  # the module that tunes sparse MLA and the indexer's loss
-    anchors: bool = False  # whether it has softmax's anchored backward
+    anchors: bool = True  # whether it has softmax's anchored backward
 
 
 _WARP_LEVEL = Family(
@@ -28,14 +28,12 @@ _WARP_LEVEL = Family(
     sm80_sparse,
 )
 _HOPPER = Family(
-    {"silu": sm90.attention, "softmax": sm90_softmax.attention},
-    staging.readable,
-    IndexerSpec,
-    sm90_wide,
-    True,
+    {"silu": sm90.attention, "softmax": sm90_softmax.attention}, staging.readable, IndexerSpec, sm90_wide
 )
 _BLACKWELL = _WARP_LEVEL._replace(
-    attention={"silu": sm100.attention, "softmax": sm100.attention}, read=staging.readable_with_room
+    attention={"silu": sm100.attention, "softmax": sm100.attention},
+    read=staging.readable_with_room,
+    anchors=False,
 )
 _FAMILIES = {HOPPER: _HOPPER, **dict.fromkeys(BLACKWELL, _BLACKWELL)}
 

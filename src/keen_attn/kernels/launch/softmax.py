@@ -133,7 +133,7 @@ def _with_sums(
     queries, keys = extent.rows_q * extent.heads, extent.rows_k * extent.key_heads
     members, sweep = extent.heads // extent.key_heads, spec.sweeps[0]
     sums_bytes = _sums_bytes(spec, queries, keys, extent.batch * (extent.heads + 1))
-    if sweep.adds_dq and members > 1:
+    if sweep.adds_dq and sweep.family == "sm90" and members > 1:
         if _splits_groups(keys / (sweep.tile_rows * device.sm_count), members * spec.head_dim, extent, mask):
             members, sums_bytes = 1, sums_bytes + keys * (spec.head_dim + spec.value_dim) * 4
     gains_bytes = (queries + keys) * 4 * (spec.dtypes[0] == "float16")

@@ -73,6 +73,11 @@ class Tiling:
         return "dq" in self.outputs or "dk" in self.outputs
 
     @property
+    def finds_mean_key(self) -> bool:
+        """If it is among those that redo a head."""
+        return self.outputs == ("out",)
+
+    @property
     def adds_dq(self) -> bool:
         """Whether it also adds its share of `dq` to an fp32 buffer, in an order that varies by run."""
         return self.by_keys and "dq" in self.outputs
@@ -211,6 +216,10 @@ class AttentionSpec(Variant):
     def least_tile(self) -> int:
         """Of rows or columns. It bounds the size of plans and mask tables."""
         return min(MIN_TILE, *(side for sweep in self.all_sweeps for side in sweep.tile_shape))
+
+    def hides_padding(self, sweep: Tiling) -> bool:
+        """Whether the zeros that fill up a tile of keys would have a weight that counts."""
+        return self.softmax and (sweep.adds_dq or not sweep.by_keys)
 
     def carry_width(self, sweep: Tiling) -> int:
         """The most sums that a block has for one row. An SM has no more than 2 ** 15 in all."""

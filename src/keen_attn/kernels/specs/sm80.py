@@ -42,6 +42,10 @@ class WarpSweep(Tiling):
         return self.crew_size * self.own_parts
 
     @property
+    def finds_mean_key(self) -> bool:
+        return self.outputs == ("dq",)
+
+    @property
     def threads(self) -> int:
         return self.copiers * (1 + self.paired)
 

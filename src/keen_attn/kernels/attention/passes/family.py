@@ -10,8 +10,8 @@ from keen_attn.kernels.attention.stages.splits import SplitSums
 
 
 class Launches(Protocol):
-    def query_sums(self, sweep: Any, *fields: Any) -> QuerySums:
-        """With the layout in which that sweep adds to them. Only a family with such sweeps has this."""
+    def query_sums(self, sweep: Any, fields: tuple, leak_fields: tuple = ()) -> Any:
+        """`QuerySums`, or `LeakSums`, in the layout of that sweep. Only a family that needs them has this."""
 
     def find_deltas(self, deltas: Deltas, stream: Any) -> None:
         """By products that round as its sweeps' do."""

@@ -34,7 +34,7 @@ def differentiate(
     marking = call.writing(gradients[:1], gradients[1:])
     if not sweeps[0].adds_dq:
         return family.differentiate(marking, sweeps, weighting, operands, gradients, None, stream)
-    sums = family.query_sums(sweeps[0], call.sums, call.rows_q, Int32(call.q.shape[-2]), call.spec.dq_width)
+    sums = family.query_sums(sweeps[0], (call.sums, call.rows_q, Int32(call.q.shape[-2]), call.spec.dq_width))
     family.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
     length = call.lengths[0] if call.spec.padded else None
     sums.round(GlobalTensor.of(gradients[0]), weighting.score_scale, stream, length)

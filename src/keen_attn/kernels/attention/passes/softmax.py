@@ -65,8 +65,9 @@ def differentiate(
     """Its scratch has any `LeakSums`, and the deltas. When anchored, then those deltas, and estimates."""
     ((q, dout), (k, v)), spec, problem = operands, call.spec, call.problem
     marking, lengths = call.writing(gradients[:1], gradients[1:]), call.lengths
-    sums = _leak_sums(call, sweeps[0]) if spec.anchored or spec.wide else None
-    softmax = _softmax(call, v, call.sums) if sums is None else _softmax(call, v, sums.end, Deferred)
+    sums = _leak_sums(family, call, sweeps[0]) if spec.anchored or spec.wide else None
+    defers = any(sweep.outputs == ("out",) for sweep in spec.all_sweeps)
+    softmax = _softmax(call, v, call.sums if sums is None else sums.end, Deferred if defers else Softmax)
     if softmax.lift:
         _find_gains(call, dout, v, softmax.lift, stream)
 
@@ -99,7 +100,7 @@ def _find_gains(call: Call, dout: cute.Tensor, v: cute.Tensor, lift: int, stream
     find_gains(problem, of_dout, sizes(of_dout.at(problem.heads, 0), v, problem.rows_k), lift, stream)
 
 
-def _leak_sums(call: Call, sweep: Tiling) -> LeakSums:
+def _leak_sums(family: Launches, call: Call, sweep: Tiling) -> LeakSums:
     problem, spec, address, groups = call.plan(sweep).problem, call.spec, call.sums, None
     key_heads = Int32(call.k.shape[-2])
     if sweep.adds_dq:
@@ -107,6 +108,5 @@ def _leak_sums(call: Call, sweep: Tiling) -> LeakSums:
         groups = GroupSums.at(address, keys, key_heads, (spec.head_dim, spec.value_dim))
         address = groups.end
     patched = problem.rows_k if spec.anchored else Int32(0)
-    return LeakSums(
-        address, call.rows_q, problem.heads, spec.dq_width, patched, key_heads, problem.batch, groups
-    )
+    fields = address, call.rows_q, problem.heads, spec.dq_width
+    return family.query_sums(sweep, fields, (patched, key_heads, problem.batch, groups))

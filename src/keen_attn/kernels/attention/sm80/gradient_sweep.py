@@ -12,13 +12,15 @@ A step has a second barrier before `first` if it adds to `dq`, or if the second 
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
 from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, WarpPlace
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
 from keen_attn.kernels.attention.sm80.value_sweep import Sums
+from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.attention.weights import pipeline
+from keen_attn.kernels.attention.weights.anchored import SIGNS, tile_sign
 from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
@@ -85,6 +87,11 @@ class GradientSweep:
         accs = tiles.accumulators(queries // BAND, width)
         tiles.dot_columns(accs, gradients.take_features(query, queries), keys.take_features(feature, width))
         self.dq_sums.add(accs, head, row + query, feature, step.valid - query)
+        if isinstance(self.dq_sums, LeakSums):
+            share = gradients.rows // across
+            own = gradients.take_features(query, queries).take_rows((warp & (across - 1)) * share, share)
+            sign = tile_sign(loads.steps.item().row + (warp & (across - 1)) * share)
+            _add_leaks(self.dq_sums, own, sign, head, row + query, step.valid - query)
 
     def finish(self, me: Consumer, rows: RowState, place: WarpPlace, accs: list[cute.Tensor]) -> None:
         if rows.needs_mean:
@@ -92,6 +99,31 @@ class GradientSweep:
         me.write(self.first, place, accs[0], me.weighting.score_scales(place))
         if self.dv is not None:
             me.write(self.dv, place, accs[1], rows.value_scales(place))
+
+
+def _add_leaks(sums: LeakSums, gradients: Tile, sign: Int32, head: Int32, row: Int32, valid: Int32) -> None:
+    """For a warp: sum these keys' gradients for each query, plainly and with the probe's `SIGNS`.
+
+    Every pair of a product's columns has both sums, so each of four lanes adds those of another row.
+    """
+    lane, accs = ptx.lane(), [[Float32(0.0)] * 4 for _ in range(gradients.width // BAND)]
+    signs = (Int32(SIGNS) >> (lane & 3) * 2) & -(lane >> 2 & 1)
+    ones = ptx.pack(gradients.dtype, Float32(1.0), Float32(1.0))
+    right = [ones | (signs >> first & 1) << 15 | (signs >> first + 1) << 31 for first in (0, 8)]
+    for key in range(0, gradients.rows, 16):
+        lefts = (gradients.square(key, first, False, True) for first in range(0, gradients.width, BAND))
+        accs = [
+            ptx.warp_product(gradients.dtype, left, right, acc) for left, acc in zip(lefts, accs, strict=True)
+        ]
+    values, own = [x for acc in accs for x in acc], (lane >> 2) + (lane & 3) * 8
+    assert len(values) <= 8
+    leak, probe = values[:2]
+    for i in range(2, len(values), 2):
+        leak, probe = (
+            ptx.select(lane & 3 == i // 2, *x, Float32) for x in ((values[i], leak), (values[i + 1], probe))
+        )
+    terms = [leak, (probe.bitcast(Int32) ^ sign).bitcast(Float32)]
+    sums.add_floats(sums.leak_at(head, row + own), terms, own < ptx.least(valid, gradients.width))
 
 
 def _exchange(me: Consumer) -> Tile:

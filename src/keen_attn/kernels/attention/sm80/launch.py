@@ -10,6 +10,7 @@ from keen_attn.kernels.attention.sm80.paired_sweep import PairedSweep
 from keen_attn.kernels.attention.sm80.value_sweep import ValueSweep
 from keen_attn.kernels.attention.stages.deltas import Deltas
 from keen_attn.kernels.attention.stages.finish import QuerySums
+from keen_attn.kernels.attention.stages.leaks import PlaneLeakSums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.device.tensors import GlobalTensor
@@ -17,8 +18,8 @@ from keen_attn.kernels.device.tensors import GlobalTensor
 find_deltas = Deltas.find
 
 
-def query_sums(sweep: Any, *fields: Any) -> QuerySums:
-    return PlaneSums(*fields, 4 if sweep.vector_adds else 1)  # type: ignore[call-arg]
+def query_sums(sweep: Any, fields: tuple, leak_fields: tuple = ()) -> QuerySums:
+    return (PlaneLeakSums if leak_fields else PlaneSums)(*fields, 4 if sweep.vector_adds else 1, *leak_fields)  # type: ignore[call-arg]
 
 
 def attend(
@@ -34,8 +35,8 @@ def differentiate(
     call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
     (dq, dk, dv), plans = map(GlobalTensor.of, gradients), [call.plan(x, i) for i, x in enumerate(sweeps)]
-    call.make_plans(plans, stream, sums)
+    call.make_plans(plans, stream, None if call.spec.softmax else sums)
     for plan in plans:
         by_keys, kind = plan.sweep.by_keys, PairedSweep if plan.sweep.paired else GradientSweep
-        work = kind(dk, dv, sums) if by_keys else kind(dq, None, None)
+        work = kind(dk, dv, sums if plan.sweep.adds_dq else None) if by_keys else kind(dq, None, None)
         kernel.launch(call.spec, plan, weighting, work, operands[::-1] if by_keys else operands, None, stream)

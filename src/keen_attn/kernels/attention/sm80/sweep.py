@@ -7,6 +7,7 @@ of which accumulators take 128. `WarpSweep.layout` lays out shared memory, and `
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32
 
@@ -16,7 +17,7 @@ from keen_attn.kernels.attention.schedule.stream import DONE
 from keen_attn.kernels.attention.sm80.consumer import Consumer
 from keen_attn.kernels.attention.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm80.loads import Loads, Operands
-from keen_attn.kernels.attention.sm80.steps import Step
+from keen_attn.kernels.attention.sm80.steps import Cursor, Step
 from keen_attn.kernels.attention.sm80.value_sweep import Sums, ValueSweep
 from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
@@ -39,8 +40,22 @@ class _Block:
     @cute.jit
     def sweep(self, me: Consumer, work: Int32) -> Int32:
         """Do one piece of work, and return the next."""
-        steps = me.loads.steps
+        steps, redo, claim = me.loads.steps, self.plan.redo, Int32(0)
         cursor, step = steps.open(work)
+        if cutlass.const_expr(redo is None):
+            claim = self.walk(me, cursor, step)
+        else:
+            assert redo is not None
+            if redo.wants(steps.item().sequence.index, steps.heads()[0]):
+                claim = self.walk(me, cursor, step)
+            else:
+                claim = steps.claim()
+        return steps.close(claim)
+
+    @cute.jit
+    def walk(self, me: Consumer, cursor: Cursor, step: Step) -> Int32:
+        """Through an item's steps. Returns a claim to more work."""
+        steps = me.loads.steps
         held, rows = me.open_rows(step), self.follow()
         sums, count, carry = self.work.begin(me, rows, step), Int32(0), self.plan.carry
         while not step.has(DONE):
@@ -54,7 +69,7 @@ class _Block:
                 me.carry(rows, sums, carry.holds_sums(count), ~step.has(DONE))
         claim = steps.claim()
         self.finish(me, rows, sums, step)
-        return steps.close(claim)
+        return claim
 
     def follow(self) -> list[RowState]:
         return [self.weighting.follow(self.plan.sweep) for _ in range(self.plan.sweep.bands)]
@@ -83,7 +98,7 @@ def launch(
     """`tensors` are the rows', the columns', and any beside the cache."""
     rows, columns, beside, *_ = (tuple(map(GlobalTensor.of, side)) for side in (*tensors, ()))
     operands = Operands(rows, columns, beside, pages, spec.widths)
-    block = _Block(plan, weighting, work, operands, spec.softmax and not plan.sweep.by_keys)
+    block = _Block(plan, weighting, work, operands, spec.hides_padding(plan.sweep))
     _sweep(block).launch(
         grid=[plan.problem.blocks, 1, 1],
         block=[plan.sweep.threads, 1, 1],

@@ -66,4 +66,5 @@ class ValueSweep:
 
     def finish(self, me: Consumer, rows: RowState, place: WarpPlace, accs: list[cute.Tensor]) -> None:
         first = me.crew.member * (cute.size(accs[0]) * 2)
-        place.write_result(self.out, self.split_sums, place, rows, accs[0], rows.value_scales(place), first)
+        scales = rows.save(place, accs[0], rows.value_scales(place))
+        place.write_result(self.out, self.split_sums, place, rows, accs[0], scales, first)

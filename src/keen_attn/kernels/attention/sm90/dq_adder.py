@@ -85,5 +85,4 @@ class DqAdder:
         words = ptx.load("shared", staged + ptx.lane() * 16, 4)
         for half in range(2):
             leak, probe = (word.bitcast(Float32) for word in (words[half * 2], words[half * 2 + 1] ^ sign))
-            code = "red.global.add.v2.f32 [%0], { %1, %2 };"
-            ptx.asm(code, address + half * 64, leak, probe, when=own + half * 8 < valid)
+            self.sums.add_floats(address + half * 64, [leak, probe], own + half * 8 < valid)

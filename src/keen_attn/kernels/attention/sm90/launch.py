@@ -20,8 +20,8 @@ from keen_attn.kernels.device.tensors import GlobalTensor
 find_deltas = Deltas.find
 
 
-def query_sums(sweep: Any, *fields: Any) -> QuerySums:
-    return QuerySums(*fields)
+def query_sums(sweep: Any, fields: tuple, leak_fields: tuple = ()) -> QuerySums:
+    return (LeakSums if leak_fields else QuerySums)(*fields, *leak_fields)
 
 
 def attend(

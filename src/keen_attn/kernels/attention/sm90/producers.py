@@ -78,8 +78,7 @@ class Producers:
         )
 
     def schedule(self, shared: Any) -> None:
-        plan = self.plan
-        hides_padding = self.spec.softmax and (plan.sweep.adds_dq or not plan.sweep.by_keys)
+        plan, hides_padding = self.plan, self.spec.hides_padding(self.plan.sweep)
         ptx.await_predecessor(self.waits)
         Scheduler(plan, MaskTable.of(plan), self.spec.beside, hides_padding, shared.stream).run()
         cute.arch.griddepcontrol_launch_dependents()

@@ -72,6 +72,18 @@ class QuerySums:
     def load(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
         return load_eight(self.feature_at(head, row, feature))
 
+    @property
+    def vector_adds(self) -> bool:
+        return True
+
+    def add_floats(self, address: Int64, values: list[Float32], when: Boolean) -> None:
+        """Two or four, to any memory."""
+        if self.vector_adds:
+            code = f"red.global.add.v{len(values)}.f32 [%0], {ptx.registers(1, len(values))};"
+            return ptx.asm(code, address, *values, when=when)
+        for i, value in enumerate(values):
+            ptx.asm("red.global.add.f32 [%0], %1;", address + i * 4, value, when=when)
+
     def round(self, out: GlobalTensor, scale: Float32, stream: Any, length: Int32 | None = None) -> None:
         """A padded `out` has sequences of `length`."""
         grid = [row_blocks(self.rows, self.heads, self.span), 1, 1]

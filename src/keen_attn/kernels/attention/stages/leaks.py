@@ -16,6 +16,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.stages.finish import THREADS, QuerySums, load_eight, row_blocks, row_share
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
+from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.attention.stages.verdicts import Estimates, Judge, hypot
 from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
 from keen_attn.kernels.attention.weights.place import Place
@@ -87,6 +88,11 @@ class LeakSums(QuerySums):
 
 
 @dataclass(frozen=True)
+class PlaneLeakSums(LeakSums, PlaneSums):
+    """With the warp-level family's layout of `dq`."""
+
+
+@dataclass(frozen=True)
 class Repair:
     softmax: Anchored
     sums: LeakSums
@@ -103,7 +109,7 @@ class Repair:
         return min(self.sums.span, 256)
 
     def run(self, stream: Any) -> None:
-        sums, shared = self.sums, {"block": [THREADS, 1, 1], "stream": stream, "use_pdl": True}
+        sums, shared = self.sums, {"block": [THREADS, 1, 1], "stream": stream, "use_pdl": self.sums.chains}
         _fix_dq(self).launch(
             grid=[row_blocks(sums.rows, sums.heads, self.span), 1, 1],
             min_blocks_per_mp=2 if sums.width <= 256 else 1,
@@ -122,8 +128,8 @@ def _read(
 
 @cute.kernel
 def _fix_dq(repair: Repair) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
+    ptx.admit_successor(repair.sums.chains)
+    ptx.await_predecessor(repair.sums.chains)
     _fix_queries(repair)
 
 
@@ -239,18 +245,15 @@ def _patch(
         pending = [x - leak * y for x, y in zip(pending, query, strict=True)]
         ends, address = (anchor >= 0) & (anchor != following), r.sums.patch_at(key_head, anchor, feature)
         for first in (0, 4):
-            code = "red.global.add.v4.f32 [%0], { %1, %2, %3, %4 };"
-            ptx.asm(
-                code, address + first * 4, *pending[first : first + 4], when=ends & r.sums.inside(feature)
-            )
+            r.sums.add_floats(address + first * 4, pending[first : first + 4], ends & r.sums.inside(feature))
         ptx.store("global", r.sums.flag_at(key_head, anchor), 1, when=ends & (feature == 0))
         pending = [ptx.select((anchor >= 0) & ~ends, x, 0.0, Float32) for x in pending]
 
 
 @cute.kernel
 def _fix_dk(repair: Repair) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
+    ptx.admit_successor(repair.sums.chains)
+    ptx.await_predecessor(repair.sums.chains)
     if ptx.block() < repair.judge.blocks:
         repair.judge.judge(ptx.block())
     else:

@@ -26,6 +26,10 @@ class PlaneSums(QuerySums):
     def panel(self) -> int:
         return 4 * self.at_once
 
+    @property
+    def vector_adds(self) -> bool:
+        return self.at_once > 1
+
     def add(self, accs: list[cute.Tensor], head: Int32, row: Int32, feature: Int32, valid: Int32) -> None:
         """For a warp: add the first `valid` rows of its bands, which start at that row and feature."""
         own = ptx.lane() >> 2

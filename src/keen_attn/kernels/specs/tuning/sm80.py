@@ -17,6 +17,7 @@ Widths = tuple[int, int]
 
 _TWO: tuple[tuple[Output, ...], ...] = ("dq",), ("dk", "dv")
 _ALL: tuple[Output, ...] = "dq", "dk", "dv"
+_ANCHORED = (64, 64), (128, 128), (256, 256)  # the sizes at which softmax has its five-product backward
 _WARPS = 8
 _SLICE = 128  # the most features of which a warp can hold two accumulators
 
@@ -26,7 +27,10 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
     least = {256: 64, 512: 512}.get(padded_size(max(variant.widths)), 0)
     sizes = max(padded_size(variant.head_dim), least), max(padded_size(variant.value_dim), least)
     sweeps = (backward if variant.backward else forward)(limits, sizes, variant.softmax)
-    return AttentionSpec.tuned(variant, *sweeps, widths=sizes, anchored=False)
+    anchored = variant.anchored and sizes in _ANCHORED
+    if anchored and variant.backward:
+        return AttentionSpec.tuned(variant, _fused_backward(limits, sizes, 2), redo=sweeps[0], widths=sizes)
+    return AttentionSpec.tuned(variant, *sweeps, widths=sizes, anchored=anchored)
 
 
 def _fitted(limits: Limits, sizes: Widths, row_stats_count: int, sweep: WarpSweep) -> WarpSweep:
@@ -95,15 +99,15 @@ def backward(limits: Limits, sizes: Widths, softmax: bool) -> tuple[Sweeps, Swee
     if not softmax and max(sizes) > 64:  # which has one accumulator there
         by_queries = _gradients(_TWO[0], sizes, (_SLICE, _SLICE))
     sweeps = _fitted(limits, sizes, 0, by_queries), _fitted(limits, sizes, 2 * softmax, by_keys)
-    return sweeps, () if softmax else _fused_backward(limits, sizes)
+    return sweeps, () if softmax else _fused_backward(limits, sizes, 0)
 
 
-def _fused_backward(limits: Limits, sizes: Widths) -> Sweeps:
-    """HSTU's five products in place of seven. Each warp needs at least 16 by 16 of a step's `dq`."""
+def _fused_backward(limits: Limits, sizes: Widths, row_stats_count: int) -> Sweeps:
+    """Five products in place of seven or eight. Each warp needs at least 16 by 16 of a step's `dq`."""
     if sizes[0] != max(sizes) or sizes[0] < 64:
         return ()
     if sizes[0] == 64:  # with two bands, 18% faster
         sweep = WarpSweep(_ALL, 4, 2, 32, (2, 2), (0, 32))
     else:
         sweep = _paired(_ALL, sizes[0]) if _pairs_up(sizes) else _gradients(_ALL, sizes, (0, _SLICE))
-    return (_fitted(limits, sizes, 0, replace(sweep, vector_adds=limits.vector_adds)),)
+    return (_fitted(limits, sizes, row_stats_count, replace(sweep, vector_adds=limits.vector_adds)),)
