@@ -37,15 +37,8 @@ def key_of(key: list[Any], values: Iterable[Any], tensors: list[Tensor]) -> tupl
         for x in values:
             if (kind := type(x)) in PLAIN:
                 address = x.data_ptr()  # 0 where there is no memory
-                key += (
-                    x.shape,
-                    x.stride(),
-                    x.dtype,
-                    x.device,
-                    address and address & 15 | 16,
-                    x.requires_grad,
-                    x.is_neg(),
-                )
+                marks = (address and address & 15 | 16) + 32 * x.requires_grad + 64 * x.is_neg()
+                key += x.shape, x.stride(), x.dtype, x.device, marks
                 tensors.append(x)
             elif kind in _CONSTANTS:
                 key += kind, x
@@ -108,7 +101,7 @@ def remember(run: Callable[[Tensors], Any], tensors: Tensors) -> None:
     """Have `run` serve the repeats of the present public call, if these are that call's own tensors."""
     if (call := _pending.call) is not None:
         _pending.call, (key, given) = None, call
-        place_of = dict(zip(map(id, given), range(len(given)), strict=True))
-        if None not in (places := list(map(place_of.get, map(id, tensors.values())))):
-            twins = len(place_of) < len(given) and _twins(given)
-            keep(key, (run, list(zip(tensors, places, strict=True)), twins))
+        place_of = {id(x): place for place, x in enumerate(given)}
+        places = [(name, place_of.get(id(x))) for name, x in tensors.items()]
+        if place_of.keys() >= set(map(id, tensors.values())):
+            keep(key, (run, places, len(place_of) < len(given) and _twins(given)))

@@ -31,7 +31,7 @@ from keen_attn.kernels.specs.attention import (
 )
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.masks import FlatMask
-from keen_attn.options import Tensors
+from keen_attn.options import Tensors, pick
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
@@ -109,10 +109,9 @@ class Extent(NamedTuple):
         if not spec.may_split or self.rows_k < max(_SPLIT_KEYS, 2 * self.rows_q):
             return 0
         sweep = (spec.long if long else spec.sweeps)[0]
-        rows, row_bytes = device.sm_count * sweep.residents * sweep.tile_rows, spec.value_dim * 4
-        return (
-            rows * (row_bytes + SPLIT_STATS_BYTES * spec.softmax) if self.rows_q * self.heads <= rows else 0
-        )
+        rows = device.sm_count * sweep.residents * sweep.tile_rows
+        row_bytes = spec.value_dim * 4 + SPLIT_STATS_BYTES * spec.softmax
+        return rows * row_bytes if self.rows_q * self.heads <= rows else 0
 
 
 class Choices(NamedTuple):
@@ -150,11 +149,12 @@ def prepare(
     longest = rows_q if spec.page_size or rows_q > rows_k else rows_k
     check_rows(longest)
     # Sums that cannot outlast the first chunk need none, and so no scratch.
-    terms = lengths[1], lengths[0] * (heads // key_heads) * spec.backward
-    chunks = [
-        size if count > 2 * size else MAX_ROWS for size, count in zip(choices.chunks, terms, strict=True)
-    ]
-    carry_bytes = spec.carry_bytes * device.sm_count if min(chunks) < MAX_ROWS else 0
+    key_chunk, query_chunk = choices.chunks
+    key_chunk = key_chunk if lengths[1] > 2 * key_chunk else MAX_ROWS
+    query_chunk = (
+        query_chunk if lengths[0] * (heads // key_heads) * spec.backward > 2 * query_chunk else MAX_ROWS
+    )
+    carry_bytes = spec.carry_bytes * device.sm_count if min(key_chunk, query_chunk) < MAX_ROWS else 0
     # A ragged tile for each sequence and the spare rows, the header, and a split for each block, twice.
     plan_bytes = (longest // spec.least_tile + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
     reach_bytes = table_bytes = 0
@@ -162,9 +162,8 @@ def prepare(
         table_bytes = (rows_q // spec.least_tile + batch) * TABLE_ROW_BYTES
         reach_bytes = (longest // spec.least_tile + batch) * REACH_BYTES
     if allowed is not None:
-        table_bytes = max(
-            _boolean_bytes(x, allowed) for x in (spec.long if long else spec.sweeps) + spec.redo
-        )
+        sweeps = (spec.long if long else spec.sweeps) + spec.redo
+        table_bytes = max(_boolean_bytes(sweep, allowed) for sweep in sweeps)
     sweep_bytes = carry_bytes + reach_bytes + table_bytes + plan_bytes
     carry = choices.sums_bytes + -(-choices.gains_bytes // 16) * 16
     table, scratch_size = carry + carry_bytes + reach_bytes, (carry + spec.most_sweeps * sweep_bytes) // 2
@@ -182,8 +181,8 @@ def prepare(
         rows_k=rows_k,
         cu_q_step=ints(tensors["cu_seqlens_q"])[1] if packed else lengths[0],
         cu_k_step=ints(tensors["cu_seqlens_k"])[1] if packed else lengths[1],
-        key_chunk=chunks[0],
-        query_chunk=chunks[1],
+        key_chunk=key_chunk,
+        query_chunk=query_chunk,
         members=choices.members or heads // key_heads,
         left=mask.left if 0 <= mask.left < MAX_ROWS else MAX_ROWS,
         right=mask.right if 0 <= mask.right < MAX_ROWS else MAX_ROWS,
@@ -222,44 +221,31 @@ def _id_count(tensors: Tensors) -> int:
 
 def _with_a_page(tensors: Tensors) -> Tensors:
     """The kernels clamp every id, so they need one of those and one page."""
-    cache = tensors["kv_cache"]
-    return tensors | {
-        "kv_cache": cache.new_zeros(1, *cache.shape[1:]),
-        "page_ids": tensors["page_ids"].new_zeros(1),
-    }
+    cache, ids = pick(tensors, "kv_cache page_ids")
+    return tensors | {"kv_cache": cache.new_zeros(1, *cache.shape[1:]), "page_ids": ids.new_zeros(1)}
 
 
 def _boolean_bytes(sweep: Tiling, allowed: Tensor) -> int:
     dimensions = zip(allowed.shape, allowed.stride(), (1, 1, *sweep.tile_shape), strict=True)
-    return (
-        math.prod(-(-size // tile) for size, stride, tile in dimensions if stride) * sweep.boolean_tile_bytes
-    )
+    tiles = math.prod(-(-size // tile) for size, stride, tile in dimensions if stride)
+    return tiles * sweep.boolean_tile_bytes
 
 
 def _more_numbers(tensors: Tensors, mask: FlatMask, allowed: Tensor | None) -> dict[str, int]:
     """Those of the kind of mask, and of any pages."""
     found = {}
     if mask.targets:
-        found = {
-            name: min(getattr(mask, name), MAX_ROWS)
-            for name in ("group_size", "max_attn_len", "min_full_attn_len")
-        }
+        for name in ("group_size", "max_attn_len", "min_full_attn_len"):
+            found[name] = min(getattr(mask, name), MAX_ROWS)
         found.update(num_targets_step=ints(mask.num_targets)[1], num_contexts_step=ints(mask.num_contexts)[1])
     if (bounds := mask.bounds) is not None:
         *batch, row, interval, end = (stride * bounds.itemsize for stride in bounds.stride())
-        found.update(bounds_step=row + (bounds.itemsize >> 3), interval_count=bounds.shape[-2])
-        found.update(
-            interval_bytes=interval,
-            end_bytes=end,
-            bounds_skew=batch[0] - bounds.shape[1] * row if batch else 0,
-        )
+        found.update(bounds_step=row + (bounds.itemsize >> 3), interval_count=bounds.shape[-2], end_bytes=end)
+        found.update(interval_bytes=interval, bounds_skew=batch[0] - bounds.shape[1] * row if batch else 0)
     if allowed is not None:
-        found.update(
-            zip(("batch_stride", "head_stride", "query_stride", "key_stride"), allowed.stride(), strict=True)
-        )
+        names = "batch_stride", "head_stride", "query_stride", "key_stride"
+        found.update(zip(names, allowed.stride(), strict=True))
     if (cache := tensors.get("kv_cache")) is not None:
-        found.update(
-            page_ids_step=ints(tensors["page_ids"])[1], page_indptr_step=ints(tensors["page_indptr"])[1]
-        )
+        found.update({f"{name}_step": ints(tensors[name])[1] for name in ("page_ids", "page_indptr")})
         found.update(id_count=_id_count(tensors), page_size_log2=cache.shape[2].bit_length() - 1)
     return found

@@ -15,14 +15,8 @@ _PROBED_BYTES = 128 << 10
 
 def addressable(x: Tensor) -> bool:
     """Whether a tensor has a unit last stride, and rows that are aligned to 16 bytes."""
-    strides = x.stride()
-    if len(strides) == 3:  # every call comes here several times, and the general way takes twice as long
-        step = strides[0] | strides[1]
-    elif len(strides) == 4:
-        step = strides[0] | strides[1] | strides[2]
-    else:
-        step = math.gcd(*strides[:-1])
-    return strides[-1] == 1 and not (step * x.itemsize | x.data_ptr()) & 15
+    *strides, last = x.stride()
+    return last == 1 and not (math.gcd(*strides) * x.itemsize | x.data_ptr()) & 15
 
 
 def _padded_like(x: Tensor) -> Tensor:

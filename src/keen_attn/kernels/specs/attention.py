@@ -103,7 +103,7 @@ class Sweep(Tiling):
     # Whether consumers wait for their next operands while products run. That takes spare stages.
     looks_ahead: bool = False
     # Whether *plain* steps, which begin no item and hide no score, get a loop without those branches.
-    plain_loop: bool = True
+    plain_loop: bool = False
     # The first feature of `dq` and how many, if the registers cannot hold them all.
     features: tuple[int, int] | None = None
     residents: int = 1  # blocks on each SM
@@ -189,7 +189,7 @@ class AttentionSpec(Variant):
         """Of `QuerySums`."""
         return self.head_dim + -self.head_dim % 32
 
-    @property
+    @cached_property
     def may_split(self) -> bool:
         """Whether a plan may divide a tile's keys among blocks."""
         return not (self.backward or self.anchored or max(self.widths) > 256)

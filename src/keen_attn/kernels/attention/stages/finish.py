@@ -45,15 +45,15 @@ class QuerySums:
 
     def pitch(self, panel: Any) -> Any:
         """The bytes of a row in that panel."""
-        return (
-            ptx.least(self.width - panel * self.panel, self.panel) * 4
-            if self.width % self.panel
-            else self.panel * 4
-        )
+        features = self.panel
+        return (ptx.least(self.width - panel * features, features) if self.width % features else features) * 4
 
     def at(self, head: Int32, panel: Any, row: Int32) -> Int64:
-        first = ptx.wide(head * self.width + panel * self.panel, self.rows) * 4
-        return self.address + first + ptx.wide(row, self.pitch(panel))
+        if self.width % self.panel:
+            first = ptx.wide(head * self.width + panel * self.panel, self.rows) * 4
+            return self.address + first + ptx.wide(row, self.pitch(panel))
+        rows = ptx.wide(head * (self.width // self.panel) + panel, self.rows) + row
+        return self.address + rows * self.pitch(panel)
 
     def inside(self, feature: Int32) -> Boolean:
         """Whether a thread of `row_share` has features."""

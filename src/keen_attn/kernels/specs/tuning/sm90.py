@@ -32,19 +32,14 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
 
 
 def value_sweep(output: Output, head_dim: int, value_dim: int) -> Sweep:
+    sweep = functools.partial(Sweep, (output,), 2, take_turns=True, overlap=64, looks_ahead=True)
     if max(head_dim, value_dim) <= 64:
-        return Sweep((output,), 2, 128, (4, 4), (2, 1), held=(head_dim, 0), overlap=64, looks_ahead=True)
+        return sweep(128, (4, 4), (2, 1), held=(head_dim, 0), take_turns=False)
     if max(head_dim, value_dim) <= 128:
-        return Sweep(
-            (output,), 2, 128, (3, 3), held=(head_dim, 0), take_turns=True, overlap=64, looks_ahead=True
-        )
+        return sweep(128, (3, 3), held=(head_dim, 0))
     if head_dim == 192:
-        columns = 128 if value_dim == 128 else 96
-        return Sweep(
-            (output,), 2, columns, (2, 2), held=(128, 0), take_turns=True, overlap=64, looks_ahead=True
-        )
-    # 80 columns are the most that fit in shared memory twice over, beside the rows.
-    return Sweep((output,), 2, 80, (2, 2), take_turns=True, overlap=80, looks_ahead=True)
+        return sweep(128 if value_dim == 128 else 96, (2, 2), held=(128, 0))
+    return sweep(80, (2, 2), overlap=80)  # the most columns that fit in shared memory twice, beside the rows
 
 
 def middling_sweep(output: Output, value_dim: int) -> Sweep:
@@ -70,11 +65,8 @@ def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Swee
 def backward(head_dim: int, value_dim: int) -> Sweeps:
     """Sweeps with no atomics, which give the same bits on each run."""
     if head_dim == 192:
-        return (
-            value_sweep("dv", head_dim, value_dim),
-            middling_sweep("dk", value_dim),
-            middling_sweep("dq", value_dim),
-        )
+        dv = value_sweep("dv", head_dim, value_dim)
+        return dv, middling_sweep("dk", value_dim), middling_sweep("dq", value_dim)
     if max(head_dim, value_dim) > 128:
         # The registers hold one accumulator of this width. Holding 48 features in the rest gains 9%.
         held = (48, 0) if head_dim == 256 else (0, 0)
@@ -98,9 +90,12 @@ def backward(head_dim: int, value_dim: int) -> Sweeps:
 
 def fused_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
     """Five products in place of seven. On long sequences that pays for clearing and rounding an fp32 `dq`."""
-    fused = functools.partial(Sweep, ("dq", "dk", "dv"), 2, take_turns=True, overlap=32)
+    fused = functools.partial(Sweep, ("dq", "dk", "dv"), 2, take_turns=True, plain_loop=mask != "intervals")
     if max(head_dim, value_dim) <= 64:
         # Intervals need the producers' registers, whose spills then cost 3%.
         return (fused(128, (2, 2), (2, 2), producer_registers=24 if mask == "intervals" else 40),)
-    # A third stage of queries is 3% faster than a second of keys.
-    return (fused(64, (3, 2), (1, 1)),) if head_dim > 64 and max(head_dim, value_dim) <= 128 else ()
+    if head_dim <= 64 or max(head_dim, value_dim) > 128:
+        return ()
+    # A third stage of queries is 3% faster than a second of keys. Held values gain 2%, or 4% at 96.
+    held = value_dim if head_dim < 128 else 32 * (mask != "intervals" and value_dim == 128)
+    return (fused(64, (3, 2), (1, 1), held=(0, held), overlap=32),)

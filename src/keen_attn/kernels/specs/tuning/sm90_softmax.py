@@ -3,6 +3,7 @@
 The percentages compare a choice with HSTU's on an H200, at length 4,096 with no mask.
 """
 
+import functools
 from dataclasses import replace
 
 from keen_attn.kernels.specs.attention import AttentionSpec, Output, Sweep
@@ -19,18 +20,19 @@ _WIDE_DK = Sweep(("dk",), 2, 64, (2, 1), take_turns=True, overlap=64)
 
 
 def attention(variant: Variant, limits: Limits) -> AttentionSpec:
-    widths, checks = tuning.padded(*variant.widths), variant.anchored and variant.backward
+    widths, tuned = tuning.padded(*variant.widths), functools.partial(AttentionSpec.tuned, variant)
+    checks = variant.anchored and variant.backward
     if max(widths) == VALUE_DIM:
         sweeps = dense_sweeps(variant.backward, variant.anchored)
-        return AttentionSpec.tuned(variant, sweeps, redo=dense_redo() * checks, widths=(VALUE_DIM, VALUE_DIM))
+        return tuned(sweeps, redo=dense_redo() * checks, widths=(VALUE_DIM, VALUE_DIM))
     if checks:
-        return AttentionSpec.tuned(
-            variant, anchored_backward(*widths, variant.mask), redo=redo(*widths), widths=widths
-        )
+        return tuned(anchored_backward(*widths, variant.mask), redo=redo(*widths), widths=widths)
     sweeps, long = (centered_backward(*widths), ()) if variant.backward else forward(*widths, variant.mask)
     if variant.anchored:  # which only long sequences are
         sweeps, long = long or sweeps, ()
-    return AttentionSpec.tuned(variant, sweeps, long, widths=widths)
+    if max(widths) <= (64 if variant.backward else 128):  # 3% to 5% faster on long sequences
+        sweeps, long = (tuple(replace(x, plain_loop=True) for x in each) for each in (sweeps, long))
+    return tuned(sweeps, long, widths=widths)
 
 
 def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Sweeps]:
@@ -42,7 +44,7 @@ def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Swee
     if max(head_dim, value_dim) > 192:
         held = 32 if head_dim == 256 and mask != "intervals" else 0
         return (replace(sweep, overlap=0, held=(held, 0)),), ()
-    return (replace(sweep, overlap=32),), ()
+    return (replace(sweep, overlap=0 if head_dim == 192 else 32),), ()
 
 
 def centered_backward(head_dim: int, value_dim: int) -> Sweeps:
@@ -59,11 +61,8 @@ def centered_backward(head_dim: int, value_dim: int) -> Sweeps:
 def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
     """One sweep where the registers allow. Row statistics leave no room for a second stage of rows."""
     if head_dim == 192:
-        by_values = replace(
-            tuning.value_sweep("dv", head_dim, value_dim),
-            tile_columns=128 if value_dim == 128 else 64,
-            overlap=32,
-        )
+        columns = 128 if value_dim == 128 else 64
+        by_values = replace(tuning.value_sweep("dv", head_dim, value_dim), tile_columns=columns, overlap=32)
         return tuning.middling_sweep("dq", value_dim), by_values, tuning.middling_sweep("dk", value_dim)
     fused = tuning.fused_backward(head_dim, value_dim, mask)
     if not fused:
@@ -71,12 +70,15 @@ def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
             # With an overlap, the search for anchors would make the last sweep spill.
             return replace(_WIDE_DK, outputs=("dq",)), _WIDE_DV, replace(_WIDE_DK, overlap=0)
         return centered_backward(head_dim, value_dim)
+    if head_dim == 128:  # 2% faster than HSTU's choice
+        return (replace(fused[0], held=(0, 0), overlap=64),)
     if head_dim > 64:
         return fused
     # Taking the producers' registers costs 7%. It keeps the other cases from spilling in the main loop.
     registers = 40 if head_dim == value_dim == 64 and mask in ("band", "boolean") else 24
     overlap = 32 if head_dim == value_dim else 0
-    return (replace(fused[0], row_stages=(2, 1), overlap=overlap, producer_registers=registers),)
+    sweep = replace(fused[0], row_stages=(2, 1), plain_loop=False)
+    return (replace(sweep, overlap=overlap, producer_registers=registers),)
 
 
 def redo(head_dim: int, value_dim: int) -> Sweeps:
