@@ -16,7 +16,7 @@ def test_hstu_in_chunks(site, dim, short_chunks):
         problem.compare(problem.autograd(deterministic=deterministic), expected)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize("dim", [64, 80, 128, 192, 256, 512])
 def test_softmax_in_chunks_while_the_row_max_keeps_rising(site, dim, short_chunks):
     problem = Packed(site, [70, 3, 270], [640, 257, 270], heads=(2, 1), dims=(dim, dim))
     problem.q[..., 0], problem.k[..., 0] = 2, torch.linspace(0, 15 * dim**0.5, len(problem.k))[:, None]
@@ -29,7 +29,8 @@ def test_split_keys_in_chunks(site, short_chunks):
 
 
 @pytest.mark.parametrize(
-    ("dim", "dtype"), [(64, torch.float16), (128, torch.bfloat16), (256, torch.bfloat16)]
+    ("dim", "dtype"),
+    [(64, torch.float16), (80, torch.bfloat16), (128, torch.bfloat16), (256, torch.bfloat16)],
 )
 def test_softmax_splits_with_far_apart_maxima(site, dim, dtype):
     """The first head's scores rise past where a row maximum is saved apart, and the second's fall."""

@@ -1,4 +1,4 @@
-"""Which heads Hopper's anchored backward redoes, and that all are right afterwards."""
+"""Which heads the anchored backward redoes, and that all are right afterwards."""
 
 import pytest
 import torch
@@ -47,7 +47,7 @@ def check(site, names, length, dim, dtype, group=1, masked=None):
 
 
 @dtypes
-@pytest.mark.parametrize("dim", [32, 64, 128, 256, 512])
+@pytest.mark.parametrize("dim", [32, 64, 80, 128, 192, 256, 512])
 def test_only_the_heads_that_need_it_are_redone(site, dim, dtype):
     names = [["normal", "outlying_anchor"], ["sink", "k_offset"], ["tied_same_kv", "saturated_deep"]]
     assert check(site, names, 200, dim, dtype) == [4, 1, 1]

@@ -18,6 +18,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 # Every pair of head sizes with the simplest mask, and the masks that need more registers at equal sizes.
 PASSES = [(BF16, *dims, "band") for dims in itertools.product(HEAD_SIZES, repeat=2)]
 PASSES += [(BF16, dim, dim, "targets") for dim in HEAD_SIZES[1:]]
+PASSES += [(BF16, 96, 96, "targets"), (BF16, 192, 128, "band")]
 PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
 
 SPECS = [hstu_spec(*description, backward) for description in PASSES for backward in (False, True)]

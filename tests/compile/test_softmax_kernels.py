@@ -13,7 +13,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 # Equal sizes need the most registers. Each unequal pair takes another path through the tuning.
 PASSES = [(BF16, dim, dim, "band") for dim in HEAD_SIZES]
-PASSES += [(BF16, *dims, "band") for dims in [(32, 64), (64, 128), (128, 32), (64, 256), (256, 128)]]
+PASSES += [(BF16, *dims, "band") for dims in [(32, 64), (64, 128), (128, 32), (64, 256), (192, 192)]]
 PASSES += [(BF16, dim, dim, "boolean") for dim in HEAD_SIZES[1:]]
 PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
 
@@ -22,6 +22,7 @@ ANCHORED = [
     for dims in [(32, 32), (64, 64), (128, 128), (32, 64), (128, 64), (256, 256), (64, 128), (32, 256)]
 ]
 ANCHORED += [(BF16, dim, dim, kind) for dim in (64, 128) for kind in ("boolean", "targets")]
+ANCHORED += [(BF16, *dims, "band") for dims in [(80, 80), (192, 128)]] + [(FP16, 96, 96, "intervals")]
 ANCHORED += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
 
 SPECS = [

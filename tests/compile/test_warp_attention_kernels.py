@@ -8,7 +8,7 @@ import torch
 import sass
 from attention_specs import HEAD_SIZES, hstu_spec, softmax_spec
 from keen_attn.runtime.compile import missing_toolchain
-from keen_attn.runtime.targets import LIMITS, is_warp_level
+from keen_attn.runtime.targets import BLACKWELL, HOPPER, LIMITS
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
 
@@ -30,16 +30,21 @@ SPECS = [
     for target, make_spec, dtype, dims, mask in PASSES
     for backward in (False, True)
 ]
+SPECS += [
+    (softmax_spec(BF16, dim, dim, mask, backward, True, arch=target), target)
+    for target, dim, mask in [("sm_120a", 128, "band"), ("sm_80", 64, "band"), ("sm_86", 256, "boolean")]
+    for backward in (False, True)
+]
 SPECS += [(hstu_spec(BF16, 128, 128, "targets", False, 16, True, arch="sm_120a"), "sm_120a")]
 
 
 @pytest.mark.parametrize(("spec", "target"), SPECS, ids=str)
 def test_kernels_are_sound(spec, target):
     kernels = sass.warp_level_kernels(spec, target)
-    assert sum("LDSM" in kernel.sass for kernel in kernels) == len(spec.sweeps + spec.long)
+    assert sum("LDSM" in kernel.sass for kernel in kernels) == len(spec.all_sweeps)
 
 
-@pytest.mark.parametrize("arch", [arch for arch in LIMITS if is_warp_level(arch)])
+@pytest.mark.parametrize("arch", [arch for arch in LIMITS if arch not in (HOPPER, *BLACKWELL)])
 def test_every_pair_of_head_sizes_fits_and_has_the_same_scores_in_each_sweep(arch):
     for dims in itertools.product((*HEAD_SIZES, 512), repeat=2):
         for make_spec in (softmax_spec, hstu_spec)[: 1 + (max(dims) < 512)]:

@@ -121,7 +121,7 @@ def test_precompile_lists_each_kernel_once(capsys):
     assert any(line.startswith("Skipped indexer for sm_70") for line in lines)
     assert [line.split("(")[-1] for line in lines if not line.startswith("Skipped")] == [
         *["bfloat16, 128/128, targets mask) for sm_90a"] * 2,
-        *["bfloat16, 256/128, targets mask) for sm_90a"] * 2,
+        *["bfloat16, 192/128, targets mask) for sm_90a"] * 2,
         "bfloat16, 8 heads) for sm_90a",
         "causal ranges for sm_90a",
     ]

@@ -55,7 +55,9 @@ def test_head_sizes(dtype, dims, family, each_sweep):
 
 
 @pytest.mark.parametrize(
-    "dims", [(1, 1), (8, 24), (20, 3), (48, 40), (96, 72), (100, 127), (200, 250)], ids=name
+    "dims",
+    [(1, 1), (8, 24), (20, 3), (48, 40), (72, 80), (96, 72), (100, 127), (192, 128), (176, 192), (200, 250)],
+    ids=name,
 )
 def test_padded_head_sizes(dims, each_sweep):
     for deterministic in each_sweep():

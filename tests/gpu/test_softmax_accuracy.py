@@ -37,6 +37,8 @@ def test_hard_inputs(length, dim, case, dtype):
     ("dtype", "dims", "mask"),
     [(BF16, (dim, dim), mask) for dim in (32, 64, 128, 256) for mask in ("causal", "window")]
     + [(BF16, dims, "full") for dims in [(32, 64), (128, 20), (50, 256), (130, 128)]]
+    + [(BF16, dims, "causal") for dims in [(72, 72), (88, 96), (192, 128), (160, 192)]]
+    + [(FP16, (80, 80), "intervals"), (FP16, (192, 128), "causal")]
     + [(BF16, (64, 64), "intervals"), (FP16, (128, 128), "intervals"), (BF16, (256, 256), "intervals")],
     ids=str,
 )
@@ -46,7 +48,9 @@ def test_packed_head_sizes(dtype, dims, mask, each_sweep):
 
 
 @pytest.mark.parametrize(
-    ("dims", "mask"), [((64, 64), "causal"), ((128, 128), "window"), ((128, 20), "full")], ids=str
+    ("dims", "mask"),
+    [((64, 64), "causal"), ((128, 128), "window"), ((128, 20), "full"), ((80, 72), "full")],
+    ids=str,
 )
 @pytest.mark.parametrize("heads", [(6, 2), (5, 1)], ids=str)
 def test_groups_of_heads(heads, dims, mask, each_grouping):

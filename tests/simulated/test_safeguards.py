@@ -10,6 +10,7 @@ from simulator import simulate
 from simulator.fixtures import simulation, site  # noqa: F401
 from sites import Site
 from softmax_oracle import BF16
+from softmax_problems import Packed
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
 
@@ -34,10 +35,21 @@ def test_softmax_splits(arch):
         long_walks.test_softmax_splits_that_see_nothing(Site("cpu", "cute"))
 
 
+@pytest.mark.parametrize(
+    ("simulation", "dim"),
+    [("sm_90a", 80), ("sm_90a", 128), ("sm_120a", 128), ("sm_80", 64)],
+    indirect=["simulation"],
+)
+def test_redone_heads(site, dim):
+    softmax_verdicts.test_only_the_heads_that_need_it_are_redone(site, dim, BF16)
+
+
 @pytest.mark.parametrize("simulation", ["sm_90a"], indirect=True)
 class TestHopper:
-    def test_redone_heads(self, site):
-        softmax_verdicts.test_only_the_heads_that_need_it_are_redone(site, 128, BF16)
+    @pytest.mark.parametrize("dims", [(72, 80), (192, 128)], ids=str)
+    def test_sizes_between_powers_of_two(self, site, dims):
+        problem = Packed(site, [1, 300, 0, 129], [140, 333, 20, 129], heads=(2, 1), dims=dims, spare=(3, 70))
+        problem.verify(*problem.autograd())
 
     def test_very_negative_logits(self, site):
         hstu_precision.test_only_very_negative_logits(site, 128, -20)

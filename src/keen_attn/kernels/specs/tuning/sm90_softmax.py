@@ -28,6 +28,8 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
     if checks:
         return tuned(anchored_backward(*widths, variant.mask), redo=redo(*widths), widths=widths)
     sweeps, long = (centered_backward(*widths), ()) if variant.backward else forward(*widths, variant.mask)
+    if variant.modifications and max(widths) > 192:  # which need the registers
+        sweeps = tuple(replace(x, held=(0, 0)) for x in sweeps)
     if variant.anchored:  # which only long sequences are
         sweeps, long = long or sweeps, ()
     if max(widths) <= (64 if variant.backward else 128):  # 3% to 5% faster on long sequences
@@ -63,7 +65,8 @@ def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
     if head_dim == 192:
         columns = 128 if value_dim == 128 else 64
         by_values = replace(tuning.value_sweep("dv", head_dim, value_dim), tile_columns=columns, overlap=32)
-        return tuning.middling_sweep("dq", value_dim), by_values, tuning.middling_sweep("dk", value_dim)
+        sweeps = tuning.middling_sweep("dq", value_dim), by_values, tuning.middling_sweep("dk", value_dim)
+        return tuple(replace(x, plain_loop=True) for x in sweeps)
     fused = tuning.fused_backward(head_dim, value_dim, mask)
     if not fused:
         if max(head_dim, value_dim) > 128:
