@@ -32,7 +32,12 @@ SPECS = [
 ]
 SPECS += [
     (softmax_spec(BF16, dim, dim, mask, backward, True, arch=target), target)
-    for target, dim, mask in [("sm_120a", 128, "band"), ("sm_80", 64, "band"), ("sm_86", 256, "boolean")]
+    for target, dim, mask in [
+        ("sm_120a", 128, "band"),
+        ("sm_80", 64, "band"),
+        ("sm_86", 256, "band"),
+        ("sm_120a", 64, "boolean"),
+    ]
     for backward in (False, True)
 ]
 SPECS += [(hstu_spec(BF16, 128, 128, "targets", False, 16, True, arch="sm_120a"), "sm_120a")]

@@ -153,10 +153,8 @@ def backward(device: Device, tensors: Tensors, options: SparseOptions) -> None:
     lift = 2.0**lift_log2
     gains = lengths = None
     if q.dtype == torch.float16:
-        gains, lengths = (
-            saved.new_empty(len(q)),
-            torch.linalg.vector_norm(kv.detach(), dim=1, dtype=saved.dtype),
-        )
+        gains = saved.new_empty(len(q) * (1 + q.shape[1]))
+        lengths = torch.linalg.vector_norm(kv.detach(), dim=1, dtype=torch.float32)
     bounds = _bounds(dout, dlse, q, kv, ids, scale) * lift if deterministic else None
     sums = KeySumsBuffer.like(kv, kv.shape[1], bounds)
     load(spec, device)(

@@ -1,10 +1,9 @@
-"""The first kernel of an fp16 backward, which finds each query's *gain*: see `Backward`.
+"""The kernel of an fp16 backward that finds each query's *gain*: see `Backward`.
 
 With a weight of `p`, the gradient of a score is at most `scale * (2 p (1 - p) |dout| |value| + p |dlse|)`.
 The gain keeps that within `2 ** 15`. The bound is seldom reached, so no gain is negative.
 """
 
-import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,77 +12,59 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.sparse.gradients import Backward
 from keen_attn.kernels.sparse.selection import Selection
-from keen_attn.kernels.specs.wide import MOST_LIFT, VALUE_DIM
+from keen_attn.kernels.specs.wide import MOST_LIFT
 
-_WARPS = 8
-
-
-def find_gains(
-    given: Backward, selection: Selection, dout: GlobalTensor, lengths: Int64, stream: Any
-) -> None:
-    """A block for each query. `lengths` are those of the keys, in fp32."""
-    _find(_Gains(given, selection, dout, lengths)).launch(
-        grid=[selection.queries, 1, 1], block=[_WARPS * 32, 1, 1], smem=_WARPS * 4, stream=stream
-    )
+_LOAD = "ld.global.f32 %0, [%1];"
 
 
 @dataclass(frozen=True)
-class _Gains:
+class Gains:
     given: Backward
     selection: Selection
-    dout: GlobalTensor
-    lengths: Int64
+    squares: Int64  # see `Deltas`
+    lengths: Int64  # of the keys, in fp32
+
+    def find(self, stream: Any) -> None:
+        """A warp for each query."""
+        _find(self).launch(grid=[self.selection.queries, 1, 1], block=[32, 1, 1], stream=stream)
 
     def key_length(self, index: Int32) -> Float32:
         key = self.selection.read(ptx.block(), index, index < self.selection.count)
-        code, address = "ld.global.nc.f32 %0, [%1];", self.lengths + ptx.wide(key, 4)
-        return ptx.asm(code, address, returns=[Float32], when=self.selection.counts(key))
+        return ptx.asm(
+            _LOAD, self.lengths + ptx.wide(key, 4), returns=[Float32], when=self.selection.counts(key)
+        )
 
     def bound(self, head: Int32, reach: Float32) -> Float32:
-        """For a warp: that of one head, over `scale / 2`."""
-        lse, exists = self.given.normalisers, head < self.selection.heads
-        features = (first + ptx.lane() * 8 for first in range(0, VALUE_DIM, 256))
-        square = sum(
-            x * x for feature in features for x in self.dout.load(ptx.block(), head, feature, exists)
+        """That of one head, over `scale / 2`."""
+        lse, offset = self.given.normalisers.lse, self.given.normalisers.offset(ptx.block(), head)
+        length = ptx.real("sqrt.approx", ptx.load("global", self.squares + offset, 1, Float32))
+        return (
+            length * reach
+            + ptx.real("abs", ptx.asm(_LOAD, lse + offset, returns=[Float32], when=lse != 0)) * 2
         )
-        code, address = "ld.global.nc.f32 %0, [%1];", lse.lse + lse.offset(ptx.block(), head)
-        dlse = ptx.asm(code, address, returns=[Float32], when=exists & (lse.lse != 0))
-        return ptx.real("sqrt.approx", _across_warp(operator.add, square)) * reach + ptx.real("abs", dlse) * 2
 
     def store(self, bound: Float32) -> None:
         given = self.given
         room = 16.0 - ptx.real("lg2.approx", bound * given.normalisers.softmax.scale)
         lift = ptx.real("min", ptx.larger(ptx.real("cvt.rmi.f32", room), given.lift_log2), MOST_LIFT)
-        ptx.store(
-            "global", given.gains + ptx.wide(ptx.block(), 4), lift - given.lift_log2, when=ptx.thread() == 0
-        )
-
-
-def _across_warp(combine: Any, x: Float32) -> Float32:
-    for distance in (1, 2, 4, 8, 16):
-        x = combine(x, cute.arch.shuffle_sync_bfly(x, distance))
-    return x
+        address = given.gains + ptx.wide(ptx.block(), 4)
+        ptx.store("global", address, lift - given.lift_log2, when=ptx.lane() == 0)
 
 
 def _largest(x: Float32) -> Float32:
-    """In the block. A NaN is ignored."""
-    base = ptx.shared_base()
-    ptx.store("shared", base + (ptx.thread() >> 5) * 4, _across_warp(ptx.larger, x), when=ptx.lane() == 0)
-    cute.arch.sync_threads()
-    x = ptx.load("shared", base + (ptx.lane() & (_WARPS - 1)) * 4, 1, Float32)
-    cute.arch.sync_threads()
-    return _across_warp(ptx.larger, x)
+    """Of a warp's numbers, none of which is negative."""
+    return cute.arch.warp_redux_sync(x.bitcast(Int32), "max").bitcast(Float32)
 
 
 @cute.kernel
-def _find(gains: _Gains) -> None:
+def _find(gains: Gains) -> None:
+    """A NaN is ignored."""
     reach, bound = Float32(0.0), Float32(0.0)
-    for index in cutlass.range(ptx.thread(), gains.selection.count, _WARPS * 32, unroll=8):
+    for index in cutlass.range(ptx.lane(), gains.selection.count, 32, unroll=16):
         reach = ptx.larger(reach, gains.key_length(index))
     reach = _largest(reach)
-    for head in cutlass.range(ptx.thread() >> 5, gains.selection.heads, _WARPS, unroll=4):
+    for head in cutlass.range(ptx.lane(), gains.selection.heads, 32, unroll=1):
         bound = ptx.larger(bound, gains.bound(head, reach))
     gains.store(_largest(bound))

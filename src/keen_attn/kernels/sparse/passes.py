@@ -14,7 +14,7 @@ from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
-from keen_attn.kernels.sparse.gain import find_gains
+from keen_attn.kernels.sparse.gain import Gains
 from keen_attn.kernels.sparse.gradients import Backward
 from keen_attn.kernels.sparse.key_sums import KeySums
 from keen_attn.kernels.sparse.merge import merge
@@ -73,32 +73,28 @@ class _Passes:
         """The last factor is the lift.
 
         `more` has the addresses of what was saved, scratch for the deltas, the gradient of `lse`, the sinks,
-        the pulls, the gains, the keys' lengths and `KeySums`.
+        the pulls, the gains with room for `Deltas.squares`, the keys' lengths and `KeySums`.
         """
         spec, selection = self.spec, Selection.of(numbers)
         saved, deltas, dlse, sinks, pulls, gains, lengths, sums, per_unit = more
         softmax = _softmax(out, factors, saved, deltas, 0)
         rows = GlobalTensor.of(q), GlobalTensor.of(dout)
-        fields = (
-            softmax,
-            rows[1],
-            GlobalTensor.of(out),
-            selection.queries,
-            selection.heads,
-            _rests(out, saved),
-            None,
+        squares = (
+            gains + ptx.wide(selection.queries, 4) if cutlass.const_expr(spec.dtype == "float16") else None
         )
+        sizes = selection.queries, selection.heads
+        fields = softmax, rows[1], GlobalTensor.of(out), *sizes, _rests(out, saved), None, VALUE_DIM
         fewest, most = spec.tiling(1), spec.tiling(ROWS)
         if cutlass.const_expr(spec.family == "sm90"):
-            Deltas(*fields, VALUE_DIM, 1, False).find(stream)
+            Deltas(*fields, 1, False, squares).find(stream)
         elif selection.heads <= fewest.rows:
-            Deltas(*fields, VALUE_DIM, fewest.score_parts, True).find(stream)
+            Deltas(*fields, fewest.score_parts, True, squares).find(stream)
         else:
-            Deltas(*fields, VALUE_DIM, most.score_parts, True).find(stream)
+            Deltas(*fields, most.score_parts, True, squares).find(stream)
         normalisers = Normalisers(softmax, dlse, sinks, selection.heads)
         given = Backward(normalisers, GlobalTensor.of(out), GlobalTensor.of(dq), pulls, factors[2], gains)
         if cutlass.const_expr(spec.dtype == "float16"):
-            find_gains(given, selection, rows[1], lengths, stream)
+            Gains(given, selection, squares, lengths).find(stream)
         key_sums = KeySums(sums, per_unit, spec.width, spec.exact, spec.vector_adds, spec.family)
         self.launch(SparseCall(selection, GlobalTensor.of(kv), rows, given, key_sums, spec), stream)
 

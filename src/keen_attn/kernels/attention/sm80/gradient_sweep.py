@@ -88,10 +88,11 @@ class GradientSweep:
         tiles.dot_columns(accs, gradients.take_features(query, queries), keys.take_features(feature, width))
         self.dq_sums.add(accs, head, row + query, feature, step.valid - query)
         if isinstance(self.dq_sums, LeakSums):
-            share = gradients.rows // across
-            own = gradients.take_features(query, queries).take_rows((warp & (across - 1)) * share, share)
-            sign = tile_sign(loads.steps.item().row + (warp & (across - 1)) * share)
-            _add_leaks(self.dq_sums, own, sign, head, row + query, step.valid - query)
+            share = max(gradients.rows // across, 16)
+            first = (warp & (across - 1)) * share
+            own = gradients.take_features(query, queries).take_rows(first & (gradients.rows - 1), share)
+            valid = ptx.select(first < gradients.rows, step.valid - query, 0)
+            _add_leaks(self.dq_sums, own, tile_sign(loads.steps.item().row + first), head, row + query, valid)
 
     def finish(self, me: Consumer, rows: RowState, place: WarpPlace, accs: list[cute.Tensor]) -> None:
         if rows.needs_mean:

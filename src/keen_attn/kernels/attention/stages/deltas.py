@@ -10,7 +10,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32
+from cutlass import Constexpr, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
@@ -18,9 +18,6 @@ from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax, across_row, gained
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
-
-_THREADS = 256
-_ROWS = _THREADS // 4
 
 
 @dataclass(frozen=True)
@@ -43,10 +40,16 @@ class Deltas:
     width: Constexpr[int]
     parts: Constexpr[int]  # the sweeps' `score_parts`
     in_order: Constexpr[bool]  # whether features must also have their places within a step
+    squares: Int64 | None = None  # fp32 `[rows, heads]`, for the squared length of each row of `dout`
+
+    @property
+    def threads(self) -> int:
+        """Four for each row. Wide rows take so many registers that one large block would have an SM alone."""
+        return 256 if self.width <= 256 else 64
 
     def find(self, stream: Any) -> None:
-        blocks = ptx.ceil_divide(self.softmax.deltas.rows, _ROWS) * self.heads
-        _find(self).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream)
+        blocks = ptx.ceil_divide(self.softmax.deltas.rows, self.threads // 4) * self.heads
+        _find(self).launch(grid=[blocks, 1, 1], block=[self.threads, 1, 1], stream=stream)
 
 
 @cute.kernel
@@ -54,14 +57,14 @@ def _find(deltas: Deltas) -> None:
     _find_in_block(deltas)
     if cutlass.const_expr(deltas.anchoring is not None):
         assert deltas.anchoring is not None
-        _clear_sums(deltas.anchoring.sums)
+        _clear_sums(deltas.anchoring.sums, deltas.threads)
 
 
 @cute.jit
-def _clear_sums(sums: LeakSums) -> None:
+def _clear_sums(sums: LeakSums, threads: Constexpr[int]) -> None:
     """Each block takes an equal stretch."""
     start = sums.first_zero
-    end, stride = sums.address + sums.size, _THREADS * 16
+    end, stride = sums.address + sums.size, threads * 16
     rounds = Int32(Float32(end - start) / (Float32(cute.arch.grid_dim()[0]) * (0.999 * stride))) + 1
     address = start + ptx.wide(ptx.block(), rounds) * stride + ptx.thread() * 16
     for _ in cutlass.range(rounds, unroll=1):
@@ -72,7 +75,7 @@ def _clear_sums(sums: LeakSums) -> None:
 def _find_in_block(c: Deltas) -> None:
     """A warp multiplies eight rows of `dout` by the same rows of `out`, and keeps the diagonal."""
     tile = ptx.divide(ptx.block(), c.heads)
-    head, own = ptx.block() - tile * c.heads, tile * _ROWS + (ptx.thread() >> 2)
+    head, own = ptx.block() - tile * c.heads, tile * (c.threads // 4) + (ptx.thread() >> 2)
     row = ptx.least(own, c.softmax.deltas.rows - 1)
     load = _load_steps_in_order if c.in_order else _load_steps
     sides = (load(x, row, head, ptx.divide(row, c.length), c.width) for x in (c.dout, c.out))
@@ -89,6 +92,9 @@ def _find_in_block(c: Deltas) -> None:
     )
     stores = (ptx.lane() & 3 == ptx.lane() >> 3) & (own == row)
     ptx.store("global", c.softmax.deltas.at(head, row), delta, rest, when=stores)
+    if c.squares is not None:
+        square = _diagonal([(dout, dout) for dout, _ in steps], c.dout.dtype)
+        ptx.store("global", c.squares + (ptx.wide(row, c.heads) + head) * 4, square, when=stores)
     if c.anchoring is not None:
         anchor = c.anchoring.softmax.load_anchor(head, row)
         key = ptx.select(anchor.log_total < PEAKED, anchor.key, -1)

@@ -107,7 +107,9 @@ def _fused_backward(limits: Limits, sizes: Widths, row_stats_count: int) -> Swee
     if sizes[0] != max(sizes) or sizes[0] < 64:
         return ()
     if sizes[0] == 64:  # with two bands, 18% faster
-        sweep = WarpSweep(_ALL, 4, 2, 32, (2, 2), (0, 0 if row_stats_count else 32))
+        # Holding values saves shared memory. Softmax then spills a little, which is still 8% faster.
+        held = 0 if row_stats_count and limits.shared_bytes > 2**17 else 32
+        sweep = WarpSweep(_ALL, 4, 2, 32, (2, 2), (0, held))
     else:
         sweep = _paired(_ALL, sizes[0]) if _pairs_up(sizes) else _gradients(_ALL, sizes, (0, _SLICE))
     return (_fitted(limits, sizes, row_stats_count, replace(sweep, vector_adds=limits.vector_adds)),)

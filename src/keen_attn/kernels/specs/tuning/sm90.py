@@ -97,5 +97,6 @@ def fused_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
     if head_dim <= 64 or max(head_dim, value_dim) > 128:
         return ()
     # A third stage of queries is 3% faster than a second of keys. Held values gain 2%, or 4% at 96.
-    held = value_dim if head_dim < 128 else 32 * (mask != "intervals" and value_dim == 128)
-    return (fused(64, (3, 2), (1, 1), held=(0, held), overlap=32),)
+    if (head_dim, value_dim) == (128, 128) and mask != "intervals":
+        return (fused(64, (3, 2), (1, 1), held=(0, 32)),)
+    return (fused(64, (3, 2), (1, 1), held=(0, value_dim * (head_dim < 128)), overlap=32),)
