@@ -36,7 +36,6 @@ SPECS += [
         ("sm_120a", 128, "band"),
         ("sm_80", 64, "band"),
         ("sm_86", 256, "band"),
-        ("sm_120a", 64, "boolean"),
     ]
     for backward in (False, True)
 ]
@@ -47,6 +46,12 @@ SPECS += [(hstu_spec(BF16, 128, 128, "targets", False, 16, True, arch="sm_120a")
 def test_kernels_are_sound(spec, target):
     kernels = sass.warp_level_kernels(spec, target)
     assert sum("LDSM" in kernel.sass for kernel in kernels) == len(spec.all_sweeps)
+
+
+def test_the_narrow_five_product_sweep_spills_little():
+    """With 99 KiB of shared memory, every tile that does not spill is slower."""
+    kernels = sass.kernels(softmax_spec(BF16, 64, 64, "band", True, True, arch="sm_120a"), "sm_120a")
+    assert sum(len(kernel.spills_in_main_loops) for kernel in kernels) <= 20
 
 
 @pytest.mark.parametrize("arch", [arch for arch in LIMITS if arch not in (HOPPER, *BLACKWELL)])

@@ -69,61 +69,9 @@ class Band:
             words[group // 8] |= (bits & 0x01010101) << (group % 8)
         return words
 
-    def write_rows(
-        self, out: GlobalTensor, acc: cute.Tensor, scales: list[Float32], item: Item, head: Int32
-    ) -> None:
-        """Scale a thread's two rows into `out`. Four lanes trade words, so that each stores 16 bytes."""
-        lane = ptx.lane()
-        start, length = self.plan.rows(item.sequence)
-        feature = (lane & 3) * 8
-        for half, scale in enumerate(scales):
-            row = item.row + self.first_row() + (lane >> 2) + 8 * half
-            address = out.at(start + row, head, feature, item.sequence.index)
-            write_row(address, ptx.select(row < length, out.width - feature, 0), out.dtype, acc, half, scale)
-
-    def write_result(
-        self,
-        out: GlobalTensor,
-        sums: SplitSums | None,
-        place: "StepPlace",
-        rows: RowState,
-        acc: cute.Tensor,
-        scales: list[Float32],
-        first: Any = 0,
-    ) -> None:
-        """Those features of a step's rows, or of one split of their columns."""
-        item, head = place.item(), place.kv_head() if self.plan.sweep.by_keys else place.head()
-
-        def write_whole() -> None:
-            self.write_rows(out.from_feature(first), acc, scales, item, head)
-
-        def write_split() -> None:
-            assert sums is not None
-            for half, row_max in enumerate(rows.marks() or [None] * 2):
-                row = self.first_row() + (ptx.lane() >> 2) + 8 * half
-                address, exists = sums.at(item.slot, head, row, 0), item.row + row < item.sequence.len_q
-                own = address + (first + (ptx.lane() & 3) * 2) * 4
-                for i in range(half * 2, cute.size(acc), 4):
-                    pair = (x * scales[half] if sums.softmax else x for x in (acc[i], acc[i + 1]))
-                    ptx.store("global", own + i // 4 * 32, *pair, when=exists)
-                if sums.softmax:
-                    offset = -ptx.real("lg2.approx", scales[half])
-                    ptx.store(
-                        "global",
-                        address + sums.width * 4,
-                        offset,
-                        row_max,
-                        when=exists & (ptx.lane() & 3 == 0),
-                    )
-
-        if sums is None:
-            write_whole()
-        else:
-            ptx.choose(item.splits == 1, write_whole, write_split)
-
 
 class StepPlace:
-    """The answers of a `Place` that follow from the step's item, head and first column."""
+    """What follows from a step's item, head and first column: the answers of a `Place`, and where rows go."""
 
     @property
     def band(self) -> Band:
@@ -168,3 +116,37 @@ class StepPlace:
         item = self.item()
         start, end = self.band.plan.column_span(item.sequence, item.row)
         return item.sequence.k_start + start, item.sequence.k_start + end
+
+    def write(self, out: GlobalTensor, acc: cute.Tensor, scales: list[Float32], first: Any = 0) -> None:
+        """Scale a thread's two rows into `out` from feature `first`. Each lane stores 16 bytes at once."""
+        item, plan, feature = self.item(), self.band.plan, first + (ptx.lane() & 3) * 8
+        (start, length), head = (
+            plan.rows(item.sequence),
+            self.kv_head() if plan.sweep.by_keys else self.head(),
+        )
+        for half, (row, scale) in enumerate(zip(self._rows(item), scales, strict=True)):
+            address = out.at(start + row, head, feature, item.sequence.index)
+            write_row(address, ptx.select(row < length, out.width - feature, 0), out.dtype, acc, half, scale)
+
+    def write_or_split(
+        self, out: GlobalTensor, sums: SplitSums | None, rows: RowState, acc: Any, scales: Any, first: Any = 0
+    ) -> None:
+        """The same, or else into the `sums` if the item is one split of its rows' columns."""
+        if sums is None:
+            return self.write(out, acc, scales, first)
+        item = self.item()
+
+        def write_split() -> None:
+            head, quad = self.head(), ptx.lane() & 3
+            for half, (row, row_max) in enumerate(
+                zip(self._rows(item), rows.marks() or [None] * 2, strict=True)
+            ):
+                address, exists = sums.at(item.slot, head, row - item.row, 0), row < item.sequence.len_q
+                for i in range(half * 2, cute.size(acc), 4):
+                    pair = (x * scales[half] if sums.softmax else x for x in (acc[i], acc[i + 1]))
+                    ptx.store("global", address + (first + quad * 2) * 4 + i // 4 * 32, *pair, when=exists)
+                if sums.softmax:
+                    offset = -ptx.real("lg2.approx", scales[half])
+                    ptx.store("global", address + sums.width * 4, offset, row_max, when=exists & (quad == 0))
+
+        ptx.choose(item.splits == 1, lambda: self.write(out, acc, scales, first), write_split)

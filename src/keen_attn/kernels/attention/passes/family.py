@@ -5,8 +5,6 @@ from typing import Any, Protocol
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.stages.deltas import Deltas
-from keen_attn.kernels.attention.stages.finish import QuerySums
-from keen_attn.kernels.attention.stages.splits import SplitSums
 
 
 class Launches(Protocol):
@@ -17,29 +15,15 @@ class Launches(Protocol):
         """By products that round as its sweeps' do."""
 
     def attend(
-        self,
-        call: Call,
-        plan: Plan,
-        weighting: Any,
-        operands: Any,
-        out: Any,
-        sums: SplitSums | None,
-        stream: Any,
+        self, call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: Any, stream: Any
     ) -> None:
-        """`operands` are `(q,)`, `(k, v)`, and any two beside the cache. The caller merges `sums`."""
+        """`operands` are `(q,)`, `(k, v)`, and any two beside the cache. The caller merges any splits."""
 
     def differentiate(
-        self,
-        call: Call,
-        sweeps: Any,
-        weighting: Any,
-        operands: Any,
-        gradients: Any,
-        sums: QuerySums | None,
-        stream: Any,
+        self, call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
     ) -> None:
         """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`.
 
-        `sums` are for a `dq` in fp32. HSTU's are cleared here, and the caller rounds them.
+        Any `QuerySums` are for a `dq` in fp32. HSTU's are cleared here, and the caller rounds them.
         An "out" among the sweeps finds the mean key: see `mean_keys`.
         """

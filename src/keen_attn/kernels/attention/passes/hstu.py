@@ -9,7 +9,6 @@ from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.passes.family import Launches
 from keen_attn.kernels.attention.weights.silu import ExactSilu, Silu
 from keen_attn.kernels.device.tensors import GlobalTensor
-from keen_attn.kernels.specs.attention import Tiling
 
 
 def _silu(call: Call, kind: type[Silu]) -> Silu:
@@ -22,13 +21,7 @@ def forward(call: Call, v: cute.Tensor) -> tuple[Silu, tuple[GlobalTensor, ...]]
 
 
 def differentiate(
-    family: Launches,
-    call: Call,
-    sweeps: tuple[Tiling, ...],
-    operands: Any,
-    out: None,
-    gradients: Any,
-    stream: Any,
+    family: Launches, call: Call, sweeps: Any, operands: Any, out: Any, gradients: Any, stream: Any
 ) -> None:
     weighting = _silu(call, ExactSilu if sweeps[0].family == "sm80" else Silu)
     marking = call.writing(gradients[:1], gradients[1:])

@@ -54,13 +54,7 @@ def _by_heads(call: Call, address: Int64, size: int) -> GlobalTensor:
 
 
 def differentiate(
-    family: Launches,
-    call: Call,
-    sweeps: tuple[Tiling, ...],
-    operands: Any,
-    out: Any,
-    gradients: Any,
-    stream: Any,
+    family: Launches, call: Call, sweeps: Any, operands: Any, out: Any, gradients: Any, stream: Any
 ) -> None:
     """Its scratch has any `LeakSums`, and the deltas. When anchored, then those deltas, and estimates."""
     ((q, dout), (k, v)), spec, problem = operands, call.spec, call.problem

@@ -26,9 +26,6 @@ class Ints:
             returns=[Int64],
         )
 
-    def prefetch(self, index: Int32, when: Boolean) -> None:
-        ptx.asm("prefetch.global.L2 [%0];", self.address + ptx.wide(index, self.step & -2), when=when)
-
     def at(self, index: Any, offset: Any = 0) -> Int32:
         """As `wide_at`, saturated."""
         return ptx.saturate(self.wide_at(index, offset))

@@ -202,7 +202,7 @@ class Compute:
                     if own.needs_mean:
                         own.correct(place, *accs)
                     feature = shared.first_feature(operand) + first
-                    me.write_result(out, self.results.split_sums, place, own, accs[0], scales, feature)
+                    place.write_or_split(out, self.results.split_sums, own, accs[0], scales, feature)
 
 
 def _open(

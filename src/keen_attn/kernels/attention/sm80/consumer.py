@@ -121,9 +121,7 @@ class Consumer:
                 feature += cute.size(acc) * 2
 
     def write(self, out: GlobalTensor, place: "WarpPlace", acc: cute.Tensor, scales: list[Float32]) -> None:
-        head = self.loads.steps.heads()[self.sweep.by_keys]
-        own = out.from_feature(self.crew.member * (cute.size(acc) * 2))
-        place.write_rows(own, acc, scales, self.loads.steps.item(), head)
+        place.write(out, acc, scales, self.crew.member * (cute.size(acc) * 2))
 
 
 @dataclass(frozen=True)

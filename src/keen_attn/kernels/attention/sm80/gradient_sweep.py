@@ -16,7 +16,7 @@ from cutlass import Float32, Int32
 
 from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, WarpPlace
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
-from keen_attn.kernels.attention.sm80.value_sweep import Sums
+from keen_attn.kernels.attention.sm80.value_sweep import State, Sums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.attention.weights import pipeline
@@ -39,16 +39,8 @@ class GradientSweep:
         operands = (0, 1) if self.dv is not None else (0, 0) if rows[0].needs_mean else (0,)
         return [tiles.accumulators(me.sweep.bands, me.loads.own_width(i)) for i in operands]
 
-    def step(
-        self,
-        me: Consumer,
-        rows: list[RowState],
-        held: Held,
-        sums: Sums,
-        step: Step,
-        ahead: Cursor,
-        stage: Int32,
-    ) -> Step:
+    def step(self, me: Consumer, state: State, step: Step, ahead: Cursor, stage: Int32) -> Step:
+        rows, held, sums = state
         loads, stages = me.loads, me.sweep.column_stages[1]
         tiles.await_copies()
         scores, following = me.dot(0, held, stage), loads.steps.step(ahead)

@@ -14,10 +14,10 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from keen_attn.kernels.attention.sm80.consumer import Consumer, Held, WarpPlace
+from keen_attn.kernels.attention.sm80.consumer import Consumer, WarpPlace
 from keen_attn.kernels.attention.sm80.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm80.steps import Cursor, Step
-from keen_attn.kernels.attention.sm80.value_sweep import Sums
+from keen_attn.kernels.attention.sm80.value_sweep import State, Sums
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
@@ -30,16 +30,8 @@ class PairedSweep(GradientSweep):
         _unless(me.weighs, lambda: me.loads.start_columns([0, 1], step, Int32(0)))
         return [tiles.accumulators(me.sweep.bands, me.loads.own_width(0))]
 
-    def step(
-        self,
-        me: Consumer,
-        rows: list[RowState],
-        held: Held,
-        sums: Sums,
-        step: Step,
-        ahead: Cursor,
-        stage: Int32,
-    ) -> Step:
+    def step(self, me: Consumer, state: State, step: Step, ahead: Cursor, stage: Int32) -> Step:
+        rows, held, sums = state
         loads, stages = me.loads, me.sweep.column_stages[1]
         columns = [me.own_columns(i, stage) for i in range(2)]
 

@@ -62,7 +62,7 @@ class _Block:
             going = Boolean(True)
             while going:
                 cursor = steps.advance(cursor)
-                step = self.work.step(me, rows, held, sums, step, cursor, count & 1)
+                step = self.work.step(me, (rows, held, sums), step, cursor, count & 1)
                 count += 1
                 going = ~(step.has(DONE) | carry.ends_chunk(count))
             if carry.holds_sums(count) | ~step.has(DONE):

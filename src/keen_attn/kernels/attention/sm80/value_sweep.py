@@ -18,6 +18,7 @@ from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 Sums = list[list[cute.Tensor]]  # for each output, an accumulator for each band
+State = tuple[list[RowState], Held, Sums]  # what a warp keeps from step to step
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,9 @@ class ValueSweep:
         me.loads.start_columns(range(me.sweep.column_stages[1]), step, Int32(0))
         return [tiles.accumulators(me.sweep.bands, me.loads.own_width(1))]
 
-    def step(
-        self,
-        me: Consumer,
-        rows: list[RowState],
-        held: Held,
-        sums: Sums,
-        step: Step,
-        ahead: Cursor,
-        stage: Int32,
-    ) -> Step:
+    def step(self, me: Consumer, state: State, step: Step, ahead: Cursor, stage: Int32) -> Step:
         """Returns the next one. Its addresses are worked out behind the first product."""
+        rows, held, sums = state
         tiles.await_copies()
         if me.sweep.column_stages[1] == 1:
             me.loads.start_columns([1], step, stage)
@@ -67,4 +60,4 @@ class ValueSweep:
     def finish(self, me: Consumer, rows: RowState, place: WarpPlace, accs: list[cute.Tensor]) -> None:
         first = me.crew.member * (cute.size(accs[0]) * 2)
         scales = rows.save(place, accs[0], rows.value_scales(place))
-        place.write_result(self.out, self.split_sums, place, rows, accs[0], scales, first)
+        place.write_or_split(self.out, self.split_sums, rows, accs[0], scales, first)

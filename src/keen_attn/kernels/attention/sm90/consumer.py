@@ -16,7 +16,6 @@ from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.sm90.turns import FREE_BARRIER, Turns
-from keen_attn.kernels.device.tensors import GlobalTensor
 
 
 @dataclass(frozen=True)
@@ -143,10 +142,6 @@ class Consumer(Band):
         for acc in accs:
             carry.exchange(acc, self.first_row(), feature, decays, step.has(LOADS), step.has(STORES))
             feature += cute.size(acc) * 2
-
-    def write(self, out: GlobalTensor, acc: cute.Tensor, scales: list[Float32], step: Cue) -> None:
-        item, whole = self.shared.stream.item(step.item), self.shared.stream.look_up(step)
-        self.write_rows(out, acc, scales, item, whole.kv_head if self.plan.sweep.by_keys else whole.head)
 
 
 @dataclass(frozen=True)

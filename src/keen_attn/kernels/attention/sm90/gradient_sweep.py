@@ -98,11 +98,9 @@ class GradientSweep:
         me = place.me
         if rows.needs_mean:
             rows.correct(place, first_acc, second_acc)
-        me.write(
-            self.first.from_feature(_features(me)[0]), first_acc, me.weighting.score_scales(place), place.step
-        )
+        place.write(self.first, first_acc, me.weighting.score_scales(place), _features(me)[0])
         if self.dv is not None:
-            me.write(self.dv, second_acc, rows.value_scales(place), place.step)
+            place.write(self.dv, second_acc, rows.value_scales(place))
 
     def differentiate(
         self, me: Consumer, rows: RowState, step: Cue, count: Int32, held: Held, plain: bool

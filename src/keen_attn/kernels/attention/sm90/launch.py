@@ -34,13 +34,7 @@ def attend(
 
 
 def differentiate(
-    call: Call,
-    sweeps: Any,
-    weighting: Any,
-    operands: Any,
-    gradients: Any,
-    sums: QuerySums | None,
-    stream: Any,
+    call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
     if call.spec.wide:
         return wide_dense.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)

@@ -101,7 +101,7 @@ class ValueSweep:
         if isinstance(self.out, Correction):
             self.out.write(place, acc, scales, me.weighting.score_scales(place)[0])
         else:
-            me.write_result(self.out, self.split_sums, place, rows, acc, rows.save(place, acc, scales))
+            place.write_or_split(self.out, self.split_sums, rows, acc, rows.save(place, acc, scales))
 
 
 def _take_scores(

@@ -223,7 +223,7 @@ class _Dense(wide_sweep.Feed):
             return out.write(place, acc, factors, softmax.score_scales(place)[0], first_feature)
         if self.rescales and isinstance(softmax, Anchored):
             factors = softmax.save_rest(place, acc, factors, first_feature)
-        self.me.write(out.from_feature(first_feature), acc, factors, step)
+        place.write(out, acc, factors, first_feature)
 
 
 def _decays_at(carry: Carry, first_row: Int32, step: Cue) -> Int64:

@@ -55,8 +55,6 @@ class Audit:
         """For the block: whether there is any fault, and which sequences lie among bad offsets."""
         found, shift = Boolean(False), Int32(0)
         if cutlass.const_expr(self.pages is not None):  # up to 512 threads share a sequence's pages
-            assert self.pages is not None
-            self.pages.ids.prefetch(ptx.thread() * 8, ptx.thread() * 8 < self.pages.id_count)
             shift = ptx.clamp(Int32(cute.arch.clz(self.problem.batch - 1)) - 23, 0, 9)
         lanes = Int32(1) << shift
         for index in cutlass.range(ptx.thread() >> shift, self.problem.batch, THREADS >> shift, unroll=1):

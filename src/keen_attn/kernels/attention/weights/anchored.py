@@ -99,16 +99,9 @@ class _Forward(RoundedForward):
         return _ForwardTile(self, place.first, moved, step_scale, [Float32(0.0)] * 2)
 
     @cute.jit
-    def move_anchors(
-        self,
-        place: Place,
-        scores: cute.Tensor,
-        row_maxes: list[Float32],
-        rose: list[Boolean],
-        anchors: list[Int32],
-    ) -> list[Int32]:
+    def move_anchors(self, place: Place, scores: cute.Tensor, maxes: Any, rose: Any, anchors: Any) -> Any:
         if cute.arch.vote_any_sync(rose[0] | rose[1]):
-            anchors = _search(place, scores, row_maxes, rose, anchors)
+            anchors = _search(place, scores, maxes, rose, anchors)
         return anchors
 
     def save_row(

@@ -209,14 +209,7 @@ class Forward(RowState):
     def offset_of(self, row_max: Float32) -> Float32:
         return self.softmax.lifting(row_max * self.softmax.factor)
 
-    def move_anchors(
-        self,
-        place: Place,
-        scores: cute.Tensor,
-        row_maxes: list[Float32],
-        rose: list[Boolean],
-        anchors: list[Int32],
-    ) -> list[Int32]:
+    def move_anchors(self, place: Place, scores: cute.Tensor, maxes: Any, rose: Any, anchors: Any) -> Any:
         return anchors
 
     def shift_of(self, row_max: Float32) -> Float32:
