@@ -103,5 +103,5 @@ def remember(run: Callable[[Tensors], Any], tensors: Tensors) -> None:
         _pending.call, (key, given) = None, call
         place_of = {id(x): place for place, x in enumerate(given)}
         places = [(name, place_of.get(id(x))) for name, x in tensors.items()]
-        if place_of.keys() >= set(map(id, tensors.values())):
+        if place_of.keys() == set(map(id, tensors.values())):
             keep(key, (run, places, len(place_of) < len(given) and _twins(given)))
