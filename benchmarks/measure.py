@@ -43,13 +43,17 @@ def long_ms(call: Call, repeats: int) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
 
 
-def graph_ms(call: Call) -> float:
-    """`gpu_ms` of a replay of the call from a CUDA graph."""
+def graphed(call: Call) -> Call:
+    """A replay of the call from a CUDA graph. Its inputs have to outlive that."""
     call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
-    return gpu_ms(graph.replay)
+    return graph.replay
+
+
+def graph_ms(call: Call) -> float:
+    return gpu_ms(graphed(call))
 
 
 def host_us(call: Call, bursts: int = 40, burst: int = 25) -> float:

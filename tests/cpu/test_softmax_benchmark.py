@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import measure
+import models
 import softmax as benchmark
 import softmax_errors
 import warp_level
@@ -38,6 +39,25 @@ def test_every_section_compares_calls_that_agree(capsys):
         ("both", "56"),
     }
     assert [row["sink / random"] for row in rows if "sink ms" in row] == ["1.00"] * 2
+
+
+def test_real_shapes_are_compared_with_the_rivals_that_serve_them(capsys, monkeypatch):
+    pretend_cuda(monkeypatch, models)
+    shapes = {
+        "grouped": models.Shape(2, 4, 2, 9, 9, 16, 8, True),
+        "cross": models.Shape(2, 2, 2, 9, 5, 8, 8),
+        "window": models.Shape(1, 2, 1, 9, 9, 8, 8, True, (3, 0)),
+        "packed": models.Shape(0, 2, 1, 40, 6, 8, 8, True),
+    }
+    monkeypatch.setattr(models, "TRAINING", shapes)
+    monkeypatch.setattr(models, "DECODING", {"one": models.Shape(3, 4, 1, 1, 20, 8, 8)})
+    monkeypatch.setattr(measure, "graphed", lambda call: call)
+    times = iter([1, 2, 1, 8, 1, 1, 2, 1])
+    monkeypatch.setattr(measure, "gpu_ms", lambda call: call() is not None and next(times))
+    assert models.main(["--rounds", "1"]) == 0
+    rows = table_rows(capsys.readouterr().out)
+    assert [row["speed-up"] for row in rows] == ["2.00", "8.00", "", "", "4.00", "0.50", "0.50"]
+    assert max(float(row["diff"]) for row in rows if row["diff"]) < 2e-2
 
 
 def test_the_warp_level_table_has_hstu_wherever_it_is_served(capsys, monkeypatch):
