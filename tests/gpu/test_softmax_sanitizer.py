@@ -22,6 +22,11 @@ def test_packed(dim, mask):
     check(Packed, [130, 0, 3, 400], [200, 9, 3, 400], mask, heads=(2, 1), dims=(dim, dim))
 
 
+@pytest.mark.parametrize("dims", [(72, 72), (192, 128)], ids=str)
+def test_sizes_that_are_no_power_of_two(dims):
+    check(Packed, [130, 0, 3], [200, 9, 3], "causal", heads=(2, 1), dims=dims)
+
+
 def test_a_group_of_heads(each_grouping):
     check(Packed, [130, 0, 3], [200, 9, 3], "causal", heads=(3, 1), dims=(128, 128))
 

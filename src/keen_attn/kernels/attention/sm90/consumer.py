@@ -187,6 +187,6 @@ class WarpgroupPlace(StepPlace):
         )
 
     def spread_row_stats(self, index: int, which: int) -> tuple[Int32, ...]:
-        count = self.me.plan.sweep.tile_columns // 32
+        count = {32: 1, 64: 2, 128: 4}[self.me.plan.sweep.tile_columns]  # what one load can take
         words = ptx.load("shared", self._row_stats_at(index, which) + ptx.lane() * count * 4, count)
         return words if count > 1 else (words,)

@@ -92,4 +92,5 @@ def redo(head_dim: int, value_dim: int) -> Sweeps:
         by_queries, by_keys = centered_backward(head_dim, value_dim)
         gradients = by_queries, replace(by_keys, outputs=("dk",))
     sweeps, long = forward(head_dim, head_dim, "intervals")
-    return *gradients, *(long or sweeps)
+    (mean_key,) = long or sweeps
+    return *gradients, replace(mean_key, held=(0, 0)) if head_dim == 192 else mean_key  # or it spills
