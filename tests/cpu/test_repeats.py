@@ -5,12 +5,13 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 import keen_attn as ka
 from keen_attn.kernels.launch import attention
 from keen_attn.kernels.specs.attention import Addresses
-from keen_attn.ops import backends, hstu, registrar, repeats
+from keen_attn.ops import backends, hstu, registrar, repeats, sdpa
 from keen_attn.runtime.devices import Device
 from operator_calls import CALLS, DIFFERENTIABLE, first_of, leaves_of
 from sites import CPU
@@ -88,6 +89,38 @@ def test_every_kernel_is_launched_as_on_a_first_call(launches, name):
     repeats.forget()
     call(**second)
     assert launches[0] != launches[1] == launches[2]
+
+
+@pytest.mark.parametrize("known_to_attention", [False, True])
+def test_the_drop_in_repeats_without_its_own_validation(monkeypatch, known_to_attention):
+    first, second = torch.randn(2, 3, 1, 2, 5, 8)
+    if known_to_attention:
+        ka.attention(
+            *first, causal=True, window=None, mask=None, scale=None, precision="high", backend="auto"
+        )
+    ka.scaled_dot_product_attention(*first, is_causal=True)
+    monkeypatch.delattr(sdpa, "check_operands")
+    out = ka.scaled_dot_product_attention(*second, is_causal=True)
+    torch.testing.assert_close(out, F.scaled_dot_product_attention(*second, is_causal=True))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "keywords"),
+    [
+        ([(1, 2, 3, 8), (1, 2, 5, 8)], lambda n: {"is_causal": True}),
+        ([(1, 2, 5, 8), (1, 2, 3, 8)], lambda n: {"is_causal": True}),
+        ([(2, 5, 8), (2, 5, 8)], lambda n: {}),
+        ([(2, 2, 5, 8), (1, 2, 5, 8)], lambda n: {}),
+        ([(1, 2, 5, 8)] * 2, lambda n: {"scale": torch.tensor(float(n))}),
+        ([(1, 2, 5, 8)] * 2, lambda n: {"attn_mask": torch.arange(5)[None] <= n}),
+        ([(1, 2, 5, 8)] * 2, lambda n: {"attn_mask": torch.arange(5.0)[None] * n}),
+    ],
+)
+def test_the_drop_in_still_changes_its_arguments_on_a_repeat(shapes, keywords):
+    for n in (1, 2, 3):
+        qkv = [torch.randn(shape) for shape in (*shapes, shapes[1])]
+        out = ka.scaled_dot_product_attention(*qkv, **keywords(n))
+        torch.testing.assert_close(out, F.scaled_dot_product_attention(*qkv, **keywords(n)))
 
 
 def test_operands_that_were_one_tensor_may_differ_later():

@@ -62,14 +62,17 @@ def keep(key: Any, value: Any) -> None:
 
 
 class _Pending(threading.local):
-    call: tuple[Any, list[Tensor]] | None = None  # the key and the tensors of a public call
+    calls: tuple[tuple[Any, list[Tensor]], ...] = ()  # the key and the tensors of each public call under way
 
 
 _pending = _Pending()
 
 
 def repeatable(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For a public function that only validates its arguments, and returns one operator's results."""
+    """For a function that returns an operator's results as they are, if it gives that its own tensors.
+
+    It may reach the operator through another such function.
+    """
 
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         if is_compiling() or any_mode():
@@ -79,12 +82,15 @@ def repeatable(function: Callable[_P, _T]) -> Callable[_P, _T]:
         if (found := known.get(key)) is not None:
             run, places, twins = found
             if not twins or twins == _twins(tensors):
-                return run({name: tensors[place] for name, place in places})
-        _pending.call = key, tensors
+                named = {name: tensors[place] for name, place in places}
+                if _pending.calls:
+                    remember(run, named)
+                return run(named)
+        _pending.calls += ((key, tensors),)
         try:
             return function(*args, **kwargs)
         finally:
-            _pending.call = None
+            _pending.calls = ()
 
     # The compiler counts its recompilations for each code object.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
@@ -98,10 +104,10 @@ def _twins(tensors: list[Tensor]) -> list[int]:
 
 
 def remember(run: Callable[[Tensors], Any], tensors: Tensors) -> None:
-    """Have `run` serve the repeats of the present public call, if these are that call's own tensors."""
-    if (call := _pending.call) is not None:
-        _pending.call, (key, given) = None, call
+    """Have `run` serve the repeats of each public call under way whose own tensors these are."""
+    calls, _pending.calls = _pending.calls, ()
+    for key, given in calls:
         place_of = {id(x): place for place, x in enumerate(given)}
-        places = [(name, place_of.get(id(x))) for name, x in tensors.items()]
         if place_of.keys() == set(map(id, tensors.values())):
+            places = [(name, place_of[id(x)]) for name, x in tensors.items()]
             keep(key, (run, places, len(place_of) < len(given) and _twins(given)))

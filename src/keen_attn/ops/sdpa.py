@@ -13,6 +13,7 @@ from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend, choose
 from keen_attn.ops.causal_bias import aligns_last, is_causal_bias, pytorch_attention
 from keen_attn.ops.modes import any_autocast, autocast, transformed
+from keen_attn.ops.repeats import repeatable
 from keen_attn.ops.sdpa_arguments import check_operands, check_types
 from keen_attn.ops.softmax import Precision, attention, check_options
 
@@ -59,6 +60,7 @@ def scaled_dot_product_attention(
     return local_attention(*arguments)
 
 
+@repeatable
 def local_attention(
     query: Tensor,
     key: Tensor,
