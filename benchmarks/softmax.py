@@ -5,6 +5,7 @@ sections:
   sink     every row peaked on one key, against random inputs
   padding  a boolean padding mask, beside PyTorch's own choice of kernel
   groups   the backward with fewer key heads, beside the same
+  host     the host time of a call on 64 tokens, beside the same
 
 Inputs are bf16, with 16,384 tokens a batch and 2,048 features a token. "both" is forward and backward.
 "diff" is the largest relative L2 difference from the result being compared with.
@@ -25,6 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import keen_attn as ka
 import measure
+from keen_attn.ops import repeats
 from measure import Call, Table
 
 DEVICE, BACKEND, TOKENS, WIDTH = "cuda", "cute", 16384, 2048
@@ -159,7 +161,22 @@ def groups(options: argparse.Namespace) -> None:
         table.row(str(heads), figures=times | {"diff": measure.difference(*calls.values())})
 
 
-SECTIONS = {section.__name__: section for section in (shapes, sink, padding, groups)}
+def host(options: argparse.Namespace) -> None:
+    inputs = list(torch.randn(4, 1, 4, 64, 64, dtype=torch.bfloat16, device=DEVICE))
+    functions = {
+        "attention": partial(ka.attention, backend=BACKEND),
+        "drop-in": ours("high"),
+        "PyTorch": F.scaled_dot_product_attention,
+    }
+    table = Table("Host time of a warm call, in us.", {"call": 19}, dict.fromkeys(functions, ".1f"))
+    calls = {who: passes(function, inputs) for who, function in functions.items()}
+    for name in PRODUCTS:
+        table.row(name, figures={who: measure.host_us(each[name]) for who, each in calls.items()})
+    anew = {who: lambda each=each: repeats.forget() or each["forward"]() for who, each in calls.items()}
+    table.row("forward, new layout", figures={who: measure.host_us(call) for who, call in anew.items()})
+
+
+SECTIONS = {section.__name__: section for section in (shapes, sink, padding, groups, host)}
 
 
 def main(arguments: list[str] | None = None) -> int:

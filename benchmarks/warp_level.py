@@ -30,12 +30,13 @@ def hstu(offsets: Tensor, q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> T
 
 
 def compare(options: argparse.Namespace) -> None:
-    columns = dict.fromkeys(("softmax", "HSTU", "PyTorch"), ".0f")
+    columns = dict.fromkeys(("softmax", "highest", "HSTU", "PyTorch"), ".0f")
     columns |= {"softmax ratio": ".2f", "HSTU ratio": ".2f", "diff": ".0e"}
     table = Table("TFLOP/s, and their ratios to PyTorch's.", {"D": 3, "mask": 6, "pass": 7}, columns)
     offsets = torch.arange(0, softmax.TOKENS + 1, LENGTH, device=softmax.DEVICE)
     for dim in options.dims:
         everyone = {"softmax": softmax.ours("high"), "PyTorch": F.scaled_dot_product_attention}
+        everyone["highest"] = softmax.ours("highest")
         if dim <= WIDEST_HSTU:
             everyone["HSTU"] = partial(hstu, offsets)
             everyone["PyTorch"] = sdpa_kernel(SDPBackend.FLASH_ATTENTION)(everyone["PyTorch"])

@@ -22,6 +22,7 @@ def pretend_gpu(monkeypatch):
         monkeypatch.setattr(benchmark, name, value)
     pretend_cuda(monkeypatch, benchmark)
     monkeypatch.setattr(measure, "gpu_ms", lambda call: 2**15 / 1e9)
+    monkeypatch.setattr(measure, "host_us", lambda call: len(call()))
     monkeypatch.setitem(benchmark.RIVALS, "cuDNN", lambda: F.scaled_dot_product_attention)
     monkeypatch.setitem(sys.modules, "flash_attn.cute", None)
 
@@ -39,6 +40,7 @@ def test_every_section_compares_calls_that_agree(capsys):
         ("both", "56"),
     }
     assert [row["sink / random"] for row in rows if "sink ms" in row] == ["1.00"] * 2
+    assert [row["drop-in"] for row in rows if "call" in row] == ["1.0", "3.0", "1.0"]
 
 
 def test_real_shapes_are_compared_with_the_rivals_that_serve_them(capsys, monkeypatch):
