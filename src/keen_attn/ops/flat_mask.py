@@ -10,7 +10,7 @@ from keen_attn.ops.arguments import INTEGERS, LONGEST, broadcasts_to, check_flag
 
 Window = tuple[int | None, int | None]
 
-_FULL = FlatMask()
+NO_MASK = FlatMask()
 _CAUSAL = FlatMask(right=0)
 
 
@@ -18,7 +18,7 @@ def flatten_mask(causal: bool, window: Window | None, mask: object, q: Tensor, b
     """Validate the mask arguments of a call on packed queries `q` in `batch` sequences."""
     check_flag("causal", causal)
     if mask is None and window is None:
-        return _CAUSAL if causal else _FULL
+        return _CAUSAL if causal else NO_MASK
     if isinstance(mask, Targets):
         if causal or window is not None:
             raise ValueError(

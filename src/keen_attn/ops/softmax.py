@@ -8,15 +8,13 @@ from keen_attn.masks import FlatMask, Intervals, Targets
 from keen_attn.ops import softmax_dispatch as dispatch
 from keen_attn.ops.arguments import check_flag, check_offset_pair, check_real
 from keen_attn.ops.backends import Backend, check_backend
-from keen_attn.ops.flat_mask import Window, flatten_mask, flatten_padded_mask
+from keen_attn.ops.flat_mask import NO_MASK, Window, flatten_mask, flatten_padded_mask
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_padded_qkv, check_qkv
 from keen_attn.ops.repeats import repeatable
 from keen_attn.options import SoftmaxOptions
 
 Precision = Literal["high", "highest"]
-
-_NO_MASK = FlatMask()
 
 
 @repeatable
@@ -108,7 +106,7 @@ def check_options(
     deterministic: bool,
     backend: Backend,
     softcap: float | None = None,
-    mask: FlatMask = _NO_MASK,
+    mask: FlatMask = NO_MASK,
     allowed: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
