@@ -4,6 +4,7 @@
 Tensors come before all other fields.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
@@ -32,6 +33,27 @@ class Operand(NamedTuple):
 
 Offsets = Annotated[Tensor, Operand(".")]
 Number = Annotated[float, "Scalar"]  # which keeps a symbolic int symbolic
+
+
+class Scoring(NamedTuple):
+    """What a call does to its scores, besides scaling and masking them. It goes with these `Tensors`:
+
+    | Names | Are |
+    | --- | --- |
+    | `table0`, ... | The expression's captured tensors, with any strides and no dimension of size 0 |
+    | `dtable0`, ... | In a backward, the gradients of those that learn, with their shapes and dtypes |
+    | `sink`, `dsink` | `[H]`, of any float dtype |
+    | `lse`, `dlse` | The first is contiguous. Neither comes with a `sink` |
+    | `seed` | Of dropout: two int32 numbers, contiguous |
+    | `blocks` | A `BlockMask` as uint8 `[B or 1, H or 1, rows, columns]`: 0 hidden, 1 partial, 2 full |
+    """
+
+    expression: str = ""  # see `expressions.py`
+    integers: Sequence[int] = ()
+    reals: Sequence[float] = ()
+    dropout: int = 0  # in `DROPOUT_STEPS`. A backend zeroes weights, and does not rescale the others
+    block_size: Sequence[int] = (0, 0)  # of `blocks`, in queries and keys
+    longest: Sequence[int] = (-1, -1)  # the most queries and keys that a packed call's bias covers, or -1
 
 
 class HstuOptions(NamedTuple):
