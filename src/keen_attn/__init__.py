@@ -22,6 +22,7 @@ __all__ = [
     "hstu_attention_backward",
     "hstu_attention_forward",
     "hstu_attention_paged",
+    "merge_attention",
     "override_sdpa",
     "scaled_dot_product_attention",
     "sparse_mla",
@@ -40,6 +41,7 @@ _HOMES = {
     "hstu_attention_backward": "ops.hstu",
     "hstu_attention_forward": "ops.hstu",
     "hstu_attention_paged": "ops.hstu",
+    "merge_attention": "ops.merge",
     "override_sdpa": "integrations.sdpa",
     "scaled_dot_product_attention": "ops.sdpa",
     "sparse_mla": "ops.sparse",
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
     )
     from keen_attn.ops.indexer import dsa_topk
     from keen_attn.ops.indexer_loss import dsa_indexer_loss
+    from keen_attn.ops.merge import merge_attention
     from keen_attn.ops.ranges import causal_ranges
     from keen_attn.ops.sdpa import scaled_dot_product_attention
     from keen_attn.ops.softmax import attention, attention_packed

@@ -1,7 +1,8 @@
 """Each operator's validated options, declared once. They reach the backends by these names.
 
 `ops/registrar.py` derives a PyTorch operator's schema, saved tensors and sharding from the annotations.
-Tensors come before all other fields.
+Tensors come before all other fields. A field named `scoring` is last, and is no part of a schema: the
+operators for such calls take it as a parameter of its own.
 """
 
 from collections.abc import Sequence
@@ -33,6 +34,21 @@ class Operand(NamedTuple):
 
 Offsets = Annotated[Tensor, Operand(".")]
 Number = Annotated[float, "Scalar"]  # which keeps a symbolic int symbolic
+Integers = Annotated[Sequence[int], "SymInt[]"]
+Table = Annotated[Tensor | None, Operand("", learns=True, name="a bias or captured tensor")]
+
+
+class Tables(NamedTuple):
+    """The captured tensors of a `Scoring`."""
+
+    table0: Table = None
+    table1: Table = None
+    table2: Table = None
+    table3: Table = None
+    table4: Table = None
+    table5: Table = None
+    table6: Table = None
+    table7: Table = None
 
 
 class Scoring(NamedTuple):
@@ -49,11 +65,11 @@ class Scoring(NamedTuple):
     """
 
     expression: str = ""  # see `expressions.py`
-    integers: Sequence[int] = ()
-    reals: Sequence[float] = ()
+    integers: Integers = ()
+    reals: Annotated[Sequence[float], "Scalar[]"] = ()
     dropout: int = 0  # in `DROPOUT_STEPS`. A backend zeroes weights, and does not rescale the others
-    block_size: Sequence[int] = (0, 0)  # of `blocks`, in queries and keys
-    longest: Sequence[int] = (-1, -1)  # the most queries and keys that a packed call's bias covers, or -1
+    block_size: Integers = (0, 0)  # of `blocks`, in queries and keys
+    longest: Integers = (-1, -1)  # the most queries and keys that a packed call's bias covers, or -1
 
 
 class HstuOptions(NamedTuple):
@@ -64,6 +80,7 @@ class HstuOptions(NamedTuple):
     scaling_seqlen: Number
     deterministic: bool
     backend: str
+    scoring: Scoring | None = None
 
 
 class SoftmaxOptions(NamedTuple):
@@ -74,11 +91,7 @@ class SoftmaxOptions(NamedTuple):
     scale: float | None  # the default stays None, so that a symbolic head size stays symbolic
     centered: bool
     backend: str
-    softcap: float | None = None
-
-    def modifications(self) -> dict[str, float]:
-        """The options that change the scores, for the kernels' `MODIFICATIONS` of the same names."""
-        return {} if self.softcap is None else {"softcap": self.softcap}
+    scoring: Scoring | None = None
 
     def scale_for(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale

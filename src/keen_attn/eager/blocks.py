@@ -12,6 +12,7 @@ from keen_attn.eager.packing import Group, groups
 from keen_attn.masks import UNBOUNDED, FlatMask
 
 TILE = 64  # keys are skipped in tiles of this many
+PARTIAL, FULL = 1, 2  # the kinds of a `BlockMask`'s blocks that are not hidden
 _FEW_INTERVALS = 4  # up to this many in a row, comparing each with each key is the faster way
 
 _T = TypeVar("_T")
@@ -23,6 +24,24 @@ class Block(NamedTuple):
     hidden: (
         Tensor | None
     )  # [sequences, kv_heads or 1, queries, heads per kv head or 1, keys]; None if all seen
+
+
+class BlockGrid(NamedTuple):
+    """A `BlockMask`, with the size of its blocks."""
+
+    kinds: Tensor
+    height: int
+    width: int
+
+    def shows(self, group: Group, rows: slice, tiles: Tensor) -> Tensor:
+        """Whether any head of those rows sees a block that touches each of these tiles of keys."""
+        sequences = (
+            slice(None) if len(self.kinds) == 1 else slice(group.sequences[0], group.sequences[-1] + 1)
+        )
+        own = self.kinds[sequences, :, rows.start // self.height : (rows.stop - 1) // self.height + 1]
+        before = pad((own != 0).any((0, 1, 2)).cumsum(0), (1, 0))
+        ends = ((tiles + TILE - 1) // self.width + 1).clamp_(max=len(before) - 1)
+        return before[ends] > before[tiles // self.width]
 
 
 def most_scores(x: Tensor) -> int:
@@ -39,7 +58,12 @@ def plan(cu_q: Tensor, cu_k: Tensor, mask: FlatMask, heads: int) -> Iterator[tup
 
 
 def visible_blocks(
-    group: Group, mask: FlatMask, height: int, budget: int, allowed: Tensor | None = None
+    group: Group,
+    mask: FlatMask,
+    height: int,
+    budget: int,
+    allowed: Tensor | None = None,
+    grid: BlockGrid | None = None,
 ) -> Iterator[Block]:
     """Blocks of `height` rows and about `budget` scores a head, in order of rows and then of keys.
 
@@ -59,6 +83,8 @@ def visible_blocks(
         rows = slice(first, first + height)
         start, end = starts[:, rows], ends[:, rows]
         touched = tiles[_union(lows[:, rows].flatten(), highs[:, rows].flatten())]
+        if grid is not None:  # `Block.hidden` leaves the rest of it to the caller
+            touched = touched[grid.shows(group, rows, touched)]
         whole = (_covered(start, end, touched, TILE) | ~group.queries.real[:, rows, None]).all((0, 1))
         width = max(budget // (start.shape[1] * TILE), 1) * TILE
         for columns, is_whole in _runs(touched.tolist(), whole.tolist(), width):

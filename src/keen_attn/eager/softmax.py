@@ -17,9 +17,9 @@ from keen_attn.options import SoftmaxOptions, Tensors, pick
 
 
 def forward(tensors: Tensors, options: SoftmaxOptions) -> None:
-    (q, k, v, out), stats = _rows_first(tensors, "q k v out"), tensors.get("stats")
+    (q, k, v, out), stats = rows_first(tensors, "q k v out"), tensors.get("stats")
     with accumulating(q) as least:
-        (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
+        (dtype, score_dtype), kv_heads = dtypes(q, least), k.shape[-2]
         out.zero_()
         if stats is not None:
             stats.zero_()  # an operator's outputs must not vary between runs
@@ -28,16 +28,16 @@ def forward(tensors: Tensors, options: SoftmaxOptions) -> None:
             group_k, group_v = (keys.gather_heads(x, kv_heads, dtype) for x in (k, v))
             group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[-1])
             for strip in strips:
-                weights, total, _ = _weights(group_q, strip.take(group_k), strip, options, score_dtype)
+                weights, total = _weights(group_q, strip.take(group_k), strip, options, score_dtype)
                 cut(group_out, strip.queries).copy_((weights @ strip.take(group_v)).div_(total))
             queries.scatter_heads(group_out, out)
 
 
 def backward(tensors: Tensors, options: SoftmaxOptions) -> None:
-    dout, q, k, v, dq, dk, dv = _rows_first(tensors, "dout q k v dq dk dv")
+    dout, q, k, v, dq, dk, dv = rows_first(tensors, "dout q k v dq dk dv")
     scale = options.scale_for(q.shape[-1])
     with accumulating(q) as least:
-        (dtype, score_dtype), kv_heads = _dtypes(q, least), k.shape[-2]
+        (dtype, score_dtype), kv_heads = dtypes(q, least), k.shape[-2]
         for grad in (dq, dk, dv):
             grad.zero_()
         for (_, queries, keys), strips in _plan(q, k, options):
@@ -46,11 +46,9 @@ def backward(tensors: Tensors, options: SoftmaxOptions) -> None:
             group_dq, group_dk, group_dv = map(torch.zeros_like, (group_q, group_k, group_v))
             for strip in strips:
                 strip_k, strip_dout = strip.take(group_k), cut(group_dout, strip.queries)
-                weights, total, slopes = _weights(group_q, strip_k, strip, options, score_dtype)
+                weights, total = _weights(group_q, strip_k, strip, options, score_dtype)
                 weights.div_(total)
                 dscores = _dscores(weights, strip_dout, strip.take(group_v))
-                if slopes is not None:
-                    dscores.mul_(slopes)
                 strip.add(group_dv, weights.mT @ strip_dout)
                 strip.add(group_dk, dscores.mT @ cut(group_q, strip.queries))
                 cut(group_dq, strip.queries).copy_(dscores @ strip_k)
@@ -59,7 +57,7 @@ def backward(tensors: Tensors, options: SoftmaxOptions) -> None:
             keys.scatter_heads(group_dv, dv)
 
 
-def _rows_first(tensors: Tensors, names: str) -> Any:
+def rows_first(tensors: Tensors, names: str) -> Any:
     return (x if x.ndim == 3 else x.transpose(1, 2) for x in pick(tensors, names))
 
 
@@ -67,7 +65,7 @@ def _plan(q: Tensor, k: Tensor, options: SoftmaxOptions) -> Any:
     return plan(q, k, options.cu_seqlens_q, options.cu_seqlens_k, options.mask, options.allowed)
 
 
-def _dtypes(q: Tensor, least: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+def dtypes(q: Tensor, least: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
     """The dtypes to compute in: the general one, and that of the scores until they lose their maximum."""
     dtype = product_dtype(q.new_empty(0, dtype=least))  # weights must not be rounded, whatever `q` is
     # Summed in fp32, logits of 10,000 put more error in a gradient than rounding it to fp16 does.
@@ -76,25 +74,21 @@ def _dtypes(q: Tensor, least: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
 
 def _weights(
     group_q: Tensor, k: Tensor, strip: Strip, options: SoftmaxOptions, score_dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A strip's weights, 1 at each row's top key, their sums, and the slopes of any soft cap.
+) -> tuple[Tensor, Tensor]:
+    """A strip's weights, 1 at each row's top key, and their sums.
 
     A row that sees no key has zeros and a sum of 1.
     """
     # Scaling rounds, so large scores lose their maximum first. Only the sign, which is exact, comes before.
-    q, scale, slopes = cut(group_q, strip.queries).to(score_dtype), options.scale_for(k.shape[-1]), None
+    q, scale = cut(group_q, strip.queries).to(score_dtype), options.scale_for(k.shape[-1])
     scores = (-q if scale < 0 else q) @ k.to(score_dtype).mT
-    if options.softcap is not None:
-        scores.mul_(abs(scale) / options.softcap)
-        slopes, scale = scores.cosh().pow_(-2).to(k.dtype), options.softcap
-        scores.tanh_()
     for columns, hidden in strip.hidden:
         scores.unflatten(2, (-1, group_q.shape[3]))[..., columns].masked_fill_(hidden, -math.inf)
     limits = torch.finfo(k.dtype)
     scores = scores.sub_(scores.amax(3, keepdim=True).clamp_(min=limits.min)).to(k.dtype)
     # A factor of 0 or infinity would make NaN of a hidden score or of the top one.
     weights = scores.mul_(min(max(abs(scale), limits.tiny), limits.max)).exp_()
-    return weights, weights.sum(3, keepdim=True).clamp_(min=1), slopes
+    return weights, weights.sum(3, keepdim=True).clamp_(min=1)
 
 
 def _dscores(weights: Tensor, dout: Tensor, v: Tensor) -> Tensor:

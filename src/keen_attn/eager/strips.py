@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from keen_attn.eager.blocks import TILE, most_scores, visible_blocks
+from keen_attn.eager.blocks import TILE, BlockGrid, most_scores, visible_blocks
 from keen_attn.eager.packing import Group, batch_groups, cut, groups
 from keen_attn.masks import FlatMask
 
@@ -32,7 +32,13 @@ class Strip(NamedTuple):
 
 
 def plan(
-    q: Tensor, k: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, mask: FlatMask, allowed: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    mask: FlatMask,
+    allowed: Tensor | None,
+    grid: BlockGrid | None = None,
 ) -> Iterator[tuple[Group, Iterator[Strip]]]:
     """Each group of sequences, with its strips. Without offsets, `q` and `k` are `[B, S, H, D]`."""
     budget, heads = most_scores(q), q.shape[-2]
@@ -43,7 +49,7 @@ def plan(
     for group in found:
         tiles = budget // (len(group.sequences) * heads * group.keys.longest * TILE)
         own = None if allowed is None else _by_key_head(group.queries.gather(allowed), k.shape[-2])
-        yield group, _strips(group, mask, own, TILE * min(max(tiles, 1), 4))
+        yield group, _strips(group, mask, own, grid, TILE * min(max(tiles, 1), 4 if grid is None else 2))
 
 
 def _by_key_head(allowed: Tensor, kv_heads: int) -> Tensor:
@@ -53,9 +59,11 @@ def _by_key_head(allowed: Tensor, kv_heads: int) -> Tensor:
     return allowed.unflatten(1, (kv_heads, -1)).transpose(2, 3)
 
 
-def _strips(group: Group, mask: FlatMask, allowed: Tensor | None, height: int) -> Iterator[Strip]:
+def _strips(
+    group: Group, mask: FlatMask, allowed: Tensor | None, grid: BlockGrid | None, height: int
+) -> Iterator[Strip]:
     longest, shortest = group.keys.longest, int(group.keys.lengths.min())
-    blocks = visible_blocks(group, mask, height, height * (longest + TILE), allowed)
+    blocks = visible_blocks(group, mask, height, height * (longest + TILE), allowed, grid)
     for rows, row_blocks in groupby(blocks, lambda block: block.queries):
         strip, width = Strip(rows, [], []), 0
         for _, keys, hidden in row_blocks:

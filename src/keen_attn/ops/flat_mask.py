@@ -71,7 +71,9 @@ def flatten_padded_mask(
         return FlatMask(band.left, band.right, bounds), None
 
     if not isinstance(mask, Tensor):
-        raise TypeError(f"mask must be a bool tensor, Intervals, Targets or None, got {type(mask).__name__}")
+        raise TypeError(
+            f"mask must be a bool tensor, Intervals, Targets, a BlockMask or None, got {type(mask).__name__}"
+        )
     scores = batch, heads, rows, k.shape[2]
     if not broadcasts_to(mask.shape, scores):
         raise ValueError(f"mask must broadcast to [B, H, Sq, Sk] = {list(scores)}, got {list(mask.shape)}")

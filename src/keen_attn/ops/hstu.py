@@ -20,6 +20,8 @@ from keen_attn.ops.flat_mask import Window, flatten_mask
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import K_AXES, Q_AXES, V_AXES, check_heads, check_qkv
 from keen_attn.ops.repeats import repeatable
+from keen_attn.ops.scored_dispatch import any_learns, must_repeat
+from keen_attn.ops.scoring import ScoreMod, compose
 from keen_attn.options import HstuOptions
 from keen_attn.runtime.streams import run_on
 
@@ -41,6 +43,8 @@ def hstu_attention(
     causal: bool = False,
     window: Window | None = None,
     mask: Intervals | Targets | None = None,
+    bias: Tensor | None = None,
+    score_mod: ScoreMod | None = None,
     deterministic: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
@@ -58,7 +62,10 @@ def hstu_attention(
         causal: query `i` stands at key position `p = i + Lk - Lq`, and sees keys up to `p`.
         window: `(left, right)` keeps keys `p - left` to `p + right`. `None` or -1 is unbounded.
         mask: `Intervals`, which `causal` and `window` restrict further, or `Targets`, which goes alone.
-        deterministic: give the same bits of gradient on each run.
+        bias: is added to `alpha * q k^T`, as in `attention_packed`. -inf hides a key.
+        score_mod: then changes each score before the SiLU, as in `attention`.
+        deterministic: give the same bits of gradient on each run. No kernel does so for a bias or a captured
+            tensor that needs a gradient.
         backend: `"cute"` for a GPU kernel, `"torch"` for plain PyTorch, `"auto"` for a kernel if one exists.
 
     Returns:
@@ -70,7 +77,11 @@ def hstu_attention(
     options = _check_options(
         q, cu_seqlens_q, cu_seqlens_k, scaling_seqlen, alpha, causal, window, mask, deterministic, backend
     )
-    return dispatch.attention(q, k, v, options)
+    if bias is None and score_mod is None:
+        return dispatch.attention(q, k, v, options)
+    tables, scoring = compose(q, k, cu_seqlens_q.shape[0] - 1, None, bias, score_mod)
+    repeats = must_repeat(deterministic, any_learns(tables))
+    return dispatch.scored(q, k, v, tables, options, scoring, repeats)
 
 
 @repeatable
@@ -91,7 +102,7 @@ def hstu_attention_forward(
     out: Tensor | None = None,
     stream: torch.cuda.Stream | None = None,
 ) -> Tensor:
-    """`hstu_attention` without autograd.
+    """`hstu_attention` without autograd, `bias` or `score_mod`.
 
     Args:
         out: overwritten and returned. It may have any strides, but share no element with another argument.

@@ -1,6 +1,7 @@
 """Checks of metadata values. They read tensors on the host, so a kernel call runs them only on request."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -28,6 +29,15 @@ def check_packed(cu_q: Tensor, cu_k: Tensor, mask: FlatMask, q_rows: int, k_rows
     check_rising("cu_seqlens_q", cu_q, q_rows, "rows of q")
     name = "cu_seqlens_k (here cu_seqlens_q)" if cu_k is cu_q else "cu_seqlens_k"
     _targets(mask, check_rising(name, cu_k, k_rows, "rows of k").diff())
+
+
+def check_longest(cu_q: Tensor, cu_k: Tensor, longest: Sequence[int]) -> None:
+    """Check that a packed call's bias covers its sequences."""
+    for offsets, most, unit in zip((cu_q, cu_k), longest, ("queries", "keys"), strict=True):
+        if most >= 0 and (b := _first(offsets.diff() > most)) is not None:
+            raise ValueError(
+                f"bias must cover the {int(offsets.diff()[b])} {unit} of sequence {b}, got a size of {most}"
+            )
 
 
 def check_padded(mask: FlatMask, batch: int, keys: int) -> None:

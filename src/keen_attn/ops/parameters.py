@@ -23,7 +23,7 @@ class Field(NamedTuple):
 
 
 class Parameters:
-    """The positional parameters of a function, one of which may be a record of `options.py`."""
+    """The positional parameters of a function, some of which may be records of `options.py`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         hints = typing.get_type_hints(function, include_extras=True)
@@ -39,9 +39,12 @@ class Parameters:
         self.operand_count = len([name for name in names if name in self.names[: self.tensor_count]])
 
         # Every call takes the methods below, so they work by places that are found here once.
-        self._start = next((i for i, x in enumerate(hints.values()) if _is_record(x)), len(names))
-        self._record: Any = hints[names[self._start]] if self._start < len(names) else None
-        self._end = len(self.fields) - (len(names) - self._start - 1)
+        self._records: list[tuple[Any, int, int]] = []  # each with its first place and its count of fields
+        start = 0
+        for hint in hints.values():
+            count = len(_declared(hint)) if _is_record(hint) else 1
+            self._records += [(hint, start, count)] * _is_record(hint)
+            start += count
         self._mask = self.names.index("bounds") if "bounds" in self.names else None
         self.tensor_fields = self.names[: self.tensor_count]
         self.tensor_names = [  # as users know them
@@ -54,26 +57,27 @@ class Parameters:
 
     def flatten(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The function's arguments as the operator's."""
-        start, mask = self._start, self._mask
-        if self._record is None:
-            return arguments
-        flat = (*arguments[:start], *arguments[start], *arguments[start + 1 :])
+        flat, mask = arguments, self._mask
+        for _, start, count in self._records:
+            flat = (*flat[:start], *flat[start][:count], *flat[start + 1 :])
         return flat if mask is None else flat[:mask] + split_mask(flat[mask]) + flat[mask + 1 :]
 
     def nest(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
         """The inverse."""
-        start, mask, end = self._start, self._mask, self._end
-        if self._record is None:
-            return flat
-        if mask is None:
-            return (*flat[:start], self._record(*flat[start:end]), *flat[end:])
-        after = mask + len(MASK_SCHEMA)
-        record = self._record(*flat[start:mask], join_mask(*flat[mask:after]), *flat[after:end])
-        return (*flat[:start], record, *flat[end:])
+        if (mask := self._mask) is not None:
+            after = mask + len(MASK_SCHEMA)
+            flat = (*flat[:mask], join_mask(*flat[mask:after]), *flat[after:])
+        for record, start, count in reversed(self._records):
+            flat = (*flat[:start], record(*flat[start : start + count]), *flat[start + count :])
+        return flat
 
 
 def _is_record(hint: Any) -> bool:
     return isinstance(hint, type) and hasattr(hint, "_fields")
+
+
+def _declared(record: Any) -> dict[str, Any]:
+    return {name: hint for name, hint in record.__annotations__.items() if name != "scoring"}
 
 
 def _fields(hints: dict[str, Any]) -> Iterator[Field]:
@@ -82,7 +86,7 @@ def _fields(hints: dict[str, Any]) -> Iterator[Field]:
             for own, schema in MASK_SCHEMA.items():
                 yield Field(own, schema, Operand(MASK_AXES[own]) if own in MASK_AXES else None)
         elif _is_record(hint):
-            yield from _fields(hint.__annotations__)
+            yield from _fields(_declared(hint))
         else:
             kind, note = typing.get_args(hint) if hasattr(hint, "__metadata__") else (hint, None)
             if isinstance(note, str):

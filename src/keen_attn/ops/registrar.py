@@ -69,10 +69,13 @@ class Operator:
 
     def call_flat(self, flat: tuple[Any, ...]) -> Any:
         """For a graph or a backward, whose arguments are valid."""
+        return self.find_call(flat).run(self.parameters.named(flat))
+
+    def find_call(self, flat: tuple[Any, ...]) -> "_Call":
         key = repeats.key_of([self], flat, [])
         if (call := repeats.known.get(key)) is None:
             repeats.keep(key, call := _Call(self, flat))
-        return call.run(self.parameters.named(flat))
+        return call
 
     def on_shards(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """For DTensors: call `function` with each rank's part of the arguments."""
@@ -137,6 +140,10 @@ def _without_none(results: Any) -> Any:
     return tuple(results[0].new_empty(0) if x is None else x for x in results)
 
 
+def _finished(finish: Callable[[Any], Any], step: Callable[..., Any], *arguments: Any) -> Any:
+    return finish(step(*arguments))
+
+
 class Differentiable:
     """A forward operator with autograd. Its outputs without axes are saved for the backward alone.
 
@@ -152,6 +159,7 @@ class Differentiable:
         self.results = sum(axes is not None for axes in forward.outputs.values())
         self.learned, self.has_training = forward.parameters.learned, "training" in forward.parameters.names
 
+        self._is_plain = "expression" not in forward.parameters.names
         self._learned_names = [forward.parameters.names[i] for i in self.learned]
         known = [*forward.parameters.names, *forward.outputs, *facts]
         wanted = [known.index(name) for name in backward.parameters.names[self.results :]]
@@ -176,21 +184,27 @@ class Differentiable:
 
         self._eager = Eager
 
-    def __call__(self, *given: Any) -> Any:
-        learned, training = [given[i] for i in self.learned], False
+    def __call__(self, *given: Any, finish: Callable[[Any], Any] | None = None) -> Any:
+        """`finish` turns the results into the public function's, and does so for its repeats too."""
+        parameters = self.forward.parameters
+        flat = parameters.flatten(given)
+        learned, training = [flat[i] for i in self.learned], False
         if has_tangent(*learned):
             raise UnsupportedError(f"{self.title} has no forward-mode derivative")
         if torch.is_grad_enabled():
             for x in learned:
                 training = training or (x is not None and x.requires_grad)
-        arguments, parameters = (*given, training) if self.has_training else given, self.forward.parameters
-        flat = parameters.flatten(arguments)
+        arguments, flat = ((*given, training), (*flat, training)) if self.has_training else (given, flat)
         if is_compiling() or needs_operator(*flat[: parameters.tensor_count]):
-            if sharded.is_sharded(*given):
-                return self.forward.on_shards(self, given)
-            return self._public(self.forward.registered(*flat))
-        call, tensors = _Call(self.forward, flat), parameters.named(flat)
-        run = partial(self._train if training else self._infer, call)
+            if sharded.is_sharded(*given, *learned):
+                results = self.forward.on_shards(self, given)
+            else:
+                results = self._public(self.forward.registered(*flat))
+            return results if finish is None else finish(results)
+        tensors, step = parameters.named(flat), self._train if training else self._infer
+        # A public call that is not remembered may still find the launch of an earlier one.
+        run = partial(step, _Call(self.forward, flat) if self._is_plain else self.forward.find_call(flat))
+        run = run if finish is None else partial(_finished, finish, run)
         repeats.remember(run, tensors)
         return run(tensors, arguments)
 
@@ -230,8 +244,8 @@ class Differentiable:
             kept = self._inputs_of_backward(kept, self.forward.registered(*kept[:-1], True))
         if needs_operator(*saved, *grads):
             found = self.backward.registered(*grads, *kept)
-            inputs = self._learned_among(kept)
-            return tuple(None if x is None else gradient for x, gradient in zip(inputs, found, strict=True))
+            pairs = zip(self._learned_among(kept), found, strict=True)
+            return tuple(gradient if x is not None and x.requires_grad else None for x, gradient in pairs)
         return self.backward.call_flat(grads + kept)
 
     def _operators_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -103,6 +103,12 @@ def _twins(tensors: list[Tensor]) -> list[int]:
     return list(map(ids.index, ids))
 
 
+def decline() -> None:
+    """Have no public call under way remembered, since it does more than its key and its operator show."""
+    if not is_compiling():
+        _pending.calls = ()
+
+
 def remember(run: Callable[[Tensors], Any], tensors: Tensors) -> None:
     """Have `run` serve the repeats of each public call under way whose own tensors these are."""
     calls, _pending.calls = _pending.calls, ()

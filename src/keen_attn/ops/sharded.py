@@ -104,5 +104,5 @@ def run(function: Callable[..., Any], parameters: Parameters, arguments: Any, ou
 
 def _spelling(axes: str, rank: int) -> str:
     """Of alternatives, the one for operands of that rank."""
-    choices = axes.split()
+    choices = axes.split(" ")
     return choices[0] if len(choices[0]) == rank else choices[-1]
