@@ -8,12 +8,13 @@ from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.attention.schedule.masks import score_bits
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
+from keen_attn.kernels.attention.scoring.evaluation import Coordinates
 from keen_attn.kernels.attention.stages.splits import SplitSums
-from keen_attn.kernels.attention.weights.place import Coordinates
 from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
 from keen_attn.kernels.device.tensors import GlobalTensor
+from keen_attn.kernels.specs.attention import Tiling
 
 
 class Band:
@@ -64,6 +65,10 @@ class Band:
             if group % 8 == 0:
                 query = column + group * 8 + lane * 2
                 even, odd = (self.plan.mask.bits(item.sequence, query + i, encode) for i in range(2))
+                if self.plan.mask.hides_queries:
+                    even, odd = (
+                        ptx.select(query + i < item.sequence.len_q, x, 0) for i, x in enumerate((even, odd))
+                    )
                 pair = even | (odd << 16)
             bits = cute.arch.shuffle_sync(pair, group % 8 * 4 + (lane & 3)) >> (lane >> 2)
             words[group // 8] |= (bits & 0x01010101) << (group % 8)
@@ -93,11 +98,18 @@ class StepPlace:
     def _rows(self, item: Item) -> list[Int32]:
         return [item.row + self.band.first_row() + (ptx.lane() >> 2) + 8 * half for half in range(2)]
 
-    def coordinates(self, count: int) -> list[Coordinates]:
-        item, head, column = self.item(), self.head(), self.column() + (ptx.lane() & 3) * 2
-        rows, order = self._rows(item), -1 if self.band.plan.sweep.by_keys else 1
-        cells = ((rows[i // 2 % 2], column + i // 4 * 8 + i % 2)[::order] for i in range(count))
-        return [Coordinates(item.sequence.index, head, query, key) for query, key in cells]
+    @property
+    def sweep(self) -> Tiling:
+        return self.band.plan.sweep
+
+    @property
+    def leads(self) -> Boolean:
+        return ptx.slice_index() == 0
+
+    def origin(self) -> Coordinates:
+        item = self.item()
+        corner = self._rows(item)[0], self.column() + (ptx.lane() & 3) * 2
+        return Coordinates(item.sequence.index, self.head(), *corner[:: -1 if self.sweep.by_keys else 1])
 
     def queries(self) -> list[tuple[Int32, Int32, Boolean]]:
         item, head = self.item(), self.head()

@@ -10,15 +10,16 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.schedule.carry import Carry
-from keen_attn.kernels.attention.schedule.masks import Booleans, Intervals, Mask, Targets, Window
+from keen_attn.kernels.attention.schedule.masks import Blocks, Booleans, Intervals, Mask, Targets, Window
 from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.plan import Plan, Redo
 from keen_attn.kernels.attention.schedule.problem import Ints, Offsets, Problem
+from keen_attn.kernels.attention.scoring.arguments import Arguments
 from keen_attn.kernels.attention.stages import planner
 from keen_attn.kernels.attention.stages.audit import Audit, Result
 from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.verdicts import CENTERED, MEAN_KEYS
-from keen_attn.kernels.attention.weights.modifications import MODIFICATIONS, Modification
+from keen_attn.kernels.attention.weights.modified import Modifier
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import Addresses, AttentionSpec, Numbers, Tiling
@@ -30,7 +31,8 @@ class Call:
 
     n: Numbers
     at: Addresses
-    factors: tuple[Float32, ...]  # two for the weighting, then the value of each modification
+    factors: tuple[Float32, ...]  # two for the weighting, then an expression's reals
+    further: tuple[tuple[Int64, ...], tuple[Int64, ...]]  # the numbers and addresses that follow `n` and `at`
     q: cute.Tensor
     k: cute.Tensor  # or the keys of a cache, by pages
     results: tuple[Result, ...]  # that the next planner is to mark where metadata is bad
@@ -38,9 +40,14 @@ class Call:
     spec: cutlass.Constexpr[AttentionSpec]
 
     @property
-    def modifications(self) -> tuple[Modification, ...]:
-        values = zip(self.spec.modifications, self.factors[2:], strict=True)
-        return tuple(MODIFICATIONS[name](value) for name, value in values)
+    def scoring(self) -> Arguments:
+        return Arguments(self.spec.changes, self.factors[2:], *self.further)
+
+    def modifier(self, scale: Float32) -> Modifier | None:
+        if not self.spec.modifies:
+            return None
+        unit = 1.0 / scale if self.spec.softmax and not self.spec.bends else None
+        return Modifier(self.scoring.program, scale, unit, self.spec.bends, self.spec.backward)
 
     @property
     def sums(self) -> Int64:
@@ -110,12 +117,16 @@ class Call:
 
     def make_plans(self, plans: list[Plan], stream: Any, cleared: QuerySums | None = None) -> None:
         """Launch the kernels that fill their lists and mask tables. One of those also clears any sums."""
-        audit = Audit(self.problem, self.pages, self.results, self.at.mailbox, self.spec.beside)
+        settings = self.scoring.settings
+        longest = (settings.most_queries, settings.most_keys) if self.spec.modifies else None
+        audit = Audit(self.problem, self.pages, self.results, self.at.mailbox, self.spec.beside, longest)
         follows = self.verdicts is not None or not plans  # a kernel of the same pass
         planner.launch(audit, plans, cleared, stream, self.spec.sweeps[0].chains, follows)
 
     def _mask(self, table: Int64) -> Mask:
-        n, kind, intervals, booleans = self.n, self.spec.mask, None, None
+        n, kind, intervals = self.n, self.spec.mask, None
+        steps = n.batch_stride, n.head_stride, n.query_stride, n.key_stride
+        booleans: Booleans | Blocks | None = None
         rule: Window | Targets = Window(Int32(n.left), Int32(n.right))
         if kind == "targets":
             rule = Targets(Int32(n.group_size), Int32(n.max_attn_len), Int32(n.min_full_attn_len))
@@ -123,8 +134,11 @@ class Call:
             bounds, skew = Ints(self.at.bounds, n.bounds_step), n.bounds_skew if self.spec.padded else None
             intervals = Intervals(bounds, Int32(n.interval_count), n.interval_bytes, n.end_bytes, table, skew)
         if kind == "boolean":
-            steps = n.batch_stride, n.head_stride, n.query_stride, n.key_stride
             shape = self.q.shape[0], self.q.shape[2], self.q.shape[1], self.k.shape[1]
             sizes = tuple(ptx.select(step == 0, 1, size) for step, size in zip(steps, shape, strict=True))
             booleans = Booleans(self.at.allowed, steps, sizes, table)
-        return Mask(rule, intervals, booleans)
+        if kind == "blocks":
+            scoring = self.scoring
+            size = scoring.settings.block_queries, scoring.settings.block_keys
+            booleans = Blocks(self.at.allowed, steps, size, scoring.program)
+        return Mask(rule, intervals, booleans, self.spec.modifies)

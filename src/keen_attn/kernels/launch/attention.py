@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from keen_attn.kernels.launch import scoring
 from keen_attn.kernels.launch.arguments import Launch, check_rows, ints
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
@@ -29,9 +30,10 @@ from keen_attn.kernels.specs.attention import (
     Numbers,
     Tiling,
 )
+from keen_attn.kernels.specs.scoring import Changes, address_names
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.masks import FlatMask
-from keen_attn.options import Tensors, pick
+from keen_attn.options import Scoring, Tensors, pick
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
@@ -48,10 +50,16 @@ tallies: list[Tensor] = []  # see `softmax.tally_verdicts`
 
 
 def unsupported(
-    target: str, dtype: torch.dtype, head_dim: int, value_dim: int, limit: int = 256
+    target: str,
+    dtype: torch.dtype,
+    head_dim: int,
+    value_dim: int,
+    changes: Changes | None = None,
+    repeats: bool = False,
+    limit: int = 256,
 ) -> list[str]:
-    """Every reason why no kernel serves such a call."""
-    reasons = targets.unsupported(target)
+    """Every reason why no kernel serves such a call. See `scoring.unsupported` for `repeats`."""
+    reasons = targets.unsupported(target) + scoring.unsupported(changes, repeats)
     if dtype not in (torch.float16, torch.bfloat16):
         reasons.append(f"the kernels need float16 or bfloat16, not {dtype}")
     if max(head_dim, value_dim) > limit:
@@ -125,12 +133,14 @@ class Choices(NamedTuple):
     members: int = 0  # see `Problem`; by default a whole group
 
 
-def zeros(*outputs: str) -> Launch:
+def zeros(variant: Variant) -> Launch:
     """For a call without sequences, queries or keys."""
+    gradients = "dq", "dk", "dv", "dsink", *(f"dtable{slot}" for slot in variant.learned)
+    outputs = gradients if variant.backward else ("out", "stats", "lse")
 
     def launch(tensors: Tensors) -> None:
         for name in tensors.keys() & outputs:
-            tensors[name].detach().zero_()
+            tensors[name].detach().fill_(-math.inf if name == "lse" else 0)
 
     return launch
 
@@ -142,6 +152,7 @@ def prepare(
     extent: Extent,
     mask: FlatMask,
     choices: Choices,
+    changes: Scoring | None,
     allowed: Tensor | None = None,
 ) -> Launch:
     """`mask` and `allowed` have any dimensions that they share among sequences or heads expanded."""
@@ -188,17 +199,25 @@ def prepare(
         right=mask.right if 0 <= mask.right < MAX_ROWS else MAX_ROWS,
         **_more_numbers(tensors, mask, allowed),
     )
-    launch = _launch(load(spec, device), spec, tensors, scratch_size, choices.factors, tuple(numbers))
+    kernel, factors = load(spec, device), choices.factors
+    if changes is None or not any(spec.changes):
+        launch = _launch(kernel, spec, tensors, scratch_size, factors, tuple(numbers))
+    else:
+        further = scoring.numbers(spec, changes, tensors, device.sm_count)
+        like = dict.fromkeys(scoring.made(spec, tensors)) | tensors
+        launch = _launch(kernel, spec, like, scratch_size, (*factors, *changes.reals), (*numbers, *further))
+        launch = scoring.with_buffers(launch, spec, device.sm_count)
     copying = staged(launch, tensors, family_of(device.arch).read, spec.inputs, spec.outputs)
     return (lambda own: copying(_with_a_page(own))) if spec.page_size and not numbers.id_count else copying
 
 
 def _launch(
-    kernel: Callable[..., None], spec: AttentionSpec, like: Tensors, size: int, *constants: Any
+    kernel: Callable[..., None], spec: AttentionSpec, like: dict[str, Any], size: int, *constants: Any
 ) -> Launch:
     """`size` is that of the scratch, in elements."""
     names, adds_batch = spec.operands, spec.padded and "cu_seqlens_q" in like
-    addressed = [(_PLACES[name], name) for name in like if name in _PLACES]
+    places, zeros = _places(spec.changes) if spec.expression or spec.extras else (_PLACES, _ZEROS)
+    addressed = [(places[name], name) for name in like if name in places]
 
     def launch(tensors: Tensors) -> None:
         scratch = tensors["q"].new_empty(size)  # naming no dtype and no device is a third faster
@@ -207,12 +226,20 @@ def _launch(
             operands = [x if x is None or x.ndim != 3 else x[None] for x in operands]
         mailbox.check()
         tally = tallies[-1].data_ptr() if tallies else 0
-        addresses = [scratch.data_ptr(), mailbox.address or mailbox.open(), tally, *_ZEROS]
+        addresses = [scratch.data_ptr(), mailbox.address or mailbox.open(), tally, *zeros]
         for place, name in addressed:
             addresses[place] = tensors[name].data_ptr()
         kernel(*operands, *constants, addresses)
 
     return launch
+
+
+@functools.cache
+def _places(changes: Changes) -> tuple[dict[str, int], tuple[int, ...]]:
+    """`_PLACES` and `_ZEROS`, with the further addresses."""
+    names = address_names(changes)
+    further = {name: place for place, name in enumerate(names, len(_PLACES))}
+    return _PLACES | further | {"blocks": _PLACES["allowed"]}, _ZEROS + (0,) * len(names)
 
 
 def _id_count(tensors: Tensors) -> int:
@@ -242,9 +269,11 @@ def _more_numbers(tensors: Tensors, mask: FlatMask, allowed: Tensor | None) -> d
         *batch, row, interval, end = (stride * bounds.itemsize for stride in bounds.stride())
         found.update(bounds_step=row + (bounds.itemsize >> 3), interval_count=bounds.shape[-2], end_bytes=end)
         found.update(interval_bytes=interval, bounds_skew=batch[0] - bounds.shape[1] * row if batch else 0)
-    if allowed is not None:
+    if (flags := tensors.get("blocks", allowed)) is not None:
         names = "batch_stride", "head_stride", "query_stride", "key_stride"
-        found.update(zip(names, allowed.stride(), strict=True))
+        strides = zip(flags.shape, flags.stride(), strict=True)
+        steps = flags.stride() if flags is allowed else (stride * (size > 1) for size, stride in strides)
+        found.update(zip(names, steps, strict=True))
     if (cache := tensors.get("kv_cache")) is not None:
         found.update({f"{name}_step": ints(tensors[name])[1] for name in ("page_ids", "page_indptr")})
         found.update(id_count=_id_count(tensors), page_size_log2=cache.shape[2].bit_length() - 1)

@@ -7,6 +7,7 @@ import torch
 from keen_attn.kernels.launch import attention
 from keen_attn.kernels.launch.arguments import Launch, dtype_name
 from keen_attn.kernels.launch.attention import Choices, Extent, make_spec, unsupported
+from keen_attn.kernels.specs.scoring import Changes
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.options import HstuOptions, Tensors
 from keen_attn.runtime.devices import Device
@@ -26,15 +27,17 @@ def variant_of(
     backward: bool = False,
     page_size: int = 0,
     beside: bool = False,
+    changes: Changes | None = None,
 ) -> Variant:
     dtypes = dtype_name(dtype), dtype_name(dtype)
-    return Variant("silu", dtypes, (head_dim, value_dim), mask, backward, page_size=page_size, beside=beside)
+    more = {"page_size": page_size, "beside": beside, **(changes or Changes())._asdict()}
+    return Variant("silu", dtypes, (head_dim, value_dim), mask, backward, **more)
 
 
 def prepare(device: Device, variant: Variant, tensors: Tensors, options: HstuOptions) -> Launch:
     spec, extent, mask = make_spec(variant, device.arch), Extent.of(tensors), options.mask
     if not extent.batch * extent.rows_q * (spec.page_size or extent.rows_k):
-        return attention.zeros(*spec.outputs)
+        return attention.zeros(spec)
     if spec.backward:
         long = bool(spec.long) and not options.deterministic and extent.is_long(extent.rows_q, mask)
         sums_bytes = extent.rows_q * extent.heads * spec.dq_width * 4 * long
@@ -43,5 +46,11 @@ def prepare(device: Device, variant: Variant, tensors: Tensors, options: HstuOpt
         sums_bytes = extent.split_bytes(spec, long, device)
     chunk, factors = _CHUNKS[spec.dtypes[1]], (options.alpha, 1 / options.scaling_seqlen)
     return attention.prepare(
-        spec, device, tensors, extent, mask, Choices(factors, long, (chunk, chunk), sums_bytes)
+        spec,
+        device,
+        tensors,
+        extent,
+        mask,
+        Choices(factors, long, (chunk, chunk), sums_bytes),
+        options.scoring,
     )

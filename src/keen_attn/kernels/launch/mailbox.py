@@ -17,6 +17,7 @@ _CAUSES = {
     Fault.COUNTS: "mask.num_targets or mask.num_contexts is negative, or more than the sequence has",
     Fault.TOO_FEW_PAGES: "page_indptr gives too few pages for the cached keys",
     Fault.PAGE_IDS: "page_ids names a page outside kv_cache",
+    Fault.BIAS_SIZE: "bias has fewer rows or columns than the sequence has queries or keys",
 }
 
 

@@ -14,6 +14,7 @@ from keen_attn.kernels.launch.arguments import Launch, dtype_name, sign_of
 from keen_attn.kernels.launch.attention import Choices, Extent, make_spec, mask_kind, tallies
 from keen_attn.kernels.launch.staging import readable_in_eights
 from keen_attn.kernels.specs.attention import ANCHORED_CHUNK, ROW_STATS_BYTES, AttentionSpec
+from keen_attn.kernels.specs.scoring import Changes
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.kernels.specs.wide import VALUE_DIM
 from keen_attn.masks import FlatMask
@@ -35,11 +36,14 @@ def tally_verdicts(device: torch.device | str) -> Iterator[Tensor]:
 
 
 def unsupported(
-    target: str, dtype: torch.dtype, head_dim: int, value_dim: int, *differentiated: str
+    target: str,
+    dtype: torch.dtype,
+    head_dim: int,
+    value_dim: int,
+    changes: Changes | None = None,
+    repeats: bool = False,
 ) -> list[str]:
-    """Every reason why no kernel serves such a call, which needs gradients through those modifications."""
-    reasons = attention.unsupported(target, dtype, head_dim, value_dim, VALUE_DIM)
-    return reasons + [f"the kernels have no backward for {name}" for name in differentiated]
+    return attention.unsupported(target, dtype, head_dim, value_dim, changes, repeats, VALUE_DIM)
 
 
 @functools.cache
@@ -50,16 +54,17 @@ def variant_of(
     mask: MaskKind,
     backward: bool = False,
     anchored: bool = False,
-    modifications: tuple[str, ...] = (),
+    changes: Changes | None = None,
 ) -> Variant:
     """One kernel serves padded and packed tensors."""
     dtypes, widths = (dtype_name(dtype), dtype_name(dtype)), (head_dim, value_dim)
-    return Variant(
-        "softmax", dtypes, widths, mask, backward, True, anchored=anchored, modifications=modifications
-    )
+    more = (changes or Changes())._asdict()
+    return Variant("softmax", dtypes, widths, mask, backward, True, anchored=anchored, **more)
 
 
 def mask_of(options: SoftmaxOptions) -> MaskKind:
+    if options.scoring is not None and options.scoring.block_size[0]:
+        return "blocks"
     return mask_kind(options.mask) if options.allowed is None else "boolean"
 
 
@@ -96,28 +101,34 @@ def prepare(device: Device, variant: Variant, tensors: Tensors, options: Softmax
     """`variant` is made anchored here, which both passes decide alike."""
     extent, mask, stats = Extent.of(tensors), options.mask, tensors.get("stats")
     if not extent.batch * extent.rows_q * (variant.page_size or extent.rows_k):
-        return attention.zeros("dq", "dk", "dv") if variant.backward else attention.zeros("out", "stats")
+        return attention.zeros(variant)
     can_anchor = stats is not None and stats.shape[-1] > 2 and not options.centered
+    # Its forward sums rounded weights, which would show in an LSE, and it takes every slope to be 1.
+    can_anchor = can_anchor and not (variant.expression and variant.bends or "lse" in variant.extras)
     if can_anchor and extent.is_long(min(extent.rows_q, extent.rows_k), mask):
         variant = dataclasses.replace(variant, anchored=True)
     spec, scale = make_spec(variant, device.arch), options.scale_for(variant.head_dim)
     sign, long = sign_of(scale), extent.takes_long(spec, mask)
     scale = abs(scale) if sign else 1.0
-    factors = scale * math.log2(math.e), scale, *options.modifications().values()
+    factors = scale * math.log2(math.e), scale
     choices = Choices(factors, long, (_CHUNK if stats is None else ANCHORED_CHUNK, _CHUNK))
     if spec.backward:
         choices = _with_sums(choices, spec, device, extent, mask)
     elif stats is None:
         choices = choices._replace(sums_bytes=extent.split_bytes(spec, long, device))
     if sign > 0 and not (spec.backward and variant.value_dim % 4):
-        return attention.prepare(spec, device, tensors, extent, mask, choices, options.allowed)
+        return attention.prepare(
+            spec, device, tensors, extent, mask, choices, options.scoring, options.allowed
+        )
 
     # `q` takes the scale's sign, and the deltas are found from four features at once.
     def changed(tensors: Tensors) -> Tensors:
         padded = {name: readable_in_eights(tensors[name]) for name in ("dout", "out") if spec.backward}
         return tensors | padded | ({"q": tensors["q"].detach() * sign} if sign < 1 else {})
 
-    launch = attention.prepare(spec, device, changed(tensors), extent, mask, choices, options.allowed)
+    launch = attention.prepare(
+        spec, device, changed(tensors), extent, mask, choices, options.scoring, options.allowed
+    )
 
     def changing(tensors: Tensors) -> None:
         launch(changed(tensors))

@@ -11,7 +11,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from keen_attn.kernels.attention.stages.deltas import Deltas
 from keen_attn.kernels.attention.weights.rests import Rests
-from keen_attn.kernels.attention.weights.softmax import RowStats, Softmax, lift_of
+from keen_attn.kernels.attention.weights.softmax import Extras, RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.sparse.gain import Gains
@@ -101,7 +101,7 @@ class _Passes:
 
 def _softmax(out: Any, factors: tuple, saved: Int64, deltas: Int64, lift: int) -> Softmax:
     stats, delta_stats = (RowStats(address, Int32(out.shape[0])) for address in (saved, deltas))
-    return Softmax(factors[0], 1.0 / factors[0], factors[1], stats, delta_stats, Int64(0), lift, ())
+    return Softmax(factors[0], 1.0 / factors[0], factors[1], stats, delta_stats, Int64(0), lift, Extras())
 
 
 def _rests(out: Any, saved: Int64) -> Rests:

@@ -161,7 +161,7 @@ class AttentionSpec(Variant):
 
     def __post_init__(self) -> None:
         assert self.dtypes[0] == self.dtypes[1] or not (self.backward or self.wide or self.page_size)
-        assert self.padded or self.mask != "boolean"
+        assert self.padded or self.mask not in ("boolean", "blocks")
 
     @property
     def variant(self) -> Variant:
@@ -192,7 +192,9 @@ class AttentionSpec(Variant):
     @cached_property
     def may_split(self) -> bool:
         """Whether a plan may divide a tile's keys among blocks."""
-        return not (self.backward or self.anchored or max(self.widths) > 256)
+        return not (
+            self.backward or self.anchored or max(self.widths) > 256 or {"sink", "lse"} & {*self.extras}
+        )
 
     @property
     def blackwell(self) -> bool:
@@ -219,7 +221,7 @@ class AttentionSpec(Variant):
 
     def hides_padding(self, sweep: Tiling) -> bool:
         """Whether the zeros that fill up a tile of keys would have a weight that counts."""
-        return self.softmax and (sweep.adds_dq or not sweep.by_keys)
+        return self.modifies or (self.softmax and (sweep.adds_dq or not sweep.by_keys))
 
     def carry_width(self, sweep: Tiling) -> int:
         """The most sums that a block has for one row. An SM has no more than 2 ** 15 in all."""
@@ -273,7 +275,7 @@ class Numbers(NamedTuple):
     end_bytes: Any = 0
     bounds_skew: Any = 0  # see `Problem.padded`
 
-    batch_stride: Any = 0  # of a boolean mask
+    batch_stride: Any = 0  # of a boolean mask, or of a block mask's kinds
     head_stride: Any = 0
     query_stride: Any = 0
     key_stride: Any = 0

@@ -10,3 +10,4 @@ class Fault(enum.IntEnum):
     COUNTS = 4
     TOO_FEW_PAGES = 5
     PAGE_IDS = 6
+    BIAS_SIZE = 7

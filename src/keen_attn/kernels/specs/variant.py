@@ -3,7 +3,10 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-MaskKind = Literal["band", "targets", "intervals", "boolean"]
+from keen_attn.expressions import parse
+from keen_attn.kernels.specs.scoring import Changes, bends
+
+MaskKind = Literal["band", "targets", "intervals", "boolean", "blocks"]
 
 
 @dataclass(frozen=True, order=True)
@@ -19,7 +22,9 @@ class Variant:
     page_size: int = 0  # of the cache that has the keys, or 0
     beside: bool = False  # whether the targets stand beside that cache
     anchored: bool = False  # whether this is softmax's anchored backward, or the forward that saves for it
-    modifications: tuple[str, ...] = ()  # of the scores, by name
+    expression: str = ""  # see `expressions.py`
+    learned: tuple[int, ...] = ()  # those of its tables that get a gradient
+    extras: tuple[str, ...] = ()  # any of "dropout", "sink" and "lse", in that order
 
     @staticmethod
     def of(values: Any) -> "Variant":
@@ -33,6 +38,23 @@ class Variant:
     @property
     def softmax(self) -> bool:
         return self.weighting == "softmax"
+
+    @property
+    def changes(self) -> Changes:
+        return Changes(self.expression, self.learned, self.extras)
+
+    @property
+    def modifies(self) -> bool:
+        return bool(parse(self.expression).find("modified"))
+
+    @property
+    def bends(self) -> bool:
+        return bends(self.expression)
+
+    @property
+    def adds_work(self) -> bool:
+        """Whether its steps run an expression or dropout, which need registers."""
+        return bool(self.expression) or "dropout" in self.extras
 
     @property
     def head_dim(self) -> int:
@@ -50,5 +72,6 @@ class Variant:
             f"{self.mask} mask",
         ]
         details += [f"pages of {self.page_size}"] * bool(self.page_size) + ["targets beside"] * self.beside
+        details += ["modified scores"] * self.modifies + ["learned tables"] * bool(self.learned)
         name += " backward" if self.backward else " forward"
-        return f"{name} ({', '.join([*details, *self.modifications])})"
+        return f"{name} ({', '.join([*details, *self.extras])})"

@@ -13,15 +13,20 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
+from keen_attn.expressions import parse
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.passes import hstu, softmax
 from keen_attn.kernels.attention.passes.family import Launches
+from keen_attn.kernels.attention.scoring.operations import held_as
+from keen_attn.kernels.attention.stages.normalisers import Lse
 from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.specs.attention import Addresses, AttentionSpec, Numbers, Tiling
+from keen_attn.kernels.specs.scoring import address_names, number_count, numbered
 
 _WEIGHTINGS: dict[str, Any] = {"silu": hstu, "softmax": softmax}
+_NUMBERS, _ADDRESSES = len(Numbers._fields), len(Addresses._fields)
 
 
 def build(spec: AttentionSpec, family: Launches) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -30,8 +35,13 @@ def build(spec: AttentionSpec, family: Launches) -> tuple[Callable[..., Any], tu
         return fake_tensor(ELEMENT_TYPES[dtype], 5 if name == "kv_cache" else 3 + spec.padded)
 
     tensors = (fake(name) if name else None for name in spec.operands)
-    factors = tuple(Float32(0) for _ in range(2 + len(spec.modifications)))
-    others = factors, integers(len(Numbers._fields)), integers(len(Addresses._fields))
+    reals = (held_as(node.dtype)(0) for node in numbered(parse(spec.expression), "real"))
+    numbers = integers(_NUMBERS + number_count(spec.changes))
+    others = (
+        (Float32(0), Float32(0), *reals),
+        numbers,
+        integers(_ADDRESSES + len(address_names(spec.changes))),
+    )
     return _Pass(spec, family).run, (*tensors, *others, make_fake_stream(use_tvm_ffi_env_stream=True))
 
 
@@ -58,14 +68,14 @@ class _Pass:
         stream: Any,
     ) -> None:
         tensors = q, k, v, kv_cache, out, dout, dq, dk, dv
-        self.launch(tensors, factors, Numbers(*numbers), Addresses(*addresses), stream)
+        self.launch(tensors, factors, numbers, addresses, stream)
 
-    def launch(
-        self, tensors: Any, factors: tuple, numbers: Numbers, addresses: Addresses, stream: Any
-    ) -> None:
-        q, k, v, cache, out, dout, *gradients = (_rows_first(x, addresses.cu_seqlens_q != 0) for x in tensors)
+    def launch(self, tensors: Any, factors: tuple, numbers: tuple, addresses: tuple, stream: Any) -> None:
+        n, at = Numbers(*numbers[:_NUMBERS]), Addresses(*addresses[:_ADDRESSES])
+        further = numbers[_NUMBERS:], addresses[_ADDRESSES:]
+        q, k, v, cache, out, dout, *gradients = (_rows_first(x, at.cu_seqlens_q != 0) for x in tensors)
         columns = (k, v) if cache is None else tuple(cache[None, i, None, None, None] for i in range(2))
-        call = Call(numbers, addresses, factors, q, columns[0], (), None, self.spec)
+        call = Call(n, at, factors, further, q, columns[0], (), None, self.spec)
         if self.spec.backward:
             differentiate = partial(_WEIGHTINGS[self.spec.weighting].differentiate, self.family)
             call.choose(differentiate, (((q, dout), columns), out, tuple(gradients), stream))
@@ -88,6 +98,9 @@ def _attend(
         sums.merge(
             plan, GlobalTensor.of(out), weighting.factor if spec.softmax else weighting.value_scale, stream
         )
+    if "lse" in spec.extras:
+        length = ptx.select(call.at.cu_seqlens_q != 0, 1, call.lengths[0])
+        Lse(weighting, call.scoring.at["lse"], plan.heads, length).write(stream)
 
 
 def _rows_first(x: cute.Tensor | None, packed: Any) -> Any:

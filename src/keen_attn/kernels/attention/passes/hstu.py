@@ -7,12 +7,15 @@ from cutlass import Int32
 
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.passes.family import Launches
-from keen_attn.kernels.attention.weights.silu import ExactSilu, Silu
+from keen_attn.kernels.attention.weights.silu import ExactSilu, ModifiedSilu, Silu
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 
 def _silu(call: Call, kind: type[Silu]) -> Silu:
-    return kind.of(call.factors[0], call.factors[1], Int32(call.q.shape[-2]) > Int32(call.k.shape[-2]))
+    silu = kind.of(call.factors[0], call.factors[1], Int32(call.q.shape[-2]) > Int32(call.k.shape[-2]))
+    return (
+        silu if (modifier := call.modifier(call.factors[0])) is None else ModifiedSilu.around(silu, modifier)
+    )
 
 
 def forward(call: Call, v: cute.Tensor) -> tuple[Silu, tuple[GlobalTensor, ...]]:

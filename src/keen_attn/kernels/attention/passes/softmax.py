@@ -1,11 +1,12 @@
 """The passes of softmax attention. A call's two factors are `scale * log2(e)` and `scale`."""
 
 import dataclasses
+import math
 from functools import partial
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Float32, Int32, Int64
 
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.passes.family import Launches
@@ -15,10 +16,11 @@ from keen_attn.kernels.attention.stages.gain import Sizes, find_gains
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.leaks import LeakSums, Repair
 from keen_attn.kernels.attention.stages.mean_keys import Deferred
+from keen_attn.kernels.attention.stages.normalisers import sum_pulls
 from keen_attn.kernels.attention.stages.verdicts import Judge
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.attention.weights.rests import Rests
-from keen_attn.kernels.attention.weights.softmax import RowStats, Softmax, lift_of
+from keen_attn.kernels.attention.weights.softmax import SLOPE_ROOM, Extras, RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Tiling
@@ -27,7 +29,10 @@ from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Tiling
 def _softmax(call: Call, v: cute.Tensor, deltas: Int64, kind: Any = Softmax) -> Softmax:
     (factor, scale), gains = call.factors[:2], call.at.scratch + call.n.gains
     row_stats = RowStats(call.at.stats, call.rows_q), RowStats(deltas, call.rows_q)
-    return kind(factor, 1.0 / factor, scale, *row_stats, gains, lift_of(v.element_type), call.modifications)
+    scoring, lift = call.scoring, lift_of(v.element_type, call.spec.bends)
+    extras = Extras(call.modifier(scale), scoring.dropout, scoring.at.get("sink"), scoring.at.get("dlse"))
+    factor = Float32(math.log2(math.e)) if call.spec.bends else factor  # bent scores are scaled already
+    return kind(factor, 1.0 / factor, scale, *row_stats, gains, lift, extras)
 
 
 def _anchored(call: Call, softmax: Softmax, v: cute.Tensor, deltas: Int64) -> Anchored:
@@ -56,6 +61,14 @@ def _by_heads(call: Call, address: Int64, size: int) -> GlobalTensor:
 def differentiate(
     family: Launches, call: Call, sweeps: Any, operands: Any, out: Any, gradients: Any, stream: Any
 ) -> None:
+    softmax = _differentiate(family, call, sweeps, operands, out, gradients, stream)
+    if "sink" in call.spec.extras:
+        sum_pulls(softmax, call.scoring.at["pulls"], call.problem.heads, stream)
+
+
+def _differentiate(
+    family: Launches, call: Call, sweeps: Any, operands: Any, out: Any, gradients: Any, stream: Any
+) -> Softmax:
     """Its scratch has any `LeakSums`, and the deltas. When anchored, then those deltas, and estimates."""
     ((q, dout), (k, v)), spec, problem = operands, call.spec, call.problem
     marking, lengths = call.writing(gradients[:1], gradients[1:]), call.lengths
@@ -63,13 +76,14 @@ def differentiate(
     defers = any(sweep.outputs == ("out",) for sweep in spec.all_sweeps)
     softmax = _softmax(call, v, call.sums if sums is None else sums.end, Deferred if defers else Softmax)
     if softmax.lift:
-        _find_gains(call, dout, v, softmax.lift, stream)
+        _find_gains(call, dout, v, softmax, stream)
 
     shape = spec.value_dim, sweeps[0].score_parts, sweeps[0].family == "sm80"
     deltas = partial(Deltas, softmax, GlobalTensor.of(dout), GlobalTensor.of(out), lengths[0], problem.heads)
     if sums is None or not spec.anchored:
         family.find_deltas(deltas(None, None, *shape), stream)
-        return family.differentiate(marking, sweeps, softmax, operands, gradients, sums, stream)
+        family.differentiate(marking, sweeps, softmax, operands, gradients, sums, stream)
+        return softmax
 
     anchored = _anchored(call, softmax, v, softmax.deltas.at(problem.heads, Int32(0)))
     family.find_deltas(deltas(anchored.rests, Anchoring(anchored, sums), *shape), stream)
@@ -83,15 +97,18 @@ def differentiate(
 
     redoing = dataclasses.replace(marking, verdicts=sums.verdicts)
     family.differentiate(redoing, spec.redo, softmax, operands, gradients, sums, stream)
+    return softmax
 
 
-def _find_gains(call: Call, dout: cute.Tensor, v: cute.Tensor, lift: int, stream: Any) -> None:
+def _find_gains(call: Call, dout: cute.Tensor, v: cute.Tensor, softmax: Softmax, stream: Any) -> None:
     def sizes(address: Int64, x: cute.Tensor, rows: Int32) -> Sizes:
         return Sizes(address, GlobalTensor.of(x), Int32(x.shape[-2]), rows, Int32(x.shape[-3]), width)
 
     problem, width = call.problem, call.spec.value_dim
     of_dout = sizes(call.at.scratch + call.n.gains, dout, problem.rows_q)
-    find_gains(problem, of_dout, sizes(of_dout.at(problem.heads, 0), v, problem.rows_k), lift, stream)
+    of_v = sizes(of_dout.at(problem.heads, 0), v, problem.rows_k)
+    dlse = None if softmax.extras.dlse is None else dataclasses.replace(of_dout, address=softmax.extras.dlse)
+    find_gains(problem, of_dout, of_v, dlse, softmax.lift, SLOPE_ROOM * softmax.bends, stream)
 
 
 def _leak_sums(family: Launches, call: Call, sweep: Tiling) -> LeakSums:

@@ -11,7 +11,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64
 
-from keen_attn.kernels.attention.schedule.masks import Booleans, Span, score_bits
+from keen_attn.kernels.attention.schedule.block_table import BlockTable
+from keen_attn.kernels.attention.schedule.masks import Blocks, Booleans, Span, score_bits
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.schedule.problem import Problem, Sequence
 from keen_attn.kernels.device import ptx
@@ -24,7 +25,9 @@ class BooleanTable:
     sweep: Constexpr[Tiling]
 
     @staticmethod
-    def of(plan: Plan) -> "BooleanTable | None":
+    def of(plan: Plan) -> "BooleanTable | BlockTable | None":
+        if isinstance(plan.mask.booleans, Blocks):
+            return BlockTable(plan.mask.booleans, plan.sweep)
         return None if plan.mask.booleans is None else BooleanTable(plan.mask.booleans, plan.sweep)
 
     @property

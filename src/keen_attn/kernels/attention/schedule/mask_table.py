@@ -14,6 +14,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64
 
+from keen_attn.kernels.attention.schedule.block_table import BlockTable
 from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
 from keen_attn.kernels.attention.schedule.masks import Intervals, Span, hull, overlaps
 from keen_attn.kernels.attention.schedule.plan import Plan
@@ -36,7 +37,7 @@ class MaskTable:
     sweep: Constexpr[Tiling]
 
     @staticmethod
-    def of(plan: Plan) -> "MaskTable | BooleanTable | None":
+    def of(plan: Plan) -> "MaskTable | BooleanTable | BlockTable | None":
         if plan.mask.intervals is None:
             return BooleanTable.of(plan)
         return MaskTable(plan.mask.intervals, plan.sweep)

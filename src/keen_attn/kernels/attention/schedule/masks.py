@@ -13,9 +13,10 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Constexpr, Int32, Int64
 
 from keen_attn.kernels.attention.schedule.problem import Ints, Sequence
+from keen_attn.kernels.attention.scoring.evaluation import Program
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling
 
@@ -129,12 +130,24 @@ class Booleans:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """A block mask: the caller's `[batch, heads, rows, columns]` kinds of blocks, and its `mask_mod`."""
+
+    address: Int64
+    steps: tuple[Int64, ...]
+    size: tuple[Int32, Int32]  # of a block, in queries and keys
+    program: Program
+
+
+@dataclass(frozen=True)
 class Mask:
-    """A key is seen when the rule allows it, and the intervals or booleans too if there are any."""
+    """A key is seen when the rule allows it, and the intervals, booleans or blocks too if there are any."""
 
     rule: Window | Targets
     intervals: Intervals | None
-    booleans: Booleans | None
+    booleans: Booleans | Blocks | None
+    # Whether a sweep by keys hides the zeros that fill up a tile of queries. Modified, they may be anything.
+    hides_queries: Constexpr[bool]
 
     def keys_of(self, sequence: Sequence, rows: Span) -> list[Span]:
         """Keys that cover all that the rule shows to `rows`."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
+from keen_attn.kernels.attention.schedule.block_table import BlockTable
 from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
 from keen_attn.kernels.attention.schedule.mask_table import MaskTable
 from keen_attn.kernels.attention.schedule.masks import Span, overlaps
@@ -19,7 +20,7 @@ from keen_attn.kernels.specs.attention import MAX_ROWS
 @dataclass(frozen=True)
 class Walk:
     plan: Plan
-    table: MaskTable | BooleanTable | None
+    table: MaskTable | BooleanTable | BlockTable | None
     beside: bool  # whether the targets stand beside a cache
     hides_padding: bool  # whether the zeros that fill up a tile of keys would have a weight that counts
 
@@ -49,9 +50,10 @@ class Walk:
 
     def is_padded(self, item: Item, valid: Int32) -> Boolean:
         sweep = self.plan.sweep
-        return (
-            item.row + sweep.tile_rows > item.sequence.len_k if sweep.by_keys else valid < sweep.tile_columns
-        )
+        if not sweep.by_keys:
+            return valid < sweep.tile_columns
+        padded = item.row + sweep.tile_rows > item.sequence.len_k
+        return padded | (valid < sweep.tile_columns) if self.plan.mask.hides_queries else padded
 
     @cute.jit
     def search(

@@ -146,6 +146,10 @@ class WarpPlace(Band, StepPlace):
     def band(self) -> Band:
         return self
 
+    @property
+    def leads(self) -> Boolean:
+        return Consumer(self.loads, self.weighting).crew.member == 0
+
     def item(self) -> Item:
         return self.loads.steps.item()
 

@@ -99,7 +99,7 @@ class ValueSweep:
     def finish(self, rows: RowState, place: WarpgroupPlace, acc: cute.Tensor) -> None:
         me, scales = place.me, rows.value_scales(place)
         if isinstance(self.out, Correction):
-            self.out.write(place, acc, scales, me.weighting.score_scales(place)[0])
+            self.out.write(me.weighting, place, acc, scales)
         else:
             place.write_or_split(self.out, self.split_sums, rows, acc, rows.save(place, acc, scales))
 

@@ -220,7 +220,7 @@ class _Dense(wide_sweep.Feed):
         if isinstance(out, LeakSums):
             return out.store(place, acc, first_feature)
         if isinstance(out, Correction):
-            return out.write(place, acc, factors, softmax.score_scales(place)[0], first_feature)
+            return out.write(softmax, place, acc, factors, first_feature)
         if self.rescales and isinstance(softmax, Anchored):
             factors = softmax.save_rest(place, acc, factors, first_feature)
         place.write(out, acc, factors, first_feature)

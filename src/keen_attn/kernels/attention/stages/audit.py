@@ -49,6 +49,7 @@ class Audit:
     results: tuple[Result, ...]  # none if a later launch is to mark them
     mailbox: Int64  # see `faults.Mailbox`
     beside: Constexpr[bool]
+    longest: tuple[Int32, Int32] | None = None  # the queries and keys that a bias covers
 
     @cute.jit
     def survey(self) -> tuple[Boolean, Damage]:
@@ -102,6 +103,8 @@ class Audit:
             start, end = (problem.cu_k.wide_at(index + i) for i in range(2))
             faults.append(((start < 0) | (end < start), Fault.KEY_OFFSETS))
             len_k = ptx.saturate(end - start)
+        if self.longest is not None:
+            faults.append(((len_q > self.longest[0]) | (len_k > self.longest[1]), Fault.BIAS_SIZE))
         cached = len_k
         if problem.counts is not None:
             targets, contexts = (counts.at_or_constant(index) for counts in problem.counts)

@@ -1,8 +1,8 @@
 """The first kernels of an fp16 backward, which find the *gain* of the scores' gradients.
 
 Those would often be too small for fp16's normal numbers. A gradient is at most twice the longest row of
-`dout` times that of `v`, so that bound says by which power of two they can all be raised. Each sequence and
-key head has its own gain, since it has its own sums.
+`dout` times that of `v`, plus any gradient of the LSE. That bound says by which power of two they can all be
+raised. Each sequence and key head has its own gain, since it has its own sums.
 """
 
 import math
@@ -64,7 +64,7 @@ class Sizes:
         highest, base = Float32(_LEAST).bitcast(Int32), ptx.shared_base()
         for head in cutlass.range(first_head, first_head + heads, unroll=1):
             for row in cutlass.range(start + ptx.thread(), start + count, THREADS, unroll=4):
-                highest = ptx.most(highest, ptx.load("global", self.at(head, row)))
+                highest = ptx.most(highest, ptx.load("global", self.at(head, row)) & 0x7FFFFFFF)
         highest = cute.arch.warp_redux_sync(highest, "max")
         ptx.store("shared", base + (ptx.thread() >> 5) * 4, highest, when=ptx.lane() == 0)
         cute.arch.sync_threads()
@@ -73,12 +73,19 @@ class Sizes:
         return cute.arch.warp_redux_sync(highest, "max") >> 23
 
 
-def find_gains(problem: Problem, dout: Sizes, v: Sizes, lift: int, stream: Any) -> None:
-    """The gains replace the sizes of `dout`. Spare rows keep theirs, which serve as well as any."""
+def find_gains(
+    problem: Problem, dout: Sizes, v: Sizes, dlse: Sizes | None, lift: int, room: int, stream: Any
+) -> None:
+    """The gains replace the sizes of `dout`. Spare rows keep theirs, which serve as well as any.
+
+    `dlse` has the gradients themselves, at an address that may be 0. Gradients may yet grow by `2 ** room`.
+    """
     shared = {"block": [THREADS, 1, 1], "stream": stream}
     for sizes in (dout, v):
         _measure(sizes).launch(grid=[row_blocks(sizes.rows, sizes.heads, sizes.span), 1, 1], **shared)
-    _choose(problem, dout, v, lift).launch(grid=[problem.batch * v.heads, 1, 1], smem=THREADS // 8, **shared)
+    _choose(problem, dout, v, dlse, lift, room).launch(
+        grid=[problem.batch * v.heads, 1, 1], smem=THREADS // 8, **shared
+    )
 
 
 @cute.kernel
@@ -87,7 +94,9 @@ def _measure(sizes: Sizes) -> None:
 
 
 @cute.kernel
-def _choose(problem: Problem, dout: Sizes, v: Sizes, lift: Constexpr[int]) -> None:
+def _choose(
+    problem: Problem, dout: Sizes, v: Sizes, dlse: Any, lift: Constexpr[int], room: Constexpr[int]
+) -> None:
     """The weights are already raised by `2 ** lift`. It never lowers what they and the gain give together."""
     index = ptx.divide(ptx.block(), v.heads)
     key_head, sequence = ptx.block() - index * v.heads, problem.sequence(index)
@@ -95,7 +104,12 @@ def _choose(problem: Problem, dout: Sizes, v: Sizes, lift: Constexpr[int]) -> No
     if (start >= 0) & (start <= end) & (end <= problem.rows_q):  # or else its rows may be another's
         exponent = dout.largest(first_head, problem.group, start, sequence.len_q)
         exponent += v.largest(key_head, Int32(1), sequence.k_start, sequence.len_k) - 2 * 126 + 2
-        gain = (127 + ptx.clamp(15 - ((exponent + 1) >> 1), 0, _MOST) - lift) << 23
+        if cutlass.const_expr(dlse is not None):
+            rows = ptx.select(dlse.address == 0, 0, sequence.len_q)
+            exponent = (
+                ptx.most(exponent, 2 * (dlse.largest(first_head, problem.group, start, rows) - 126)) + 2
+            )
+        gain = (127 + ptx.clamp(15 - room - ((exponent + 1) >> 1), 0, _MOST) - lift) << 23
         for head in cutlass.range(first_head, first_head + problem.group, unroll=1):
             for row in cutlass.range(start + ptx.thread(), start + sequence.len_q, THREADS, unroll=1):
                 ptx.store("global", dout.at(head, row), gain)

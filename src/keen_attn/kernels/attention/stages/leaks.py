@@ -108,6 +108,10 @@ class Repair:
         """A row of `dq` stays within one warp, whose threads take eight features of each span."""
         return min(self.sums.span, 256)
 
+    def leak_and_probe(self, head: Int32, row: Int32) -> tuple[Float32, Float32]:
+        total, probe = ptx.load("global", self.sums.leak_at(head, row), 2, Float32)
+        return self.softmax.unexpected(total, head, row), probe
+
     def run(self, stream: Any) -> None:
         sums, shared = self.sums, {"block": [THREADS, 1, 1], "stream": stream, "use_pdl": self.sums.chains}
         _fix_dq(self).launch(
@@ -141,9 +145,7 @@ def _fix_queries(r: Repair) -> None:
     totals = [[x for feature in features for x in sums.load_own(head, row, feature)] for row in rows]
     anchors = [r.softmax.load_anchor(head, row) for row in rows]
     scales = [r.softmax.scale_after(r.softmax.gain(head, row)) for row in rows]
-    leaks, probes = zip(
-        *(ptx.load("global", sums.leak_at(head, row), 2, Float32) for row in rows), strict=True
-    )
+    leaks, probes = zip(*(r.leak_and_probe(head, row) for row in rows), strict=True)
     # Each quarter of a row's lanes will estimate the errors of one of the four rows.
     lanes = r.span // 8
     judged = owns[0] + ptx.divide(ptx.lane() & (lanes - 1), lanes // 4) * (owns[1] - owns[0])
@@ -204,7 +206,7 @@ def _estimate(
     """`squares` are those of `dq` over the `_magnitude`, and of the anchor's distance from the other key."""
     softmax, anchor = r.softmax, r.softmax.load_anchor(head, row)
     dq, distance = (ptx.real("sqrt.approx.ftz", square) for square in squares)
-    leak, probe = ptx.load("global", r.sums.leak_at(head, row), 2, Float32)
+    leak, probe = r.leak_and_probe(head, row)
     peaked, narrow = anchor.log_total < PEAKED, anchor.log_total < _NARROW
     size, measured = ptx.real("abs", probe), ptx.real("abs", leak)
 

@@ -10,9 +10,10 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
+from keen_attn.kernels.attention.scoring.dropout import Dropout
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.weights.place import Place
-from keen_attn.kernels.attention.weights.softmax import Queries, RoundedForward, Softmax, pair
+from keen_attn.kernels.attention.weights.softmax import Queries, QueryRows, RoundedForward, Softmax, pair
 from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
@@ -22,12 +23,15 @@ from keen_attn.kernels.specs.attention import Tiling
 
 @dataclass(frozen=True)
 class Deferred(Softmax):
-    def follow(self, sweep: Tiling) -> RowState:
+    def dropout_in(self, sweep: Tiling) -> Dropout | None:
+        return None if sweep.outputs == ("out",) else self.extras.dropout
+
+    def rows(self, sweep: Tiling) -> RowState:
         if sweep.by_keys:
-            return super().follow(sweep)
+            return super().rows(sweep)
         if sweep.differentiates:
-            return _Queries(self)
-        return _MeanKey(self, pair(), pair())
+            return _Queries.of(self)
+        return _BentMeanKey(self) if self.bends else _MeanKey(self, pair(), pair())
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,30 @@ class _MeanKey(RoundedForward):
 
 
 @dataclass(frozen=True)
+class _BentMeanKey(QueryRows):
+    """It weighs by the saved statistics, since scores that are modified late come too late for a maximum."""
+
+    def begin(self, place: Place) -> None:
+        for half, (head, row, exists) in enumerate(place.queries()):
+            self.read_stats(half, head, ptx.select(exists, row, 0))
+
+    def bend(self, weight: Float32, slope: Float32, i: int) -> Float32:
+        return weight * slope
+
+    def tally(self, word: Int32, dtype: Any, i: int) -> None:
+        pass
+
+    def marks(self) -> list[Float32]:
+        return [Float32(0.0)] * 2
+
+    def decays_since(self, marks: Any) -> list[Float32]:
+        return [Float32(1.0)] * 2
+
+    def value_scales(self, place: Place) -> list[Float32]:
+        return [self.softmax.unlifted(Float32(1.0))] * 2
+
+
+@dataclass(frozen=True)
 class Correction:
     """What that forward sweep has in the place of an output."""
 
@@ -54,13 +82,17 @@ class Correction:
     length: Int32  # how many rows each index of the leading dimension of `dq` has
 
     def write(
-        self, place: Place, acc: cute.Tensor, scales: list[Float32], factor: Float32, first_feature: int = 0
+        self, softmax: Any, place: Place, acc: cute.Tensor, scales: list[Float32], first_feature: int = 0
     ) -> None:
-        """`acc` times the `scales` is the mean key, and `factor` is that of `dq`."""
+        """`acc` times the `scales` is the mean key."""
+        factor = softmax.score_scales(place)[0]
         for half, (head, own, exists) in enumerate(place.queries()):
             row = ptx.select(exists, own, 0)
             leak, settled = ptx.load("global", self.sums.leak_at(head, row), 2, Float32)
-            step, indices = leak * scales[half], range(half * 2, cute.size(acc), 4)
+            step, indices = (
+                softmax.unexpected(leak, head, row) * scales[half],
+                range(half * 2, cute.size(acc), 4),
+            )
             for batch in (indices[first : first + 8] for first in range(0, len(indices), 8)):
                 addresses = (self.sums.pair_at(head, row, first_feature + i // 4 * 8) for i in batch)
                 loaded = [ptx.load("global", address, 2, Float32) for address in addresses]

@@ -80,7 +80,7 @@ class Anchored(Softmax):
             self.rests.save(row, head, exists, first_feature, values)
         return [Float32(1.0)] * 2
 
-    def follow(self, sweep: Tiling) -> RowState:
+    def rows(self, sweep: Tiling) -> RowState:
         if sweep.by_keys:
             return _Keys(self) if sweep.differentiates else Keys(self)
         if sweep.differentiates:

@@ -1,6 +1,6 @@
 """The score pipeline, which every sweep of every family runs between its products.
 
-1. `Weighting.modify` changes the scores, and the mask then hides some.
+1. `Weighting.modify` changes the scores, and the mask then hides some. See `modified` for the exception.
 2. `RowState.adjust` handles rare cases, and `RowState.open` gives the step's `TileWeights`.
 3. A forward sweep calls `weigh`, and a backward sweep `TileWeights.subtract_delta` and `differentiate`.
    They return words of two 16-bit values in the order of a left operand.
@@ -35,7 +35,7 @@ def weigh_early(
 ) -> None:
     """Replace scores by their fp32 weights."""
     for i in range(start, count, 2):
-        scores[i], scores[i + 1] = _apply(tile.weigh, [scores], i, paired)[0]
+        scores[i], scores[i + 1] = _apply(tile.weigh, [scores], i, paired and tile.takes_pairs)[0]
 
 
 def weigh(
@@ -45,8 +45,9 @@ def weigh(
     weigh_early(tile, scores, cute.size(scores), early, paired)
     words = []
     for i in range(0, cute.size(scores), 2):
-        words.append(ptx.pack(dtype, scores[i], scores[i + 1]))
-        tile.tally(words[-1], dtype, i)
+        word = ptx.pack(dtype, scores[i], scores[i + 1])
+        tile.tally(word, dtype, i)
+        words.append(tile.thin(word, i))
     tile.close()
     return words
 
@@ -57,8 +58,8 @@ def weigh_for_backward(
     """The weights of those scores, which this replaces by their slopes."""
     words = []
     for i in indices[::2]:
-        weights, (scores[i], scores[i + 1]) = _apply(tile.weigh, [scores], i, paired)
-        words.append(ptx.pack(dtype, *weights))
+        weights, (scores[i], scores[i + 1]) = _apply(tile.weigh, [scores], i, paired and tile.takes_pairs)
+        words.append(tile.thin(ptx.pack(dtype, *weights), i))
     return words
 
 
@@ -70,7 +71,7 @@ def chain(
     def gradient(slope: Float32, weight_gradient: Float32, j: int) -> tuple[Float32]:
         return (tile.gradient(slope, weight_gradient, j),)
 
-    word = ptx.pack(dtype, *_apply(gradient, [slopes, weight_gradients], i, paired)[0])
+    word = ptx.pack(dtype, *_apply(gradient, [slopes, weight_gradients], i, paired and tile.takes_pairs)[0])
     tile.tally(word, dtype, i)
     return word
 

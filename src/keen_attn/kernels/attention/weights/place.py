@@ -4,18 +4,18 @@ A thread has scores in two rows of a tile. Score `i` is in row `i // 2 % 2` of t
 the two that the thread has in group `i // 4` of eight columns.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from cutlass import Boolean, Float32, Int32
 
+from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates
+from keen_attn.kernels.specs.attention import Tiling
 
-class Coordinates(NamedTuple):
-    """Of one score. Queries and keys count from their sequence's start, and pass its end in a ragged tile."""
 
-    batch: Int32
-    head: Int32  # of the queries
-    query: Int32
-    key: Int32
+def cells(sweep: Tiling) -> list[Cell]:
+    """How far each of a thread's scores is from its first."""
+    offsets = ((i // 2 % 2 * 8, i // 4 * 8 + i % 2) for i in range(sweep.tile_columns // 2))
+    return [Cell(column, row) if sweep.by_keys else Cell(row, column) for row, column in offsets]
 
 
 class Place(Protocol):
@@ -25,8 +25,15 @@ class Place(Protocol):
     def first(self) -> Boolean:
         """Whether this is the first step of its tile of rows."""
 
-    def coordinates(self, count: int) -> list[Coordinates]:
-        """Those of the thread's scores."""
+    @property
+    def sweep(self) -> Tiling: ...
+
+    @property
+    def leads(self) -> Boolean:
+        """Of several warps that find the same scores, whether this is the first."""
+
+    def origin(self) -> Coordinates:
+        """Those of the thread's first score."""
 
     def queries(self) -> list[tuple[Int32, Int32, Boolean]]:
         """If rows are queries, for each of the thread's two: its head, its packed row, and if it exists."""

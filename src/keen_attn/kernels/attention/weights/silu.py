@@ -14,6 +14,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
+from keen_attn.kernels.attention.weights.modified import Modifier, modifying
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import pairs, ptx
@@ -68,6 +69,28 @@ class ExactSilu(Silu):
 
 
 @dataclass(frozen=True)
+class ModifiedSilu(Silu):
+    """Its scores are the logits. It is exact, since a tile's modified padding would fool a sample."""
+
+    modifier: Modifier
+
+    @classmethod
+    def around(cls, silu: Silu, modifier: Modifier) -> "ModifiedSilu":
+        return cls(
+            Float32(0.5), Float32(-math.inf), silu.value_scale, silu.score_scale, silu.grouped, modifier
+        )
+
+    def modify(self, place: Place, scores: cute.Tensor) -> None:
+        self.modifier.modify(place, scores)
+
+    def gradient_unit(self, place: Place) -> Float32:
+        return self.value_scale * 0.5
+
+    def follow(self, sweep: Tiling) -> RowState:
+        return modifying(_Floored(self), sweep, self.modifier, self)
+
+
+@dataclass(frozen=True)
 class _Exact(RowState, TileWeights):
     silu: Silu
 
@@ -86,6 +109,15 @@ class _Exact(RowState, TileWeights):
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
         return weight_gradient * slope
+
+
+@dataclass(frozen=True)
+class _Floored(_Exact):
+    takes_pairs = False
+
+    def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
+        """A logit of -inf would make NaN."""
+        return super().weigh(ptx.real("max.NaN", score, _HIDDEN), i)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ The *shift* is the row maximum if that is large enough to swamp the *offset*, an
 The backward stores the *delta* `dout . out`. A sweep by queries then measures what that leaves in each row,
 the *remainder*, and the sweep by keys subtracts the two in turn.
 
+A sink joins the offset, so the sweeps see weights that sum to less than 1. With a sink or a gradient of the
+LSE, a row's gradients should sum to an *expected* value and not to 0, and only what exceeds that is a leak.
+
 In fp16 the weights of a long row would be subnormal. So all weights are *lifted* by a power of two, through
 the offsets, and the gradients of weights are multiplied by the power of two that `gain` finds.
 """
@@ -21,7 +24,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
-from keen_attn.kernels.attention.weights.modifications import Modification
+from keen_attn.kernels.attention.scoring.dropout import Dropout
+from keen_attn.kernels.attention.weights.modified import Modifier, dropping, modifying
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import pairs, ptx
@@ -34,11 +38,12 @@ _MODERATE = 128.0
 # The row maximum moves only to a key with 2 ** 3 times its weight, so nearly every step skips the rescaling.
 # A key that outweighs the rest of its row by more still sets it, and has a weight of exactly 1.
 _RISE = 3.0
+SLOPE_ROOM = 6  # fp16 leaves room for bent scores with slopes up to twice this power of 2
 
 
-def lift_of(dtype: Any) -> int:
+def lift_of(dtype: Any, bends: bool = False) -> int:
     """As an exponent of 2. A weight is at most `2 ** _RISE`, and fp16 holds `2 ** 15`."""
-    return 0 if dtype is cutlass.BFloat16 else 12
+    return 0 if dtype is cutlass.BFloat16 else 15 - SLOPE_ROOM if bends else 12
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,14 @@ class RowStats:
 
 
 @dataclass(frozen=True)
+class Extras:
+    modifier: Modifier | None = None
+    dropout: Dropout | None = None
+    sinks: Int64 | None = None  # fp32 `[heads]`
+    dlse: Int64 | None = None  # fp32 `[heads, rows]`, or 0
+
+
+@dataclass(frozen=True)
 class Softmax:
     factor: Float32  # from a score to an exponent of 2; above 0
     unit: Float32  # its inverse
@@ -61,7 +74,7 @@ class Softmax:
     deltas: RowStats  # the delta, and the remainder; both times the gain
     gains: Int64  # fp32 `[heads, rows]`, in a backward with a lift
     lift: Constexpr[int]
-    modifications: tuple[Modification, ...]
+    extras: Extras
 
     @property
     def hidden(self) -> Float32:
@@ -89,21 +102,59 @@ class Softmax:
         """The factor for sums of gradients that have this gain."""
         return ungained(self.unlifted(self.scale), gain)
 
+    def gradient_unit(self, place: Place) -> Float32:
+        return ungained(self.unlifted(Float32(1.0)), self.gain_in(place))
+
     def score_scales(self, place: Place) -> list[Float32]:
         return [self.scale_after(self.gain_in(place))] * 2
 
     def modify(self, place: Place, scores: cute.Tensor) -> None:
-        for modification in self.modifications:
-            modification.apply(place, scores, self.scale)
+        if self.extras.modifier is not None:
+            self.extras.modifier.modify(place, scores)
+
+    def sink_lead(self, head: Int32, offset: Float32, shift: Float32) -> Float32:
+        """The log to base 2 of the sink's weight, measured as such a row measures its scores."""
+        sink = ptx.asm("ld.global.nc.f32 %0, [%1];", self.extras.sinks + ptx.wide(head, 4), returns=[Float32])
+        return ptx.real("fma.rn", -shift, self.factor, ptx.real("mul.rn", sink, math.log2(math.e))) - offset
+
+    def sink_weight(self, head: Int32, row: Int32) -> Float32:
+        offset, shift = ptx.load("global", self.stats.at(head, row), 2, Float32)
+        return ptx.real("min", _exp2(self.sink_lead(head, offset + float(self.lift), shift)), 1.0)
+
+    def unexpected(self, total: Float32, head: Int32, row: Int32) -> Float32:
+        """By how much the lifted sum of a row's gradients exceeds what it should be."""
+        if self.extras.sinks is not None:
+            expected = self.sink_weight(head, row) * ptx.load("global", self.deltas.at(head, row), 1, Float32)
+        elif (dlse := self.extras.dlse) is not None:
+            address = dlse + (ptx.wide(head, self.stats.rows) + row) * 4
+            # A row that sees no key may have any gradient of its LSE.
+            counts = (dlse != 0) & (ptx.load("global", self.stats.at(head, row) + 4, 1, Float32) != NO_MAX)
+            own = ptx.asm("ld.global.nc.f32 %0, [%1];", address, returns=[Float32], when=counts)
+            expected = gained(own, self.gain(head, row))
+        else:
+            return total
+        return total - expected * 2.0**self.lift
 
     def row_stats(self, sweep: Tiling) -> tuple[RowStats, ...]:
         return (self.stats, self.deltas)[: sweep.by_keys * (1 + sweep.differentiates)]
 
+    @property
+    def bends(self) -> bool:
+        return self.extras.modifier is not None and self.extras.modifier.bends
+
     def follow(self, sweep: Tiling) -> RowState:
+        return dropping(
+            modifying(self.rows(sweep), sweep, self.extras.modifier, self), self.dropout_in(sweep)
+        )
+
+    def dropout_in(self, sweep: Tiling) -> Dropout | None:
+        return self.extras.dropout
+
+    def rows(self, sweep: Tiling) -> RowState:
         if sweep.by_keys:
             return Keys(self)
         if sweep.differentiates:
-            return Queries(self)
+            return Queries.of(self)
         return Forward(self, pair(), pair())
 
     def probability(self, score: Float32, offset: Float32) -> tuple[Float32, Float32]:
@@ -234,9 +285,19 @@ class Forward(RowState):
         scales = []
         for half, (head, row, exists) in enumerate(place.queries()):
             found, saves = self.normaliser(half), exists & (self.softmax.stats.address != 0)
+            if self.softmax.extras.sinks is not None:
+                found = self.with_sink(head, found)
             self.save_row(place, half, head, row, found, saves & (ptx.lane() & 3 == 0))
             scales.append(ptx.real("rcp.approx.ftz", found.total))
         return scales
+
+    def with_sink(self, head: Int32, found: "Normaliser") -> "Normaliser":
+        """A sink too light to show in fp32 changes no bit, so a saturated row's output stays its value."""
+        lead = ptx.select(
+            found.shift == NO_MAX, -math.inf, self.softmax.sink_lead(head, found.offset, found.shift), Float32
+        )
+        rise = ptx.larger(lead, 0.0) + ptx.real("lg2.approx.ftz", 1.0 + _exp2(-ptx.real("abs", lead)))
+        return found._replace(total=found.total * _exp2(rise), offset=found.offset + rise)
 
     def save_row(
         self, place: Place, half: int, head: Int32, row: Int32, found: "Normaliser", when: Boolean
@@ -345,8 +406,16 @@ class QueryRows(RowState, TileWeights):
     def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
         _by_rows(operator.sub, scores, [self.shifts[half] for half in range(2)])
 
+    def shifted(self, score: Float32, i: int) -> Float32:
+        return score - self.shifts[half_of(i)]
+
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
         return self.softmax.probability(score, self.offsets[half_of(i)])
+
+    def read_stats(self, half: int, head: Int32, row: Int32) -> None:
+        self.offsets[half], self.shifts[half] = ptx.load(
+            "global", self.softmax.stats.at(head, row), 2, Float32
+        )
 
     def tally(self, word: Int32, dtype: Any, i: int) -> None:
         low, high = ptx.unpack(dtype, word)
@@ -357,8 +426,15 @@ class QueryRows(RowState, TileWeights):
 class Queries(QueryRows):
     remainder: cute.Tensor = field(default_factory=pair)  # as `leak`, before they were rounded
     gain: cute.Tensor = field(default_factory=pair)
+    # Where scores are bent, the mean key is weighted by their slopes too. These are the sums of those
+    # weights, of their sizes, and of the gradients before they are rounded.
+    bent: tuple[cute.Tensor, ...] = ()
 
     needs_mean = True
+
+    @classmethod
+    def of(cls, softmax: Softmax) -> "Queries":
+        return cls(softmax, bent=tuple(pair() for _ in range(3 * softmax.bends)))
 
     @property
     def own_gain(self) -> Float32 | None:
@@ -367,11 +443,11 @@ class Queries(QueryRows):
     def begin(self, place: Place) -> None:
         for half, (head, row, exists) in enumerate(place.queries()):
             row = ptx.select(exists, row, 0)
-            self.offsets[half], self.shifts[half] = ptx.load(
-                "global", self.softmax.stats.at(head, row), 2, Float32
-            )
+            self.read_stats(half, head, row)
             self.deltas[half] = ptx.load("global", self.softmax.deltas.at(head, row), 1, Float32)
             self.remainder[half] = self.leak[half] = Float32(0.0)
+            for sums in self.bent:
+                sums[half] = Float32(0.0)
         if self.softmax.lift:
             self.gain[0] = self.softmax.gain_in(place)
 
@@ -383,19 +459,49 @@ class Queries(QueryRows):
     def counted(self, gradient: Any, i: int) -> Float32:
         return pairs.total(gradient)
 
+    def bend(self, weight: Float32, slope: Float32, i: int) -> Float32:
+        weight *= slope
+        for sums, term in zip(self.bent, (weight, ptx.real("abs", weight)), strict=False):
+            sums[half_of(i)] = sums[half_of(i)] + term
+        return weight
+
+    def count(self, gradient: Float32, i: int) -> None:
+        self.bent[2][half_of(i)] = self.bent[2][half_of(i)] + gradient
+
     def leaks(self, place: Place) -> list[tuple[Float32, Float32]]:
-        return [(across_row(operator.add, self.leak[half]), Float32(0.0)) for half in range(2)]
+        return [(self.row_leak(half), Float32(0.0)) for half in range(2)]
+
+    def row_leak(self, half: int) -> Float32:
+        """Bent gradients need not sum to 0. Then it is the remainder, and what rounding added to them.
+
+        Slopes of both signs may leave no mean key to take the latter out along, and then it shrinks to 0.
+        """
+        leak = across_row(operator.add, self.leak[half])
+        if not self.bent:
+            return leak
+        weights, sizes, exact, remainder = (
+            across_row(operator.add, x[half]) for x in (*self.bent, self.remainder)
+        )
+        unit = ptx.real("rcp.approx.ftz", ptx.larger(sizes, 2.0**-100))
+        return remainder + (leak - exact) * unit * (weights * unit * 2.0**self.softmax.lift)
+
+    def unexpected(self, place: Place, half: int, total: Float32) -> Float32:
+        """Without the lift."""
+        if self.softmax.extras.sinks is not None or self.softmax.extras.dlse is not None:
+            head, row, exists = place.queries()[half]
+            total = self.softmax.unexpected(total, head, ptx.select(exists, row, 0))
+        return self.softmax.unlifted(total)
 
     def correct(self, place: Place, dq: cute.Tensor, mean_key: cute.Tensor) -> None:
-        """The gradients of a row's scores should sum to 0. Take their true sum out along the mean key."""
-        leaks = [self.softmax.unlifted(leak) for leak, _ in self.leaks(place)]
+        """Take each row's leak out along the mean key."""
+        leaks = [self.unexpected(place, half, leak) for half, (leak, _) in enumerate(self.leaks(place))]
         for i in range(cute.size(dq)):
             dq[i] = dq[i] - leaks[half_of(i)] * mean_key[i]
         self.save_remainders(place)
 
     def save_remainders(self, place: Place) -> None:
         for half, (head, row, exists) in enumerate(place.queries()):
-            remainder = self.softmax.unlifted(across_row(operator.add, self.remainder[half]))
+            remainder = self.unexpected(place, half, across_row(operator.add, self.remainder[half]))
             address = self.softmax.deltas.at(head, row) + 4
             ptx.store("global", address, remainder, when=exists & (ptx.lane() & 3 == 0))
 
@@ -432,6 +538,9 @@ class KeysTile(TileWeights):
         if (key := (index, which, i // 8)) not in self.loaded:
             self.loaded[key] = self.place.row_stats(*key)
         return self.loaded[key][row_stat_of(i)]
+
+    def shifted(self, score: Float32, i: int) -> Float32:
+        return score - self.row_stat(0, 1, i)
 
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
         offset: Any = self.row_stat(0, 0, i)

@@ -25,9 +25,19 @@ class Pending(NamedTuple):
 class TileWeights:
     """A weighting during one step. Its methods are called in this order, and most may do nothing."""
 
+    takes_pairs = True
+
+    def shifted(self, score: Float32, i: int) -> Float32:
+        """What `RowState.adjust` would have made of a score that is modified late."""
+        return score
+
     def weigh(self, score: Float32, i: int) -> tuple[Float32, Float32]:
         """The weight, and the slope that `gradient` needs."""
         raise NotImplementedError
+
+    def bend(self, weight: Float32, slope: Float32, i: int) -> Float32:
+        """What the next product takes in that weight's place, given the slope of the late modification."""
+        return weight
 
     def decays(self) -> tuple[Boolean, list[Float32]] | None:
         """If earlier steps' sums may have to shrink to this one's scale: whether they do, and by how much."""
@@ -42,8 +52,15 @@ class TileWeights:
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
         raise NotImplementedError
 
+    def count(self, gradient: Float32, i: int) -> None:
+        """See that gradient once it has been multiplied by the slope of a late modification."""
+
     def tally(self, word: Int32, dtype: Any, i: int) -> None:
         """See weights `i` and `i + 1` once rounded, or in a `GradientSweep`, the scores' gradients."""
+
+    def thin(self, word: Int32, i: int) -> Int32:
+        """The rounded weights `i` and `i + 1`, less any that dropout takes."""
+        return word
 
     def close(self) -> None:
         """End a step of a `ValueSweep`."""

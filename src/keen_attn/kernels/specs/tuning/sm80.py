@@ -26,10 +26,14 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
     """The narrower size is padded further, so that a crew can share it out."""
     least = {256: 64, 512: 512}.get(padded_size(max(variant.widths)), 0)
     sizes = max(padded_size(variant.head_dim), least), max(padded_size(variant.value_dim), least)
-    sweeps = (backward if variant.backward else forward)(limits, sizes, variant.softmax)
+    sweeps = (backward if variant.backward else forward)(
+        limits, sizes, variant.softmax, _pairs_up(sizes) and not variant.bends
+    )
     anchored = variant.anchored and sizes in _ANCHORED
     if anchored and variant.backward:
-        return AttentionSpec.tuned(variant, _fused_backward(limits, sizes, 2), redo=sweeps[0], widths=sizes)
+        return AttentionSpec.tuned(
+            variant, _fused_backward(limits, sizes, 2, _pairs_up(sizes)), redo=sweeps[0], widths=sizes
+        )
     return AttentionSpec.tuned(variant, *sweeps, widths=sizes, anchored=anchored)
 
 
@@ -54,7 +58,7 @@ def _paired(outputs: tuple[Output, ...], width: int) -> WarpSweep:
     return WarpSweep(outputs, _WARPS // 2, bands, 32, (2, 2), (held, held), paired=True)
 
 
-def forward(limits: Limits, sizes: Widths, softmax: bool) -> tuple[Sweeps, Sweeps]:
+def forward(limits: Limits, sizes: Widths, softmax: bool, pairs: bool) -> tuple[Sweeps, Sweeps]:
     """The sweeps, and any that replace them on long sequences."""
     width, long = max(sizes), []
     if width <= 64:
@@ -63,7 +67,7 @@ def forward(limits: Limits, sizes: Widths, softmax: bool) -> tuple[Sweeps, Sweep
         sweep = WarpSweep(("out",), 4, 2, 32, (2, 2))
         if not softmax:  # 13% faster, but softmax would spill
             long.append(WarpSweep(("out",), 8, 2, 64, (1, 1)))
-    elif _pairs_up(sizes):
+    elif pairs:
         sweep = WarpSweep(("out",), 8, 1, 64, (1, 1), (128, 0))
     else:
         # Softmax needs the very scores that its backward will find, and so the same slices.
@@ -79,14 +83,14 @@ def _gradients(outputs: tuple[Output, ...], sizes: Widths, held: Widths) -> Warp
     return WarpSweep(outputs, _WARPS // size, 1, 32, (2, 2), held, size)
 
 
-def backward(limits: Limits, sizes: Widths, softmax: bool) -> tuple[Sweeps, Sweeps]:
+def backward(limits: Limits, sizes: Widths, softmax: bool, pairs: bool) -> tuple[Sweeps, Sweeps]:
     """Sweeps with no atomics, and any that replace them on long sequences.
 
     The one by queries comes first, as softmax needs.
     """
     if max(sizes) <= 64:
         by_queries, by_keys = (WarpSweep(x, 4, 1, 64, (2, 2), sizes) for x in _TWO)
-    elif _pairs_up(sizes):
+    elif pairs:
         by_queries, by_keys = (_paired(x, sizes[0]) for x in _TWO)
     elif max(sizes) == 512:  # held rows and fewer columns make room for a second stage, which is 8% faster
         by_queries, by_keys = (replace(_gradients(x, sizes, (64, _SLICE)), tile_columns=16) for x in _TWO)
@@ -99,10 +103,10 @@ def backward(limits: Limits, sizes: Widths, softmax: bool) -> tuple[Sweeps, Swee
     if not softmax and max(sizes) > 64:  # which has one accumulator there
         by_queries = _gradients(_TWO[0], sizes, (_SLICE, _SLICE))
     sweeps = _fitted(limits, sizes, 0, by_queries), _fitted(limits, sizes, 2 * softmax, by_keys)
-    return sweeps, () if softmax else _fused_backward(limits, sizes, 0)
+    return sweeps, () if softmax else _fused_backward(limits, sizes, 0, pairs)
 
 
-def _fused_backward(limits: Limits, sizes: Widths, row_stats_count: int) -> Sweeps:
+def _fused_backward(limits: Limits, sizes: Widths, row_stats_count: int, pairs: bool) -> Sweeps:
     """Five products in place of seven or eight. Each warp needs at least 16 by 16 of a step's `dq`."""
     if sizes[0] != max(sizes) or sizes[0] < 64:
         return ()
@@ -111,5 +115,5 @@ def _fused_backward(limits: Limits, sizes: Widths, row_stats_count: int) -> Swee
         held = 0 if row_stats_count and limits.shared_bytes > 2**17 else 32
         sweep = WarpSweep(_ALL, 4, 2, 32, (2, 2), (0, held))
     else:
-        sweep = _paired(_ALL, sizes[0]) if _pairs_up(sizes) else _gradients(_ALL, sizes, (0, _SLICE))
+        sweep = _paired(_ALL, sizes[0]) if pairs else _gradients(_ALL, sizes, (0, _SLICE))
     return (_fitted(limits, sizes, row_stats_count, replace(sweep, vector_adds=limits.vector_adds)),)

@@ -25,10 +25,31 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
     widths = padded(*variant.widths)
     sweeps: tuple[Sweeps, Sweeps]
     if variant.backward:
-        sweeps = backward(*widths), fused_backward(*widths, variant.mask)
+        sweeps = backward(*widths), fused_backward(*widths, mask_for(variant))
     else:
-        sweeps = ((value_sweep("out", *widths),), ()) if variant.page_size else forward(*widths, variant.mask)
-    return AttentionSpec.tuned(variant, *sweeps, widths=widths)
+        sweeps = (
+            ((value_sweep("out", *widths),), ()) if variant.page_size else forward(*widths, mask_for(variant))
+        )
+    return AttentionSpec.tuned(variant, *(lightened(x, variant) for x in sweeps), widths=widths)
+
+
+def mask_for(variant: Variant) -> MaskKind:
+    """The choices for intervals leave the most registers."""
+    return "intervals" if variant.adds_work else variant.mask
+
+
+def lightened(sweeps: Sweeps, variant: Variant) -> Sweeps:
+    """With registers for an expression or dropout. These follow from counting spills, and are not timed."""
+    if not variant.adds_work:
+        return sweeps
+
+    def lighten(sweep: Sweep) -> Sweep:
+        sweep = replace(sweep, plain_loop=False, held=(0, 0))
+        if sweep.residents == 1:
+            sweep = replace(sweep, producer_registers=24)
+        return replace(sweep, overlap=0) if sweep.differentiates and variant.bends else sweep
+
+    return tuple(map(lighten, sweeps))
 
 
 def value_sweep(output: Output, head_dim: int, value_dim: int) -> Sweep:

@@ -25,16 +25,16 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
     if max(widths) == VALUE_DIM:
         sweeps = dense_sweeps(variant.backward, variant.anchored)
         return tuned(sweeps, redo=dense_redo() * checks, widths=(VALUE_DIM, VALUE_DIM))
+    mask = tuning.mask_for(variant)
     if checks:
-        return tuned(anchored_backward(*widths, variant.mask), redo=redo(*widths), widths=widths)
-    sweeps, long = (centered_backward(*widths), ()) if variant.backward else forward(*widths, variant.mask)
-    if variant.modifications and max(widths) > 192:  # which need the registers
-        sweeps = tuple(replace(x, held=(0, 0)) for x in sweeps)
+        choices = anchored_backward(*widths, mask), (), redo(*widths)
+        return tuned(*(tuning.lightened(x, variant) for x in choices), widths=widths)
+    sweeps, long = (centered_backward(*widths), ()) if variant.backward else forward(*widths, mask)
     if variant.anchored:  # which only long sequences are
         sweeps, long = long or sweeps, ()
     if max(widths) <= (64 if variant.backward else 128):  # 3% to 5% faster on long sequences
         sweeps, long = (tuple(replace(x, plain_loop=True) for x in each) for each in (sweeps, long))
-    return tuned(sweeps, long, widths=widths)
+    return tuned(tuning.lightened(sweeps, variant), tuning.lightened(long, variant), widths=widths)
 
 
 def forward(head_dim: int, value_dim: int, mask: MaskKind) -> tuple[Sweeps, Sweeps]:

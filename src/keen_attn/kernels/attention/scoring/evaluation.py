@@ -1,0 +1,203 @@
+"""An expression's values and slopes at a thread's scores.
+
+Nothing is emitted twice for the same operands. A thread's coordinates are its first score's plus constants,
+so what follows from the head, a row, a column or the distance between them is found once for each.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+
+from keen_attn.expressions import COORDINATES, Expression, Node
+from keen_attn.kernels.attention.scoring import operations
+from keen_attn.kernels.device import ptx
+
+_STEPS = frozenset("sign floor ceil trunc round floor_divide trunc_divide remainder fmod".split())
+
+
+class Coordinates(NamedTuple):
+    """Of one score. Queries and keys count from their sequence's start, and pass its end in a ragged tile."""
+
+    batch: Int32
+    head: Int32  # of the queries
+    query: Int32
+    key: Int32
+
+
+@dataclass(frozen=True)
+class Strided:
+    address: Int64
+    strides: tuple[Int64, ...]  # in bytes
+
+
+@dataclass(frozen=True)
+class Table:
+    """A captured tensor. If it learns, block `b` adds its gradient to copy `b % copies` of fp32 `sums`."""
+
+    values: Strided
+    sizes: tuple[Int32, ...]
+    sums: Strided | None
+    copies: Int32 | None
+    pitch: Int64 | None
+
+
+@dataclass(frozen=True)
+class Program:
+    """An expression with what it captures."""
+
+    tables: tuple[Table, ...]
+    integers: tuple[Int64, ...]
+    reals: tuple[Any, ...]
+    expression: Constexpr[Expression]
+
+
+class Cell(NamedTuple):
+    """A score, by its distance from the thread's first."""
+
+    query: int
+    key: int
+    score: Any = None  # scaled. With None, an expression that only adds to it gives what it adds
+
+
+@dataclass(frozen=True, eq=False)
+class _Term:
+    """A value that is emitted only when it is needed. Terms are equal only if they are the same object."""
+
+    find: Callable[[], Any]
+    base: "_Term | None" = None  # an integer may be another plus a constant
+    offset: int = 0
+
+    @functools.cached_property
+    def value(self) -> Any:
+        return self.find()
+
+
+@functools.cache
+def _exact_nodes(expression: Expression) -> set[int]:
+    """Those that reach a step function."""
+    nodes = expression.nodes
+    steps = (node for node in nodes if node.operation in _STEPS or not node.is_real)
+    return expression.sources(place for node in steps for place in node.arguments)
+
+
+class Evaluation:
+    """For one step. It holds traced values, so a branch that uses it must have its own."""
+
+    def __init__(self, program: Program, origin: Coordinates) -> None:
+        self.program, self.nodes, self.origin = program, program.expression.nodes, origin
+        self._exact = _exact_nodes(program.expression)
+        self._terms: dict[Hashable, _Term] = {}
+        self._cells: dict[tuple[int, int, int, int], _Term | None] = {}
+
+    def value(self, place: int, cell: Cell) -> Any:
+        """Of a node. It is None for a score that the cell leaves out."""
+        return (term := self._term(place, cell)) and term.value
+
+    def slope(self, place: int, by: int, cell: Cell) -> Any:
+        """The derivative of one node by another. It is a Python integer where that is known."""
+
+        @functools.cache
+        def tangent(own: int) -> Any:
+            node = self.nodes[own]
+            if own <= by or not node.is_real:
+                return int(own == by)
+            inner = [tangent(x) for x in node.arguments]
+            if all(map(_is_zero, inner)):
+                return 0
+            if node.operation == "where":  # the side that is not taken may be NaN
+                return ptx.select(self.value(node.arguments[0], cell), *inner[1:], Float32)
+            values = [self.value(x, cell) for x in (own, *node.arguments)]
+            values = [x if x is None else Float32(x) for x in values]
+            pairs = zip(operations.PARTIALS.get(node.operation, ()), inner, strict=False)
+            terms = [_times(partial(*values), x) for partial, x in pairs if not _is_zero(x)]
+            return sum(terms[1:], terms[0]) if terms else 0
+
+        return tangent(place)
+
+    def element(self, place: int, cell: Cell, of: Strided) -> Any:
+        """The address that a table's node reads, in a tensor of its shape. Equal ones are the same term."""
+        node, expression = self.nodes[place], self.program.expression
+        sizes, address = self.program.tables[node.slot].sizes, self._once((id(of),), lambda: of.address)
+        # What varies least comes first, so that most of the sum is shared.
+        varies = [len(expression.inputs(x) - {"batch", "head"}) for x in node.arguments]
+        for axis in sorted(range(len(sizes)), key=varies.__getitem__):
+            index = self._term(node.arguments[axis], cell)
+            inside = self._apply(("inside", node.slot, axis), functools.partial(_inside, sizes[axis]), index)
+            offset = self._apply((id(of), axis), functools.partial(ptx.wide, of.strides[axis]), inside)
+            address = self._apply("address", lambda a, b: a + b, address, offset)
+        return address
+
+    def _once(self, key: Hashable, find: Callable[[], Any], *parts: Any) -> _Term:
+        return self._terms.setdefault(key, _Term(find, *parts))
+
+    def _apply(self, name: Hashable, function: Callable[..., Any], *terms: Any) -> _Term:
+        return self._once((name, *terms), lambda: function(*(term.value for term in terms)))
+
+    def _plus(self, term: _Term, offset: int) -> _Term:
+        return (
+            self._once(("plus", term, offset), lambda: term.value + offset, term, offset) if offset else term
+        )
+
+    def _term(self, place: int, cell: Cell) -> Any:
+        if (key := (place, cell.query, cell.key, id(cell.score))) not in self._cells:
+            self._cells[key] = self._derive(place, self.nodes[place], cell)
+        return self._cells[key]
+
+    def _derive(self, place: int, node: Node, cell: Cell) -> _Term | None:
+        name, kind = node.operation, operations.held_as(node.dtype)
+        if name == "score":
+            return None if cell.score is None else self._once((name, id(cell.score)), lambda: cell.score)
+        if name in COORDINATES:
+            return self._plus(self._once(name, lambda: getattr(self.origin, name)), getattr(cell, name, 0))
+        if name in ("integer", "real"):
+            number = (self.program.reals if name == "real" else self.program.integers)[node.slot]
+            return self._once((name, node.slot, kind), lambda: operations.cast(number, node.dtype))
+        if name == "table":
+            address = self.element(place, cell, self.program.tables[node.slot].values)
+            return self._apply(name, functools.partial(operations.load, dtype=node.dtype), address)
+
+        terms = [self._term(x, cell) for x in node.arguments]
+        if name in ("modified", "seen"):
+            return terms[0]
+        if None in terms:  # a sum or a difference, of the score and something else
+            other = terms[terms[0] is None]
+            return (
+                self._apply("neg", operations.EXACT["neg"], other)
+                if name == "sub" and not terms[0]
+                else other
+            )
+        if name == "cast":
+            return self._apply(
+                (name, node.dtype), functools.partial(operations.cast, dtype=node.dtype), *terms
+            )
+        if name in ("add", "sub") and kind is Int32:
+            a, b = terms
+            base = self._apply(name, operations.EXACT[name], a.base or a, b.base or b)
+            return self._plus(base, a.offset + (b.offset if name == "add" else -b.offset))
+        fast = kind is Float32 and place not in self._exact
+        if fast and name == "add":
+            for product, other in zip(node.arguments, terms[::-1], strict=True):
+                if self.nodes[product].operation == "mul":
+                    factors = (self._term(x, cell) for x in self.nodes[product].arguments)
+                    return self._apply("fma", operations.fma, *factors, other)
+        return self._apply((name, fast), (operations.FAST if fast else operations.EXACT)[name], *terms)
+
+
+def _inside(size: Int32, index: Any) -> Int32:
+    """A negative index counts from the end. What is then outside becomes the last."""
+    own = Uint32(ptx.saturate(index) if isinstance(index, Int64) else index)
+    return Int32(cutlass.min(cutlass.min(own, own + Uint32(size)), Uint32(size - 1)))
+
+
+def _is_zero(x: Any) -> bool:
+    return isinstance(x, int) and x == 0
+
+
+def _times(a: Any, b: Any) -> Any:
+    if isinstance(a, int) and a == 1:
+        return b
+    return a if isinstance(b, int) and b == 1 else a * b

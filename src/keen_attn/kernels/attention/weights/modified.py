@@ -1,0 +1,171 @@
+"""A call's expression and its dropout, as wrappers around any weighting's rows and tiles.
+
+Usually `Modifier.modify` changes a step's scores before the mask hides some. But the slope of an expression
+that *bends* the scores would then take a register for each until its gradient is found. So a sweep that needs
+that slope modifies *late*: each score as it is weighed, with -inf standing for a hidden one.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
+
+from keen_attn.kernels.attention.scoring.dropout import Dropout
+from keen_attn.kernels.attention.scoring.evaluation import Cell, Evaluation, Program
+from keen_attn.kernels.attention.scoring.learning import Learning
+from keen_attn.kernels.attention.weights.place import Place, cells
+from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.specs.attention import Tiling
+
+
+@dataclass(frozen=True)
+class Modifier:
+    program: Program
+    scale: Float32
+    # With this, the scale's inverse, scores stay unscaled. Adding 0 to a large one then changes no bit.
+    unit: Float32 | None
+    bends: Constexpr[bool]
+    backward: Constexpr[bool]
+
+    @property
+    def result(self) -> int:
+        return self.program.expression.find("modified")[0]
+
+    def is_late(self, sweep: Tiling) -> bool:
+        return self.bends and self.backward and sweep.outputs != ("dv",)
+
+    def modify(self, place: Place, scores: cute.Tensor) -> None:
+        if self.is_late(place.sweep):
+            return
+        evaluation = Evaluation(self.program, place.origin())
+        for i, cell in enumerate(cells(place.sweep)):
+            if self.unit is None:
+                scores[i] = Float32(evaluation.value(self.result, self.scored(cell, scores[i])))
+            elif (term := evaluation.value(self.result, cell)) is not None:
+                scores[i] = ptx.real("fma.rn", term, self.unit, scores[i])
+
+    def scored(self, cell: Cell, product: Float32) -> Cell:
+        return cell._replace(score=ptx.real("mul.rn", product, self.scale))
+
+    def learners(self, sweep: Tiling) -> list[int]:
+        """The nodes whose tables get a gradient from this sweep. Only by keys are softmax's exact."""
+        expression, tables = self.program.expression, self.program.tables
+        reads = sorted(expression.sources([self.result]) & {*expression.find("table")})
+        return [x for x in reads if "dk" in sweep.outputs and tables[expression.nodes[x].slot].sums]
+
+
+class _Wrapper:
+    """It leaves all that it does not define to the wrapped object."""
+
+    inner: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+
+def modifying(rows: RowState, sweep: Tiling, modifier: Modifier | None, weighting: Any) -> Any:
+    """`weighting.gradient_unit(place)` is the factor that makes true gradients of the scores'."""
+    if modifier is None or not (modifier.is_late(sweep) or modifier.learners(sweep)):
+        return rows
+    return (_LateRows if modifier.is_late(sweep) else _ModifiedRows)(rows, modifier, weighting)
+
+
+def dropping(rows: RowState, dropout: Dropout | None) -> Any:
+    return rows if dropout is None else _DroppingRows(rows, dropout)
+
+
+@dataclass(frozen=True)
+class _ModifiedRows(_Wrapper):
+    inner: RowState
+    modifier: Modifier
+    weighting: Any
+
+    def open(self, place: Place, scores: cute.Tensor | None) -> Any:
+        return _ModifiedTile(self.inner.open(place, scores), self.modifier, self.weighting, place)
+
+
+@dataclass(frozen=True)
+class _LateRows(_ModifiedRows):
+    """Its tiles shift each score themselves."""
+
+    def needs_adjusting(self, place: Place) -> None:
+        return None
+
+    def adjust_if_needed(self, *_: Any) -> None:
+        pass
+
+
+class _ModifiedTile(_Wrapper):
+    takes_pairs = False
+
+    def __init__(self, inner: TileWeights, modifier: Modifier, weighting: Any, place: Place) -> None:
+        self.inner, self.modifier, self.is_late = inner, modifier, modifier.is_late(place.sweep)
+        self.evaluation, self.cells = Evaluation(modifier.program, place.origin()), cells(place.sweep)
+        self.learners = [
+            Learning(self.evaluation, x, weighting.gradient_unit(place), place.leads)
+            for x in modifier.learners(place.sweep)
+        ]
+        self.slopes: dict[int, Float32] = {}
+
+    def weigh(self, product: Float32, i: int) -> tuple[Float32, Float32]:
+        if not self.is_late:
+            return self.inner.weigh(product, i)
+        evaluation, result = self.evaluation, self.modifier.result
+        cell = self.cells[i] = self.modifier.scored(self.cells[i], product)
+        score = ptx.select(product == -math.inf, -math.inf, evaluation.value(result, cell), Float32)
+        slopes = [evaluation.slope(result, x, cell) for x in evaluation.program.expression.find("score")]
+        # Where a score is hidden, the expression may give anything.
+        self.slopes[i] = ptx.select(
+            score == -math.inf, 0.0, sum(slopes[1:], slopes[0]) if slopes else 0, Float32
+        )
+        weight, slope = self.inner.weigh(self.inner.shifted(score, i), i)
+        return self.inner.bend(weight, self.slopes[i], i), slope
+
+    def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
+        gradient = self.inner.gradient(slope, weight_gradient, i)
+        for learner in self.learners:
+            own = self.evaluation.slope(self.modifier.result, learner.place, self.cells[i])
+            share = gradient * own
+            share = share if isinstance(own, int) else ptx.select(gradient == 0, 0.0, share, Float32)
+            learner.add(share, i, self.cells[i])
+            if i == len(self.cells) - 1:
+                learner.close()
+        if self.is_late:
+            self.inner.count(gradient := gradient * self.slopes[i], i)
+        return gradient
+
+
+@dataclass(frozen=True)
+class _DroppingRows(_Wrapper):
+    inner: RowState
+    dropout: Dropout
+
+    def open(self, place: Place, scores: cute.Tensor | None) -> Any:
+        kept = self.dropout.kept(place.origin(), cells(place.sweep))
+        return _DroppingTile(self.inner.open(place, scores), kept, place.sweep.outputs != ("dq",))
+
+
+@dataclass(frozen=True)
+class _DroppingTile(_Wrapper):
+    inner: TileWeights
+    kept: list[Int32]
+    sums_values: Constexpr[bool]  # or else its weights are for the mean key, which drops none
+
+    def keeps(self, i: int) -> Boolean:
+        return self.kept[i // 32] & Int32(Uint32(1 << i % 32)) != 0
+
+    def thin(self, word: Int32, i: int) -> Int32:
+        if self.sums_values:
+            word = ptx.select(self.keeps(i), word, word & -0x10000)
+            word = ptx.select(self.keeps(i + 1), word, word & 0xFFFF)
+        return word
+
+    def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
+        for i in range(cute.size(weight_gradients)):
+            weight_gradients[i] = ptx.select(self.keeps(i), weight_gradients[i], 0.0, Float32)
+        self.inner.subtract_delta(weight_gradients)

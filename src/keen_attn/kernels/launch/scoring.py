@@ -1,0 +1,85 @@
+"""The host's side of a call's `Scoring`: its arguments, and the buffers that its gradients go through."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keen_attn.expressions import MOST_TABLES, parse
+from keen_attn.kernels.launch.arguments import Launch, check_rows
+from keen_attn.kernels.specs.attention import MAX_ROWS
+from keen_attn.kernels.specs.scoring import SINK_PARTS, Changes, Settings, lacking
+from keen_attn.kernels.specs.variant import Variant
+from keen_attn.options import Scoring, Tensors
+
+# Blocks add to their own copies of a small table's gradient, so that they do not queue at a few addresses.
+# All the copies together have at most this many elements, which stay in L2.
+_COPIED_ELEMENTS = 2**21
+
+
+def changes_of(scoring: Scoring, tensors: Tensors) -> Changes:
+    learned = tuple(slot for slot in range(MOST_TABLES) if f"dtable{slot}" in tensors)
+    has = {"dropout": scoring.dropout > 0, "sink": "sink" in tensors, "lse": tensors.keys() & {"lse", "dlse"}}
+    return Changes(scoring.expression, learned, tuple(name for name, wanted in has.items() if wanted))
+
+
+def unsupported(changes: Changes | None, repeats: bool) -> list[str]:
+    """`repeats` says that a table's gradient must have the same bits on each run."""
+    reasons = [f"the kernels lack {name}" for name in lacking(changes.expression)] if changes else []
+    return reasons + ["the kernels sum the gradient of a bias or captured tensor in varying order"] * repeats
+
+
+def _copies(table: Tensor, blocks: int) -> int:
+    return max(min(_COPIED_ELEMENTS // table.numel(), blocks), 1)
+
+
+def numbers(variant: Variant, scoring: Scoring, tensors: Tensors, blocks: int) -> list[int]:
+    """See `Settings`."""
+    longest = (MAX_ROWS if x < 0 else min(x, MAX_ROWS) for x in scoring.longest)
+    block_size = (min(x, MAX_ROWS) for x in scoring.block_size)
+    found: list[Any] = [*Settings(scoring.dropout, *block_size, *longest), *scoring.integers]
+    for slot in range(parse(variant.expression).count("table")):
+        table = tensors[f"table{slot}"]
+        check_rows(max(table.shape, default=0) // 2)
+        found += [*table.shape, *(stride * table.itemsize for stride in table.stride())]
+        if slot in variant.learned:
+            found += [math.prod(table.shape[axis + 1 :]) * 4 for axis in range(table.ndim)]
+            found += [_copies(table, blocks), table.numel() * 4]
+    return found
+
+
+def made(variant: Variant, tensors: Tensors) -> list[str]:
+    """The names of what `with_buffers` adds to a call's tensors."""
+    names = ["pulls"] * ("dsink" in tensors) + ["stats"] * ("lse" in tensors)
+    return names + [f"sums{slot}" for slot in variant.learned]
+
+
+def with_buffers(launch: Launch, variant: Variant, blocks: int) -> Launch:
+    """`launch`, between making what its kernels need of those tensors and finishing their gradients."""
+
+    def buffered(tensors: Tensors) -> None:
+        q, made = tensors["q"], {}
+
+        def floats(*shape: int) -> Tensor:
+            return q.new_empty(shape, dtype=torch.float32)
+
+        if "sink" in tensors:
+            made["sink"] = tensors["sink"].detach().float().contiguous()
+            if variant.backward:
+                made["pulls"] = floats(q.shape[1], SINK_PARTS)
+        if "dlse" in tensors:  # as `[heads, rows]`
+            made["dlse"] = tensors["dlse"].detach().transpose(0, 1).contiguous()
+        if "lse" in tensors and "stats" not in tensors:
+            made["stats"] = floats(tensors["lse"].numel(), 2)
+        for slot in variant.learned:
+            table = tensors[f"table{slot}"]
+            made[f"sums{slot}"] = floats(_copies(table, blocks), *table.shape).zero_()
+        launch(tensors | made)
+        for slot in variant.learned:
+            sums = made[f"sums{slot}"]
+            tensors[f"dtable{slot}"].copy_(sums[0] if len(sums) == 1 else sums.sum(0))
+        if "pulls" in made:
+            tensors["dsink"].copy_(made["pulls"].sum(1))
+
+    return buffered

@@ -1,0 +1,89 @@
+"""What kernels make of a call's `Scoring`: which expressions they serve, and their arguments."""
+
+import functools
+from typing import Any, NamedTuple
+
+from keen_attn.expressions import COORDINATES, Expression, Node, parse
+
+OPERATIONS = frozenset(
+    """add sub mul div neg abs sign minimum maximum clamp_min clamp_max relu floor_divide trunc_divide
+    remainder fmod pow lt le gt ge eq ne bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift
+    bitwise_right_shift where tanh exp exp2 log log2 sigmoid sqrt rsqrt floor ceil trunc round""".split()
+)
+_OTHERS = frozenset({"score", *COORDINATES, "integer", "real", "table", "cast", "modified", "seen"})
+_DTYPES = frozenset("bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split())
+
+
+class Changes(NamedTuple):
+    """The fields of a `Variant` that follow from a `Scoring`."""
+
+    expression: str = ""
+    learned: tuple[int, ...] = ()
+    extras: tuple[str, ...] = ()
+
+
+class Settings(NamedTuple):
+    """The first of the numbers that a pass with any `Changes` takes after its `Numbers`.
+
+    Then come the expression's integers, and for each table its sizes and its strides in bytes. A table that
+    learns adds the strides of its gradient's fp32 sums, how many copies of those there are, and their pitch.
+    """
+
+    dropout: Any
+    block_queries: Any
+    block_keys: Any
+    most_queries: Any
+    most_keys: Any
+
+
+@functools.cache
+def lacking(text: str) -> tuple[str, ...]:
+    """What an expression needs that the kernels do not have."""
+    nodes = parse(text).nodes
+    names = [node.operation for node in nodes if node.operation not in OPERATIONS | _OTHERS]
+    names += ["pow of integers" for node in nodes if node.operation == "pow" and not node.is_real]
+    return tuple(dict.fromkeys(names + [node.dtype for node in nodes if node.dtype not in _DTYPES]))
+
+
+def numbered(expression: Expression, operation: str) -> list[Node]:
+    """A node for each of its tables, integers or reals."""
+    found = {node.slot: node for node in expression.nodes if node.operation == operation}
+    return [found[slot] for slot in range(len(found))]
+
+
+@functools.cache
+def bends(text: str) -> bool:
+    """Whether an expression does more to a score than add to it, so that its slope may differ from 1."""
+    expression = parse(text)
+
+    def adds(place: int) -> bool:
+        node = expression.nodes[place]
+        paths = [x for x in node.arguments if "score" in expression.inputs(x)]
+        if node.operation in ("modified", "add") or (
+            node.operation == "sub" and paths[:1] == [*node.arguments[:1]]
+        ):
+            return len(paths) == 1 and adds(paths[0])
+        return node.operation == "score"
+
+    return not all(map(adds, expression.find("modified")))
+
+
+@functools.cache
+def address_names(changes: Changes) -> tuple[str, ...]:
+    """Of what a pass takes after its `Addresses`. The launcher makes `sumsN` and `pulls`."""
+    tables = range(parse(changes.expression).count("table"))
+    names = [f"table{slot}" for slot in tables] + [f"sums{slot}" for slot in changes.learned]
+    of_extras = {"dropout": ("seed",), "sink": ("sink", "pulls"), "lse": ("lse", "dlse")}
+    return (*names, *(name for extra in changes.extras for name in of_extras[extra]))
+
+
+def number_count(changes: Changes) -> int:
+    if not any(changes):
+        return 0
+    expression = parse(changes.expression)
+    ranks = [len(node.arguments) for node in numbered(expression, "table")]
+    of_tables = 2 * sum(ranks) + sum(ranks[slot] + 2 for slot in changes.learned)
+    return len(Settings._fields) + expression.count("integer") + of_tables
+
+
+SINK_PARTS = 32  # each head's gradient of its sink is summed by this many blocks
