@@ -31,6 +31,12 @@ def _sdpa(site):
     return partial(ka.scaled_dot_product_attention, **operands, **options)
 
 
+def _scored(site):
+    """A learned bias has no kernel whose bits repeat, so this call has a sink."""
+    sink = torch.tensor([0.5, -1.0], device=site.device)
+    return _dense(ka.attention, Padded(site, 2, 20), sink=sink, softcap=3.0)
+
+
 def _hstu(mask, site):
     return _dense(ka.hstu_attention, Problem(site, LENGTHS, mask=mask))
 
@@ -73,6 +79,7 @@ DIFFERENTIABLE = {
     "boolean attention": partial(_padded, "boolean"),
     "intervals attention": partial(_padded, "intervals"),
     "packed attention": lambda site: _dense(ka.attention_packed, Packed(site, LENGTHS, mask="groups")),
+    "scored attention": _scored,
     "sdpa": _sdpa,
     "causal hstu": partial(_hstu, "causal"),
     "targets hstu": partial(_hstu, "groups"),

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.experimental._context_parallel._attention import _cp_options
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, noop_mask
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -145,6 +146,20 @@ def case_dtensor_softmax():
             check_dtensors(partial(ka.attention, mask=mask), padded(), [dim] * 3)
         sdpa = partial(ka.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
         check_dtensors(sdpa, padded(), [dim] * 3)
+
+
+def case_dtensor_sdpa_leaves_float_masks_and_dropout_to_pytorch():
+    q, k, v, mask = (
+        distribute_tensor(x.detach(), mesh(), [Shard(1)])
+        for x in (*padded(4), torch.randn(2, 4, TOKENS, TOKENS))
+    )
+    with sdpa_kernel(SDPBackend.MATH):
+        for keywords in ({"attn_mask": mask.double()}, {"dropout_p": 1e-4}):
+            results = []
+            for function in (ka.scaled_dot_product_attention, functional):
+                torch.manual_seed(0)
+                results.append(function(q, k, v, **keywords).full_tensor())
+            assert torch.equal(*results)
 
 
 def case_dtensor_operands_follow_the_queries():
@@ -308,6 +323,18 @@ def case_context_parallel():
     assert F.scaled_dot_product_attention is stock
 
 
+def case_context_parallel_dropout():
+    """With the identity for values, the output is the weights. The ranks are seeded alike."""
+    values = torch.eye(64).repeat(1, 4, 1, 1)
+    with sharded_context([values], 2, balanced=False) as (v,):
+        out = ka.scaled_dot_product_attention(v * 0, v * 0, v.requires_grad_(), dropout_p=0.5)
+        (dv,) = torch.autograd.grad(out, v, v.detach())
+    weights, dv = (gather_keys(x.detach()[0].transpose(0, 1)).transpose(0, 1) for x in (out, dv))
+    assert weights.unique().tolist() == [0, 2 / 64] and torch.equal(dv, weights.mT)
+    assert len(weights.unique(dim=0)) == 4
+    assert len(gather_keys(torch.rand(1)).unique()) == 1
+
+
 def case_context_parallel_after_compiling():
     function, inputs = torch.compile(ka.scaled_dot_product_attention, backend="aot_eager"), padded(kv_heads=1)
     function(*(own(x, 2).detach().clone().requires_grad_() for x in inputs), is_causal=True)
@@ -328,6 +355,8 @@ def case_context_parallel_refusals():
     with ka.override_sdpa(), sharded_context(padded(4), 2) as shards:
         with pytest.raises(ka.UnsupportedError, match="attn_mask must be None on every rank"):
             functional(*shards, None if dist.get_rank() else torch.ones(2, 1, 6, 6, dtype=torch.bool))
+        with pytest.raises(ka.UnsupportedError, match="attn_mask must be None on every rank"):
+            functional(*shards, torch.zeros(6, 6))
         with pytest.raises(ka.UnsupportedError, match="load balancing needs is_causal=True"):
             functional(*shards)
 
@@ -349,8 +378,8 @@ def case_context_parallel_models():
     with ka.override_sdpa():
         check(build("llama"), "whole")
         check(build("llama"), "whole", balanced=False, use_cache=False)
-    for family in ("llama", "qwen2", "llama4_text"):
-        model = keen_twin(build(family))
+    for family in ("gemma2", "gpt_oss", "llama", "qwen2", "llama4_text"):
+        model = keen_twin(build(family, "eager"))
         for layout in ("whole", "packed", "holes"):
             check(model, layout)
             check(model, layout, balanced=False, use_cache=False)
@@ -364,6 +393,63 @@ def case_context_parallel_models():
             model(shard, past_key_values=cached.past_key_values)
         with pytest.raises(ka.UnsupportedError, match="cannot attend across the ranks"):
             use_sparse_kernels(build("deepseek_v32"))(shard)
+
+
+def case_modified_scores_with_heads_traded():
+    tables = leaves((4, TOKENS, TOKENS), (4,), (4,))
+
+    def attend(operator, q, k, v):
+        bias, sink, slopes = tables
+        options = {"bias": bias, "sink": sink, "score_mod": lambda s, b, h, i, j: s * slopes[h] + h * j}
+        out, lse = operator(q, k, v, softcap=2, return_lse=True, **options)
+        return out * lse[..., None].sigmoid()
+
+    inputs = padded()
+    shards = [own(x, 2).detach().requires_grad_() for x in inputs]
+    whole, part = attend(ka.attention, *inputs), attend(partial(sequence_parallel, ka.attention), *shards)
+    assert_close(part, own(whole, 2), rtol=1e-6, atol=1e-6)
+    for got, want in zip(
+        *(torch.autograd.grad(x.square().sum(), tables) for x in (part, whole)), strict=True
+    ):
+        dist.all_reduce(got)
+        assert_close(got, want, rtol=1e-5, atol=1e-5)
+    with pytest.raises(ka.UnsupportedError, match="no dropout_p"):
+        sequence_parallel(ka.attention, *shards, dropout_p=0.5)
+    with pytest.raises(ka.UnsupportedError, match="no BlockMask"):
+        sequence_parallel(
+            ka.attention, *shards, mask=create_block_mask(noop_mask, 1, 1, TOKENS, TOKENS, "cpu")
+        )
+
+
+def case_modified_scores_on_dtensors():
+    def attend(q, k, v, sink, bias, table):
+        options = {"sink": sink, "bias": bias, "score_mod": lambda s, b, h, i, j: s * table[i - j]}
+        return ka.attention(q, k, v, softcap=2, **options)
+
+    def with_lse(q, k, v):
+        out, lse = ka.attention(q, k, v, return_lse=True)
+        return out * lse[..., None]
+
+    inputs = padded() + leaves((4,), (1, 1, TOKENS, TOKENS), (2 * TOKENS,))
+    check_dtensors(attend, inputs, (1, 1, 1, 0, None, None))
+    check_dtensors(attend, inputs, (0, 0, 0, None, None, 0), compiled)
+    check_dtensors(with_lse, padded(), (1, 1, 1))
+    by_head = partial(ka.attention, score_mod=lambda s, b, h, i, j: s * h)
+    check_dtensors(by_head, padded(), (0, 0, 0))
+
+
+def case_no_coordinate_of_a_dtensor_is_silently_local():
+    for dim, options, message in [
+        (1, {"score_mod": lambda s, b, h, i, j: s * h}, "depend on the head"),
+        (0, {"score_mod": lambda s, b, h, i, j: s * b}, "depend on the batch"),
+        (1, {"bias": torch.zeros(4, 1, TOKENS)}, "depend on the head"),
+        (0, {"dropout_p": 0.5}, "dropout_p takes no DTensors"),
+    ]:
+        operands = [distribute_tensor(x.detach(), mesh(), [Shard(dim)]) for x in padded()]
+        with pytest.raises(ka.UnsupportedError, match=message):
+            ka.attention(*operands, **options)
+    with pytest.raises(TypeError, match="q must be a DTensor"):
+        ka.attention(*padded(), bias=distribute_tensor(torch.zeros(TOKENS), mesh(), [Shard(0)]))
 
 
 def case_docs():

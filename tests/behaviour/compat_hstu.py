@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import keen_attn as ka
 from compat_tools import differentiate, impose_function
-from hstu_problems import Problem, assert_accurate
+from hstu_problems import LIMITS, Problem, assert_accurate
 from keen_attn.compat import fbgemm, meta
 
 LENGTHS = [70, 18, 133]
@@ -88,6 +89,53 @@ def test_fbgemm_contexts_and_targets(site, name):
     problem.verify(*differentiate(problem, lambda *qkv: varlen(problem, *qkv, *rest)))
 
 
+def with_rab(problem, q, k, v, rab):
+    """FBGEMM's causal result. The bias comes before `alpha`, and the last query reads the last key's row."""
+    outs = []
+    for b, (q_b, k_b, v_b) in enumerate(
+        zip(q.split(problem.len_q), k.split(problem.len_k), v.split(problem.len_k), strict=True)
+    ):
+        first, keys = len(k_b) - len(q_b), len(k_b)
+        scores = torch.einsum("ihd,jhd->hij", q_b, k_b) + rab[b, :, first:keys, :keys]
+        outs.append(torch.einsum("hij,jhd->ihd", F.silu(0.125 * scores).tril(first), v_b) / 100)
+    return torch.cat(outs)
+
+
+@pytest.mark.parametrize(
+    ("len_q", "heads", "has_drab", "compiled"),
+    [(LENGTHS, 2, True, False), ([30, 18, 60], 1, True, True), ([30, 18, 60], 2, False, False)],
+    ids=str,
+)
+def test_fbgemm_rab(site, len_q, heads, has_drab, compiled, fresh_compiler):
+    problem, function = Problem(site, len_q, LENGTHS), fbgemm.hstu_attn_varlen_func
+    function = (
+        torch.compile(function, fullgraph=True, dynamic=True, backend="eager") if compiled else function
+    )
+    rab = 8 * torch.randn(3, heads, 133, 133, generator=torch.Generator().manual_seed(0)).to(problem.q)
+    rab[0, :, 70:] = rab[0, :, :, 70:] = torch.nan  # past that sequence's end
+    leaves = [x.requires_grad_() for x in (*problem.inputs[:3], rab)]
+    wide = [x.detach().double().requires_grad_() for x in leaves]
+    rest = None, None, max(len_q), 133, 100, None, None, 1, (-1, 0), 0.125, rab, has_drab
+    out, truth = function(*problem.inputs, *rest), with_rab(problem, *wide)
+    *grads, drab = torch.autograd.grad(out, leaves, problem.dout, allow_unused=True)
+    *wanted, wanted_drab = torch.autograd.grad(truth, wide, problem.dout.double())
+    problem.compare([out.detach(), *grads], [truth.detach(), *wanted])
+    assert (drab - wanted_drab).norm() <= LIMITS[rab.dtype] * wanted_drab.norm() if has_drab else drab is None
+
+
+@pytest.mark.parametrize(("len_q", "len_k"), [([20, 41], [20, 41]), ([20, 30], [20, 25])], ids=str)
+def test_fbgemm_rab_must_cover_each_sequence(site, len_q, len_k, monkeypatch):
+    problem = Problem(site, len_q, len_k)
+    arguments, rab = (*problem.inputs, None, None, 40, 40), problem.q.new_ones(2, 1, 40, 40)
+    with monkeypatch.context() as patch:
+        patch.setattr(fbgemm, "_may_read", lambda x: False)  # as on a GPU
+        out = fbgemm.hstu_attn_varlen_func(*arguments, rab=rab)
+    assert out[:20].isfinite().all() and out[20:].isnan().all()
+    monkeypatch.setenv("KEEN_ATTN_CHECK", "1")
+    with pytest.raises(ValueError, match=f"got {len_q[1]} queries and {len_k[1]} keys in sequence 1"):
+        fbgemm.hstu_attn_varlen_func(*arguments, rab=rab)
+
+
 def test_fbgemm_function_mask_compiles_whole(site, fresh_compiler):
     problem = Problem(site, LENGTHS, mask="full")
     func = impose_function(problem)
@@ -119,10 +167,13 @@ def test_fbgemm_pages(site, beside, monkeypatch):
 def test_fbgemm_refusals(site):
     problem = Problem(site, LENGTHS)
     used = problem.cu_q.diff()
-    with pytest.raises(ka.UnsupportedError, match="seqused_q.*seqused_k.*rab.*quant_mode"):
-        fbgemm.hstu_attn_varlen_func(*problem.inputs, used, used, 133, 133, rab=problem.q, quant_mode=0)
+    with pytest.raises(ka.UnsupportedError, match="seqused_q.*seqused_k.*quant_mode"):
+        fbgemm.hstu_attn_varlen_func(*problem.inputs, used, used, 133, 133, quant_mode=0)
     for error, message, keywords in [
         (ValueError, r"num_targets need window_size=\(-1, 0\)", {"num_targets": used}),
+        (ValueError, "has_drab=True needs a rab", {"has_drab": True}),
+        (ValueError, r"rab must .* \[3, 2 or 1, 133, 133\]", {"rab": problem.q.new_ones(3, 2, 70, 133)}),
+        (ka.UnsupportedError, "rab with kv_cache", {"rab": problem.q, "kv_cache": problem.k}),
         (ValueError, "need a kv_cache", {"page_ids": used}),
         (ValueError, "kv_cache needs page_offsets", {"kv_cache": problem.k}),
         (TypeError, "scaling_seqlen must be a number", {"scaling_seqlen": None}),  # a call of an older form

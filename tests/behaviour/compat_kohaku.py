@@ -46,13 +46,19 @@ def test_kohaku_asks_for_the_highest_precision(site, function, monkeypatch):
     assert calls == [(True, "auto" if function is SDPAS[1] else site.backend)]
 
 
-@pytest.mark.filterwarnings("ignore::keen_attn.FallbackWarning")
+@pytest.mark.parametrize("function", SDPAS)
+def test_kohaku_sdpa_adds_a_float_mask(site, function):
+    problem = Padded(site, 2, 40, mask="boolean")
+    compare(problem, function, attn_mask=problem.options["mask"].float().log())
+
+
+@pytest.mark.filterwarnings("ignore::keen_attn.FallbackWarning", "ignore:.*nested tensors")
 def test_only_kohakus_automatic_function_falls_back(site):
-    problem = Padded(site, 1, 20)
-    arguments = problem.q, problem.k, problem.v, torch.randn(20, 20).to(problem.q)
-    with pytest.raises(ka.UnsupportedError, match="additive"):
-        SDPAS[0](*arguments)
-    assert torch.equal(SDPAS[1](*arguments), torch.nn.functional.scaled_dot_product_attention(*arguments))
+    x = torch.nested.nested_tensor(list(Padded(site, 2, 20).q))
+    with pytest.raises(ka.UnsupportedError, match="nested"):
+        SDPAS[0](x, x, x)
+    want = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert all(map(torch.equal, SDPAS[1](x, x, x).unbind(), want.unbind()))
 
 
 def test_kohaku_checks_the_keys_that_causality_drops(site):

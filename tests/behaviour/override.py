@@ -1,5 +1,7 @@
 """`ka.override_sdpa`: who runs a call, when compiled and when checkpointed."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import keen_attn as ka
+from softmax_oracle import LIMITS
 from softmax_problems import Padded
 
 STOCK = F.scaled_dot_product_attention
@@ -24,6 +27,23 @@ def test_a_block_sends_calls_here(site, passes):
     problem.compare(results, problem.expected())
     problem.autograd(layer)
     assert passes == ["forward", "backward"]
+
+
+def test_half_multihead_attention_takes_an_fp32_causal_mask(site, passes):
+    def step(module, x, mask):
+        out = module(x.requires_grad_(), x, x, attn_mask=mask, need_weights=False)[0]
+        return out, *torch.autograd.grad(out, (x, module.in_proj_weight), dout.to(out))
+
+    torch.manual_seed(0)
+    module = torch.nn.MultiheadAttention(64, 4).to(site.device, torch.float16)
+    x, dout = torch.randn(2, 32, 3, 64).to(site.device, torch.float16)
+    mask = torch.nn.Transformer.generate_square_subsequent_mask(32, site.device, torch.float32)
+    wanted = step(copy.deepcopy(module).double(), x.double(), mask.double())
+    with ka.override_sdpa(backend=site.backend):
+        results = step(module, x, mask)
+    assert passes == ["forward", "backward"]
+    for got, want in zip(results, wanted, strict=True):
+        assert (got - want).norm() <= LIMITS[torch.float16] * want.norm()
 
 
 def test_compiled_code_follows_the_switch(site, passes, fresh_compiler):

@@ -79,7 +79,7 @@ def test_dispatch_modes_see_one_operator_a_pass(site):
     names, problem = [], Padded(site, 2, 70, mask="boolean")
     with Recorder():
         results = problem.autograd()
-    assert names == ["keen_attn::softmax_forward_v3", "keen_attn::softmax_backward_v3"]
+    assert names == ["keen_attn::softmax_forward_v4", "keen_attn::softmax_backward_v4"]
     problem.verify(*results)
 
 

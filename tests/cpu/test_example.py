@@ -6,16 +6,23 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import interactions
+import keen_attn as ka
 import train_recommender
+from interactions import Event
 
 # user, item, rating, timestamp. User 7 has too few items, and user 2 rates two in the same second.
 RATINGS = [
     (10, 30, 5, 1000), (2, 50, 3, 900), (10, 200, 1, 999), (7, 99, 4, 5),
     (2, 30, 2, 900), (10, 50, 4, 1001), (2, 4, 5, 80), (10, 30, 2, 2000),
 ]  # fmt: skip
-HISTORIES = [[0, 2, 1], [3, 1, 2]]
+HISTORIES = [[(0, 80), (2, 900), (1, 900)], [(3, 999), (1, 1000), (2, 1001)]]
+
+
+def timed(*histories):
+    return [[Event(item, 10**place) for place, item in enumerate(history)] for history in histories]
 
 
 def lines(pattern, header=""):
@@ -53,6 +60,7 @@ def test_reads_each_form(tmp_path, name):
         (b"1::Toy Story (1995)::Animation\n", "line 1: expected 4 fields"),
         (b"1\t2\t3\t4\n\n1\t3\t3\n", "line 3: expected 4 fields"),
         (b"1,2,3,8.81E+08\n", "line 1: the timestamp must be a whole number in plain digits, got '8.81E+08'"),
+        (b"1,2,3,9223372036854775808\n", "line 1: the timestamp must be below 2 ** 63"),
     ],
 )
 def test_names_what_is_wrong_with_a_file(tmp_path, capsys, content, message):
@@ -75,22 +83,51 @@ def test_metrics_rank_among_unseen_items():
         return -torch.arange(20.0).expand(len(batch), -1)
 
     # The held-out items have 0, 2, 9 and 10 unseen items ahead of them.
-    hit_rate, ndcg = train_recommender.evaluate(lowest_first, [[0, 1, 2], [0, 19, 3], [0, 1, 11], [0, 1, 12]])
+    histories = timed([0, 1, 2], [0, 19, 3], [0, 1, 11], [0, 1, 12])
+    hit_rate, ndcg = train_recommender.evaluate(lowest_first, histories)
     assert hit_rate == 3 / 4
     assert ndcg == pytest.approx((1 + 1 / 2 + 1 / math.log2(11)) / 4)
 
 
 @pytest.mark.parametrize("score", [0.0, math.nan])
 def test_scores_that_say_nothing_earn_nothing(score):
-    assert train_recommender.evaluate(lambda batch: torch.full((1, 20), score), [[5, 6, 0]]) == (0, 0)
+    assert train_recommender.evaluate(lambda batch: torch.full((1, 20), score), timed([5, 6, 0])) == (0, 0)
 
 
-def test_a_token_sees_only_its_own_past():
-    model = train_recommender.Recommender(10, train_recommender.make_parser().parse_args([])).eval()
-    scores = model([[4, 5], [1, 2, 3]])
-    torch.testing.assert_close(scores[2:4], model([[1, 2]]))
-    torch.testing.assert_close(scores[[1, 4]], model([[4, 5], [1, 2, 3]], last_only=True))
-    assert not torch.allclose(scores[4], model([[9, 2, 3]])[2], atol=1e-4)
+def recommender(*flags):
+    torch.manual_seed(0)
+    return train_recommender.Recommender(10, train_recommender.make_parser().parse_args(flags)).eval()
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-bias"]], ids=str)
+def test_a_token_sees_only_its_own_past(flags):
+    model = recommender(*flags)
+    scores = model(timed([4, 5], [1, 2, 3]))
+    torch.testing.assert_close(scores[2:4], model(timed([1, 2, 7]))[:2])
+    torch.testing.assert_close(scores[[1, 4]], model(timed([4, 5], [1, 2, 3]), last_only=True))
+    assert not torch.allclose(scores[4], model(timed([9, 2, 3]))[2], atol=1e-4)
+
+
+def test_only_the_bias_reads_times():
+    slow, fast = timed([1, 2, 3]), [[Event(item, 0) for item in (1, 2, 3)]]
+    assert torch.equal(recommender("--no-bias")(slow), recommender("--no-bias")(fast))
+    assert not torch.allclose(recommender()(slow), recommender()(fast), atol=1e-4)
+
+
+def test_the_bias_and_its_gradients_follow_the_papers_formula():
+    """With `q = k = 0` and the identity for values, the output is the SiLU of the bias."""
+    stamps = [[10**9, 10**9, 10**9 + 1, 10**9 + 3, 10**9 + 5000, 2**62], [7, 70, 700]]
+    histories = [[Event(0, time) for time in times] for times in stamps]
+    bias, v = train_recommender.RelativeBias(8), torch.cat([torch.eye(6), torch.eye(3, 6)])[:, None]
+    score_mod, offsets = bias(train_recommender.times_of(histories)), torch.tensor([0, 6, 9])
+    got = ka.hstu_attention(v * 0, v * 0, v, offsets, scaling_seqlen=1, causal=True, score_mod=score_mod)
+    wanted = torch.zeros(9, 1, 6)
+    for first, t in zip((0, 6), stamps, strict=True):
+        for i, j in torch.tril_indices(len(t), len(t)).T.tolist():
+            bucket = min(int(math.log(max(abs(t[min(i + 1, len(t) - 1)] - t[j]), 1)) / 0.301), 128)
+            wanted[first + i, 0, j] = F.silu(bias.by_position[j - i + 7] + bias.by_time[bucket])
+    dout, tables = torch.randn(9, 1, 6), list(bias.parameters())
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x, tables, dout)) for x in (got, wanted)))
 
 
 def test_training_beats_popularity(capsys, monkeypatch):

@@ -50,23 +50,24 @@ def test_a_bad_option_switches_nothing(keyword):
 
 
 @pytest.mark.parametrize("keywords", [{"dropout_p": 0.5}, {"attn_mask": torch.eye(5)}], ids=["drop", "add"])
-def test_fallbacks_reach_pytorch(keywords, passes):  # noqa: F811
+def test_dropout_and_float_masks_come_here(keywords, passes):  # noqa: F811
     q = torch.randn(1, 2, 5, 8)
     torch.manual_seed(0)
-    want = STOCK(q, q, q, **keywords)
+    want = ka.attention(q, q, q, bias=keywords.get("attn_mask"), dropout_p=keywords.get("dropout_p", 0.0))
     torch.manual_seed(0)
     with ka.override_sdpa():
         assert torch.equal(F.scaled_dot_product_attention(q, q, q, **keywords), want)
-    assert passes == []
+    assert passes == ["forward"] * 2
 
 
 @pytest.mark.parametrize("replaced", [False, True])
-def test_a_lower_right_bias_keeps_its_meaning_in_a_fallback(replaced):
+def test_a_lower_right_bias_keeps_its_meaning_in_a_fallback(replaced, monkeypatch):
+    monkeypatch.setattr("keen_attn.ops.sdpa._left_to_pytorch", lambda *_: ["fp32 on a GPU"])
     problem = Padded(CPU, 2, 4, 8, dtype=torch.float32)
     if replaced:
         F.scaled_dot_product_attention = ka.scaled_dot_product_attention
     operands = problem.q, problem.k, problem.v
-    problem.verify(ka.scaled_dot_product_attention(*operands, causal_lower_right(4, 8), dropout_p=1e-12))
+    problem.verify(ka.scaled_dot_product_attention(*operands, causal_lower_right(4, 8)))
 
 
 def test_a_lower_right_bias_compiles(fresh_compiler):
@@ -116,6 +117,18 @@ def test_a_gpu_call_without_a_kernel_stays_with_pytorch(
             assert torch.equal(layer(q, q, q), want)
         assert torch.equal(torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")(q, q, q), want)
     assert passes == []
+
+
+def test_a_learned_mask_that_must_repeat_stays_with_pytorch(passes, monkeypatch):  # noqa: F811
+    pretend_gpu(monkeypatch, "sm_90a")
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    q, mask = torch.randn(1, 2, 5, 8, dtype=torch.bfloat16), torch.randn(5, 5, requires_grad=True)
+    with ka.override_sdpa():
+        with pytest.warns(ka.FallbackWarning, match="in varying order"):
+            assert torch.equal(F.scaled_dot_product_attention(q, q, q, mask), STOCK(q, q, q, mask))
+        assert passes == []
+        F.scaled_dot_product_attention(q, q, q, mask.detach())
+    assert passes == ["forward"]
 
 
 def test_a_kernel_is_judged_by_the_autocast_dtype(passes, monkeypatch, fresh_compiler):  # noqa: F811

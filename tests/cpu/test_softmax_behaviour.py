@@ -2,7 +2,6 @@
 
 import pytest
 
-from behaviour.softcap import *  # noqa: F403
 from behaviour.softmax_layouts import *  # noqa: F403
 from behaviour.softmax_precision import *  # noqa: F403
 from behaviour.softmax_pytorch import *  # noqa: F403

@@ -25,12 +25,12 @@ def test_operators_pass_pytorchs_own_checks(padded):
         metadata = problem.cu_q, problem.cu_k, None
     call = *metadata, *split_mask(FlatMask(right=0)), None, False, "auto", None
     operands, operators = (problem.q, problem.k, problem.v), torch.ops.keen_attn
-    saved = operators.softmax_forward_v3(*operands, *call, True)
-    torch.library.opcheck(operators.softmax_backward_v3, (problem.dout, *operands, *saved, *call))
+    saved = operators.softmax_forward_v4(*operands, *call, True)
+    torch.library.opcheck(operators.softmax_backward_v4, (problem.dout, *operands, *saved, *call))
     torch.library.opcheck(
-        operators.softmax_forward_v3, (*(x.requires_grad_() for x in operands), *call, True)
+        operators.softmax_forward_v4, (*(x.requires_grad_() for x in operands), *call, True)
     )
-    assert operators.softmax_forward_v3(*operands, *call, False)[1].numel() == 0
+    assert operators.softmax_forward_v4(*operands, *call, False)[1].numel() == 0
 
 
 @pytest.mark.parametrize("sizes", [(2, 4, 5, 6), (1, 4, 1, 6), (2, 1, 5, 1)], ids=str)

@@ -1,19 +1,18 @@
 """What `ka.scaled_dot_product_attention` refuses, and what it hands to PyTorch."""
 
 import importlib.util
-import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import keen_attn as ka
 from keen_attn.ops import sdpa
 
 BIAS = torch.arange(35.0).view(5, 7).sin()
-HANDED_OVER = [({"dropout_p": 0.5}, "no dropout"), ({"attn_mask": BIAS}, "not additive ones")]
 
 
 def arguments(**changes):
@@ -41,6 +40,7 @@ def arguments(**changes):
             ValueError,
             r"attn_mask must broadcast to .* \[2, 4, 5, 7\], got \[7, 5\]",
         ),
+        ({"attn_mask": BIAS.T}, ValueError, "attn_mask must broadcast"),
         ({"attn_mask": BIAS[None, None, None] > 0}, ValueError, "attn_mask must broadcast"),
         ({"attn_mask": BIAS > 0, "is_causal": True}, ValueError, "must be None when is_causal=True"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, got 1.5"),
@@ -73,25 +73,9 @@ def test_other_errors(changes, error, message):
         ka.scaled_dot_product_attention(**arguments(**changes))
 
 
-def seeded(function, keywords):
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        return function(**keywords)
-
-
-@pytest.mark.parametrize(("changes", "reason"), HANDED_OVER)
-def test_only_auto_hands_over(changes, reason, fresh_compiler):
-    call = arguments(**changes, scale=0.3)
-    want = seeded(F.scaled_dot_product_attention, call)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ka.FallbackWarning)
-        assert torch.equal(seeded(ka.scaled_dot_product_attention, call), want)
-    compiled = torch.compile(ka.scaled_dot_product_attention, fullgraph=True, backend="eager")
-    assert torch.equal(seeded(compiled, call), want)
-    with pytest.raises(ka.UnsupportedError, match=f"backend='torch' .*{reason}"):
-        ka.scaled_dot_product_attention(**call, backend="torch")
-    with pytest.raises(ka.UnsupportedError, match=f"backend='cute' .*on cpu.*{reason}"):
-        ka.scaled_dot_product_attention(**call, backend="cute")
+def test_an_expanded_mask_reaches_the_operator_at_its_own_size(monkeypatch):
+    monkeypatch.setattr(sdpa, "attention", lambda *_, bias, **__: bias)
+    assert ka.scaled_dot_product_attention(**arguments(attn_mask=BIAS[0].expand(2, 4, 5, 7))).numel() == 7
 
 
 def test_fp32_on_a_gpu_goes_to_pytorch_with_one_warning(monkeypatch):
@@ -117,11 +101,21 @@ def test_function_transforms_go_to_pytorch():
     assert all(map(torch.equal, got, want))
 
 
+def test_a_tangent_of_the_mask_alone_goes_to_pytorch():
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+        call = arguments(attn_mask=forward_ad.make_dual(BIAS, BIAS))
+        got, want = ka.scaled_dot_product_attention(**call), F.scaled_dot_product_attention(**call)
+        assert torch.equal(forward_ad.unpack_dual(got).tangent, forward_ad.unpack_dual(want).tangent)
+
+
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_nested_tensors_go_to_pytorch():
     x = torch.nested.nested_tensor([BIAS[None], BIAS[None, :3]])
     got, want = ka.scaled_dot_product_attention(x, x, x), F.scaled_dot_product_attention(x, x, x)
     assert all(map(torch.equal, got.unbind(), want.unbind()))
+    for backend in ("torch", "cute"):
+        with pytest.raises(ka.UnsupportedError, match=f"backend='{backend}' .*no nested tensors"):
+            ka.scaled_dot_product_attention(x, x, x, backend=backend)
 
 
 @pytest.mark.parametrize(
@@ -145,10 +139,11 @@ def test_empty_operands_and_a_tensor_scale(changes):
 
 def test_an_override_of_the_functional_does_not_recurse(monkeypatch):
     """Even one that is in place before this module loads, as it may be since names load on first use."""
-    want = F.scaled_dot_product_attention(**arguments(attn_mask=BIAS))
+    call = arguments(query=torch.ones(5, 0), key=torch.ones(7, 0))  # which only PyTorch runs
+    want = F.scaled_dot_product_attention(**call)
     monkeypatch.setattr(
         F, "scaled_dot_product_attention", lambda **x: fresh.scaled_dot_product_attention(**x)
     )
     fresh = importlib.util.module_from_spec(sdpa.__spec__)
     sdpa.__spec__.loader.exec_module(fresh)
-    assert torch.equal(F.scaled_dot_product_attention(**arguments(attn_mask=BIAS)), want)
+    assert torch.equal(F.scaled_dot_product_attention(**call), want)

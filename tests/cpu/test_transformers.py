@@ -4,13 +4,17 @@ import pytest
 import torch
 
 import keen_attn as ka
+from override_tools import passes  # noqa: F401
+from sites import CPU
 from watcher import Watcher
 
 transformers = pytest.importorskip("transformers")
 
 from transformers import masking_utils  # noqa: E402
 
-from keen_attn.integrations.transformers import register  # noqa: E402
+from behaviour.transformers_models import *  # noqa: E402, F403
+from behaviour.transformers_models import t5  # noqa: E402
+from keen_attn.integrations.transformers import attention, register  # noqa: E402
 from transformers_problems import (  # noqa: E402
     assert_same,
     batch,
@@ -30,6 +34,11 @@ DECODERS = ["llama", "mistral", "qwen2", "llama4_text"]
 def no_handover():
     """This backend refuses to pass a call to SDPA, so parity is never SDPA's with itself."""
     register(backend="torch")
+
+
+@pytest.fixture
+def site():
+    return CPU
 
 
 def test_pretrained_gpt2():
@@ -102,7 +111,6 @@ def test_the_flattening_collator(extra):
     elif extra == "a static cache":
         inputs["past_key_values"] = transformers.StaticCache(model.config, 30)
     elif extra == "dropout":
-        register()
         model = build("qwen2", "keen", attention_dropout=1e-12)
     apart = torch.cat([stock(part[None]).logits for part in ids.split([7, 1, 11])], 1)
     assert_same({"logits": model(**inputs).logits}, {"logits": apart})
@@ -225,39 +233,85 @@ def test_generate_compiles_its_steps_over_a_static_cache(fresh_compiler):
     assert hasattr(model, "_compiled_call")
 
 
-def t5(implementation):
-    config = transformers.T5Config(vocab_size=97, d_model=32, d_kv=8, d_ff=16, num_layers=1, dropout_rate=0.0)
-    torch.manual_seed(0)
-    return transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation=implementation)
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_caps_and_sinks_in_packed_documents(family):
+    stock = build(family, "eager")
+    model = keen_twin(stock)
+    for inputs in (batch("packed"), batch("packed with holes")):
+        assert_same(results(model, inputs), each_alone(stock, inputs))
+    ids, offsets = batch("whole")["input_ids"][:1], torch.tensor([0, 7, 19], dtype=torch.int32)
+    apart = torch.cat([stock(part).logits for part in ids.split([7, 12], 1)], 1)
+    assert_same({"logits": model(ids, cu_seq_lens_q=offsets).logits}, {"logits": apart})
 
 
-HANDOVERS = {
-    "dropout": (lambda name: build("mistral", name, attention_dropout=0.3), batch("left")),
-    "causal dropout": (lambda name: build("llama", name, attention_dropout=0.3), batch("whole")),
-    "additive": (
-        lambda name: build("llama", name),
-        batch("whole") | {"attention_mask": torch.linspace(-2, 2, 19).expand(3, 1, 19, 19)},
-    ),
-    "bias is additive": (t5, batch("right") | {"decoder_input_ids": batch("whole")["input_ids"]}),
-}
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "t5"])
+def test_generate_with_modified_scores(family, cache):
+    stock = (t5(0.0) if family == "t5" else build(family, "eager")).eval()
+    inputs = batch("holes") | {"cache_implementation": cache}
+    assert_same(generated(keen_twin(stock), inputs), generated(stock, inputs))
 
 
-@pytest.mark.parametrize("case", HANDOVERS)
-def test_what_sdpa_must_run_falls_back_or_raises(case):
-    make, inputs = HANDOVERS[case]
-    for backend in ("cute", "torch"):
-        register(backend=backend)
-        with pytest.raises(ka.UnsupportedError, match=case.split()[-1]):
-            results(make("keen"), inputs)
-    register()
-    assert_same(results(make("keen"), inputs), results(make("sdpa"), inputs))  # each seeds its dropout
+def test_one_graph_has_a_cap_sinks_and_dropout(fresh_compiler):
+    stock = build("gemma2", "eager", num_hidden_layers=1, attention_dropout=0.25)
+    sinks = {"s_aux": torch.arange(4.0)}
+    model, compiled = keen_twin(stock), checkpointed_graph(keen_twin(stock), dynamic=True, backend="eager")
+
+    def seeded(model, length):
+        torch.manual_seed(0)
+        return results(model, batch("left", length), **sinks)
+
+    for length, stance in ((19, "default"), (23, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_same(seeded(compiled, length), seeded(model, length))
+
+
+@pytest.mark.parametrize("runner", ["ours", "SDPA"])
+@pytest.mark.parametrize("mask", ["none", "padding", "packed and padded", "boolean", "additive"])
+def test_a_position_bias_beside_each_mask(mask, runner, monkeypatch):
+    """On a GPU, fp32 takes the second way."""
+    if runner == "SDPA":
+        register()
+        monkeypatch.setattr(attention, "_suits_sdpa", lambda *_: True)
+        monkeypatch.setattr("keen_attn.ops.sdpa._left_to_pytorch", lambda *_: ["fp32"])
+    stock = build("llama", num_hidden_layers=1)
+    inputs = batch({"padding": "holes", "packed and padded": "packed with holes"}.get(mask, "whole"))
+    seen = torch.ones(3, 1, 19, 19, dtype=torch.bool).tril()
+    if mask == "packed and padded":
+        documents = ((inputs["position_ids"] == 0) * inputs["attention_mask"]).cumsum(1)
+        seen &= documents[:, None, :, None] == documents[:, None, None]
+    real = inputs.get("attention_mask", torch.ones(3, 19)).bool()
+    added = torch.randn(3, 1, 19, 19) * (mask == "additive")
+    added = added.masked_fill(~(seen & real[:, None, None]), torch.finfo().min)
+    inputs |= {"boolean": {"attention_mask": seen}, "additive": {"attention_mask": added}}.get(mask, {})
+    bias = torch.randn(1, 4, 19, 19, requires_grad=True)
+
+    def run(model, **keywords):
+        logits = model(**inputs | keywords, use_cache=False).logits[real]
+        return {"logits": logits, "bias": torch.autograd.grad(logits.sin().sum(), bias)[0]}
+
+    assert_same(run(keen_twin(stock), position_bias=bias), run(stock, attention_mask=added + bias))
+
+
+def test_a_layer_that_adds_keys_cannot_keep_a_windows_mask():
+    """DeepSeek-V4 does so, and extends only a mask that is a tensor."""
+    config = build("mistral", "keen").config
+    mask = masking_utils.create_sliding_window_causal_mask(config, torch.empty(1, 19, 0), None, None)
+    q, k = torch.ones(1, 2, 19, 8), torch.ones(1, 2, 23, 8)
+    with pytest.raises(ka.UnsupportedError, match="23 keys and a mask for 19"):
+        transformers.AttentionInterface()["keen"](None, q, k, k, mask)
+
+
+def test_a_batch_shares_one_set_of_queries():
+    q, k, attend = torch.randn(1, 2, 4, 8), torch.randn(3, 2, 7, 8), transformers.AttentionInterface()
+    got, wanted = (attend[name](None, q, k, k, None, is_causal=False)[0] for name in ("keen", "sdpa"))
+    torch.testing.assert_close(got, wanted)
 
 
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("gemma2", {}, "softcap .*eager"),
-        ("gpt_oss", {}, "s_aux .*sinks"),
+        ("llama", {"sinks": torch.zeros(3, 4, 19, 1)}, "sinks .*not for each token"),
         ("llama", {"score_temperature": 2.0}, "score_temperature .*unknown"),
         ("llama", {"output_attentions": True}, "output_attentions"),
         ("llama", {"cu_seq_lens_q": torch.tensor([0, 57])}, "needs a batch of 1 .* got a batch of 3"),

@@ -1,4 +1,4 @@
-"""Applying a call's `Scoring` to one block of a group's scores at a time, and summing the tables' gradients."""
+"""Applying a call's `Scoring` to one block of scores at a time, and summing the tables' gradients."""
 
 import math
 from typing import NamedTuple
@@ -54,7 +54,7 @@ class Scorer:
         return Scored(result, keep, None if modified is None else evaluation)
 
     def differentiate(self, scored: Scored, gradient: Tensor) -> Tensor:
-        """From the gradient of the modified scores, which is zero where they are hidden, to the scaled ones'."""
+        """The scaled scores' gradient, from that of the modified ones, which is zero at hidden ones."""
         if scored.evaluation is None:
             return gradient
         unfolded = gradient.unflatten(2, (-1, self.members))

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keen_attn.errors import UnsupportedError
+from keen_attn.ops.dropout import draw_seed
 from keen_attn.ops.metadata import checks_requested
 from keen_attn.ops.sharded import is_sharded
 
@@ -67,8 +68,26 @@ class Shards(NamedTuple):
         whole = gather_keys(x.T, self.group).T
         return whole if self.order is None else whole[:, self.order]
 
-    def attend(self, operator: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """This rank's rows of `operator` over whole sequences. Operands are `[B, H, S, D]`."""
+    def own_heads(self, x: Tensor) -> Tensor:
+        """The part of `[H]` for the heads that `attend` gives this rank."""
+        count = x.shape[0] // self.group.size()
+        return x.narrow(0, self.group.rank() * count, count)
+
+    def attend(self, operator: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, drops: bool) -> Tensor:
+        """This rank's rows of `operator` over whole sequences. Operands are `[B, H, S, D]`.
+
+        Each rank counts its heads from 0, and ranks are often seeded alike. So if the operator `drops`
+        weights, each rank draws a seed for every rank, and the operator gets its own.
+        """
+        rank, ranks = (self.group.rank(), self.group.size()) if drops else (0, 1)
+        for _ in range(rank):
+            draw_seed(q)
+        out = self._trade(operator, q, k, v)
+        for _ in range(rank + 1, ranks):
+            draw_seed(q)
+        return out
+
+    def _trade(self, operator: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         from keen_attn.ops.sequence_parallel import sequence_parallel
 
         if (order := self.order) is None:
@@ -111,4 +130,6 @@ def attention(
         )
     if shards.order is not None and not is_causal:
         raise UnsupportedError("context_parallel with load balancing needs is_causal=True, as in PyTorch")
-    return shards.attend(lambda *qkv: sdpa(*qkv, None, dropout_p, is_causal, *others), query, key, value)
+    return shards.attend(
+        lambda *qkv: sdpa(*qkv, None, dropout_p, is_causal, *others), query, key, value, dropout_p != 0
+    )

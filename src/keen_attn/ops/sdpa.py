@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 
 from keen_attn.errors import UnsupportedError, warn_once
 from keen_attn.kernels.launch import softmax as kernels
@@ -15,6 +15,7 @@ from keen_attn.ops.causal_bias import aligns_last, is_causal_bias, pytorch_atten
 from keen_attn.ops.modes import any_autocast, autocast, transformed
 from keen_attn.ops.repeats import repeatable
 from keen_attn.ops.sdpa_arguments import check_operands, check_types
+from keen_attn.ops.sharded import is_sharded
 from keen_attn.ops.softmax import Precision, attention, check_options
 
 
@@ -33,18 +34,18 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the gradients of `attention`.
 
-    Under `backend="auto"`, PyTorch's own function takes dropout, additive masks, nested tensors, fp32 on a
-    GPU, and calls under `torch.func` transforms or `torch.jit.trace`. The other backends refuse the first
-    three. Inside PyTorch's `context_parallel`, it attends over the tokens of all ranks.
+    Under `backend="auto"`, PyTorch's own function takes nested tensors, fp32 on a GPU, DTensors with dropout
+    or a float mask, and calls under `torch.func` transforms or `torch.jit.trace`. Inside PyTorch's
+    `context_parallel`, it attends over the tokens of all ranks.
 
     Args:
         query: `[..., L, E]`. The leading dimensions of all three operands broadcast.
         key: `[..., S, E]`.
         value: `[..., S, Ev]`.
-        attn_mask: broadcasts to `[..., L, S]`. A bool mask is True where a key is seen. It may also be a
-            `CausalBias`.
-        dropout_p: the share of weights to drop.
-        is_causal: query `i` sees keys up to `i`, whatever the lengths. It goes without `attn_mask`.
+        attn_mask: broadcasts to `[..., L, S]`. A bool mask is True where a key is seen. One of any float
+            dtype is added to the scores, and gets a gradient if it requires one. It may be a `CausalBias`.
+        dropout_p: the share of weights to drop, as in `attention`. A seed drops other weights than PyTorch's.
+        is_causal: query `i` sees keys up to `i`, whatever the lengths. It goes with no mask but a float one.
         scale: multiplies the scores. Defaults to `E ** -0.5`.
         enable_gqa: dimension -3 holds heads, and those of `key` and `value` need only divide `query`'s.
         precision: as in `attention`.
@@ -92,9 +93,8 @@ def local_attention(
     else:
         leading = check_operands(query, key, value, mask, is_causal, enable_gqa)
         if query.shape[-1] != 0 and value.shape[-1] != 0 and (not leading or leading[-1] != 0):
-            return _attend(
-                query, key, value, mask, is_causal, lower_right, scale, leading, precision, backend
-            )
+            options = {"dropout_p": dropout_p, "scale": scale, "precision": precision, "backend": backend}
+            return _attend(query, key, value, mask, is_causal, lower_right, leading, options)
         check_options(scale, precision, False, backend)  # no heads, or empty ones: nothing for a backend
     return pytorch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
@@ -103,15 +103,14 @@ def _left_to_pytorch(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float, backend: str
 ) -> list[str]:
     reasons = []
-    if dropout_p != 0:
-        reasons.append("softmax attention has no dropout")
-    if attn_mask is not None and attn_mask.dtype != torch.bool:
-        reasons.append("softmax attention takes boolean masks, not additive ones")
+    additive = attn_mask is not None and attn_mask.dtype != torch.bool
     if query.is_nested or key.is_nested or value.is_nested:
         reasons.append("softmax attention takes no nested tensors")
     if backend == "auto" and query.is_cuda and query.dtype == torch.float32:
         reasons.append("softmax attention has no kernel for float32")
-    if backend == "auto" and transformed(query, key, value):
+    if backend == "auto" and (dropout_p != 0 or additive) and is_sharded(query):
+        reasons.append("softmax attention cannot shard dropout or an additive mask with DTensors")
+    if backend == "auto" and transformed(query, key, value, query if attn_mask is None else attn_mask):
         reasons.append("softmax attention has no rules for torch.func or forward-mode differentiation")
     if backend == "auto" and torch.jit.is_tracing():
         reasons.append("torch.jit.trace cannot record softmax attention")
@@ -139,28 +138,28 @@ def _attend(
     mask: Tensor | None,
     is_causal: bool,
     lower_right: bool,
-    scale: float | None,
     leading: list[int],
-    precision: Precision,
-    backend: Backend,
+    options: dict[str, Any],
 ) -> Tensor:
     window = None
     if is_causal:  # `attention` aligns the last query with the last key, and PyTorch the first with the first
         rows, keys = q.shape[-2], k.shape[-2]
         if rows < keys:
             k, v = k[..., :rows, :], v[..., :rows, :]
+            mask = mask if mask is None or mask.ndim == 0 else mask[..., :rows]
         elif rows > keys:
             window, is_causal = (None, rows - keys), False
 
     *batch, heads = leading or [1]
     kv_heads = _heads(k) if _heads(k) == _heads(v) else heads
     q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
-    if mask is not None and len(batch) > 1 and mask.ndim > 3:
-        mask = _fold_mask(mask, batch)
-    causal = is_causal or lower_right
-    out = attention(
-        q, k, v, causal=causal, window=window, mask=mask, scale=scale, precision=precision, backend=backend
-    )
+    bias = None
+    if mask is not None:
+        if len(batch) > 1 and mask.ndim > 3:
+            mask = _fold_mask(unexpanded(mask), batch)
+        if mask.dtype != torch.bool:
+            mask, bias = None, unexpanded(mask)
+    out = attention(q, k, v, causal=is_causal or lower_right, window=window, mask=mask, bias=bias, **options)
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 
@@ -180,8 +179,20 @@ def _fold(x: Tensor, batch: list[int], heads: int) -> Tensor:
 
 
 def _fold_mask(mask: Tensor, batch: list[int]) -> Tensor:
-    """Folding may copy, so what the caller expanded is narrowed first."""
-    for axis in (-3, -2, -1):
+    """One that the whole batch shares stays one, and so does its gradient."""
+    if math.prod(mask.shape[:-3]) == 1:
+        return mask.reshape(mask.shape[-3:])
+    return _fold(mask, batch, mask.shape[-3])
+
+
+def unexpanded(mask: Tensor) -> Tensor:
+    """`mask` with size 1 where the caller expanded it, unless each of those elements needs its own gradient.
+
+    An exported program would not notice a mask with other strides.
+    """
+    if (mask.requires_grad and torch.is_grad_enabled()) or is_exporting():
+        return mask
+    for axis in range(mask.ndim):
         if mask.stride(axis) == 0 and mask.shape[axis] > 1:
             mask = mask.narrow(axis, 0, 1)
-    return _fold(mask, batch, mask.shape[-3])
+    return mask

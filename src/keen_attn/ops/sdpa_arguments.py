@@ -83,8 +83,8 @@ def check_operands(
 
     of_scores = _broadcast("key", key, of_key, of_query)
     if attn_mask is not None:
-        if is_causal:
-            raise OperandValueError("attn_mask must be None when is_causal=True")
+        if is_causal and attn_mask.dtype == torch.bool:
+            raise OperandValueError("attn_mask must be None when is_causal=True, or else have a float dtype")
         scores = [*of_scores, rows, keys]
         if not broadcasts_to(attn_mask.shape, scores):
             raise OperandValueError(

@@ -10,20 +10,22 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributed._functional_collectives import all_to_all_single
 
+from keen_attn.errors import UnsupportedError
+from keen_attn.ops.block_mask import is_block_mask
 from keen_attn.ops.metadata import checks_requested
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_padded_qkv, check_qkv
 
 
 def sequence_parallel(
-    operator: Callable[..., Tensor],
+    operator: Callable[..., Any],
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *args: Any,
     group: "dist.ProcessGroup | None" = None,
     **options: Any,
-) -> Tensor:
+) -> Any:
     """`operator(q, k, v, *args, **options)` over the tokens of all ranks, with autograd.
 
     An all-to-all gives each rank every token of some heads, and another brings the results back.
@@ -35,10 +37,11 @@ def sequence_parallel(
         v: likewise.
         args: the operator's offsets. These and any mask describe all tokens, and are the same on every rank.
         group: defaults to all processes.
-        options: the operator's keywords.
+        options: the operator's keywords, but no `dropout_p` and no `BlockMask`. `bias`, `sink` and
+            `score_mod` describe all heads. As with a weight, their gradients are sums over the ranks.
 
     Returns:
-        The result for this rank's queries.
+        The results for this rank's queries.
     """
     if not callable(operator):
         raise TypeError(f"operator must be a function such as ka.attention, got {type(operator).__name__}")
@@ -54,15 +57,35 @@ def sequence_parallel(
 
     if kv_heads % ranks != 0:
         k, v = (x.repeat_interleave(ranks // math.gcd(ranks, int(kv_heads)), 1) for x in (k, v))
-    mask = options.get("mask")
-    if isinstance(mask, Tensor) and mask.ndim >= 3 and mask.shape[-3] != 1:
-        if mask.shape[-3] != heads:
-            raise ValueError(f"mask must have 1 head or all {heads} of q's, got shape {list(mask.shape)}")
-        options["mask"] = mask.narrow(-3, group.rank() * (heads // ranks), heads // ranks)
+    options = _for_heads(options, heads, group.rank() * (heads // ranks), heads // ranks)
 
     tokens = 2 if padded else 0
     q, k, v = (_trade(x, 1, tokens, group) for x in (q, k, v))
-    return _trade(operator(q, k, v, *args, **options), tokens, 1, group)
+    results = operator(q, k, v, *args, **options)
+    if isinstance(results, tuple):
+        return tuple(_trade(x, tokens, 1, group) for x in results)
+    return _trade(results, tokens, 1, group)
+
+
+def _for_heads(options: dict[str, Any], heads: int, first: int, count: int) -> dict[str, Any]:
+    """The keywords of a call on `count` of the heads."""
+    if options.get("dropout_p"):
+        raise UnsupportedError("sequence_parallel takes no dropout_p, since ranks would repeat one mask")
+    if is_block_mask(options.get("mask")):
+        raise UnsupportedError(
+            "sequence_parallel takes no BlockMask, since a rank has only some of its heads"
+        )
+    own = dict(options)
+    for name, axis in (("mask", -3), ("bias", -3), ("sink", -1)):
+        x = options.get(name)
+        if isinstance(x, Tensor) and x.ndim >= -axis and (x.shape[axis] != 1 or name == "sink"):
+            if x.shape[axis] != heads:
+                wanted = f"all {heads} heads" if name == "sink" else f"1 head or all {heads}"
+                raise ValueError(f"{name} must have {wanted} of q's, got shape {list(x.shape)}")
+            own[name] = x.narrow(axis, first, count)
+    if callable(score_mod := options.get("score_mod")):
+        own["score_mod"] = lambda score, b, h, q_idx, kv_idx: score_mod(score, b, h + first, q_idx, kv_idx)
+    return own
 
 
 def gather_keys(x: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:

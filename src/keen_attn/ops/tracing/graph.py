@@ -47,6 +47,22 @@ def is_number(x: object) -> bool:
     return isinstance(x, (float, int, torch.SymInt, torch.SymFloat, Real))
 
 
+def too_few_indices(table: Tensor) -> ValueError:
+    return ValueError(
+        "a score_mod or mask_mod works on one score at a time, so it must index a captured tensor down to "
+        f"one element, got too few indices for shape {list(table.shape)}"
+    )
+
+
+def _is_exported_length(x: int) -> bool:
+    """A strict export shows a symbolic int as a plain one, and forbids asking whether it fits in int32."""
+    if not torch.compiler.is_exporting():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(x)
+
+
 def _widened(kind: str) -> str:
     if kind in _RANKS:
         return kind
@@ -103,14 +119,11 @@ class Graph:
             return x
         if isinstance(x, Tensor):
             if x.numel() != 1:
-                raise ValueError(
-                    "a score_mod or mask_mod works on one score at a time, so it must index a captured "
-                    f"tensor down to one element, got one of shape {list(x.shape)}"
-                )
+                raise too_few_indices(x)
             return self.load(x, [0] * x.ndim)
         if isinstance(x, bool):
             return self.cast(int(x), "bool")
-        if isinstance(x, torch.SymInt):
+        if isinstance(x, torch.SymInt) or (isinstance(x, int) and _is_exported_length(x)):
             return self._number("integer", "int32", x)
         if is_integer(x):
             x = x if isinstance(x, int) else int(x)

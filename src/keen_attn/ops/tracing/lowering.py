@@ -1,6 +1,7 @@
 """PyTorch's many spellings of pointwise operations, as the few nodes that an expression has.
 
 Each rule takes the graph, and then the arguments of the PyTorch function, under their names there.
+Python's operators would replace the message of a `TypeError`, so their rules raise `ValueError`.
 """
 
 import math
@@ -47,10 +48,10 @@ def _apply(name: str, least: str, graph: Graph, *operands: Any) -> Term:
     terms = graph.promote(operands, least)
     kind = terms[0].kind
     if name.startswith("bitwise") and is_real(kind):
-        raise TypeError(f"{name} in a score_mod or mask_mod needs integers or bools, got torch.{kind}")
+        raise ValueError(f"{name} in a score_mod or mask_mod needs integers or bools, got torch.{kind}")
     if kind == "bool" and name not in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"):
         if name not in _ON_BOOLS:
-            raise TypeError(f"{name} in a score_mod or mask_mod needs numbers, got torch.bool")
+            raise ValueError(f"{name} in a score_mod or mask_mod needs numbers, got torch.bool")
         name = _ON_BOOLS[name]
     return graph.node(name, kind, terms)
 

@@ -1,18 +1,27 @@
 """Recording any other pointwise operation under its aten name. Only the torch backend runs those."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from keen_attn.eager.expression import overload_of
 from keen_attn.ops.tracing.graph import Graph, Term, is_number, is_real, name_of
 
+_F = TypeVar("_F", bound=Callable[..., Any])
+
 
 def refusal(name: str) -> TypeError:
     return TypeError(
         f"a score_mod or mask_mod may only index captured tensors and use pointwise operations, got {name}"
     )
+
+
+def constant_to_dynamo(function: _F) -> _F:
+    """This is `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def record(graph: Graph, name: str, args: Any, kwargs: dict[str, Any]) -> Term:
@@ -35,6 +44,7 @@ def record(graph: Graph, name: str, args: Any, kwargs: dict[str, Any]) -> Term:
     return graph.node(name, kind, graph.promote(terms, kind) if is_real(kind) else terms)
 
 
+@constant_to_dynamo
 def _parameters(name: str) -> tuple[tuple[str, bool, Any], ...]:
     """Each one's name, whether it is a tensor, and its default. There are none unless it is pointwise."""
     overload = overload_of(name)
@@ -42,6 +52,7 @@ def _parameters(name: str) -> tuple[tuple[str, bool, Any], ...]:
     return tuple((x.name, "Tensor" in str(x.type), x.default_value) for x in arguments if not x.kwarg_only)
 
 
+@constant_to_dynamo
 def _result(name: str, kind: str, count: int) -> str:
     return _probe(name, kind, count)
 
@@ -51,7 +62,3 @@ def _probe(name: str, kind: str, count: int) -> str:
     one = torch.ones((), dtype=getattr(torch, kind), device="cpu")
     arguments = [one if takes_tensor else 1 for _, takes_tensor, _ in _parameters(name)[:count]]
     return name_of(overload_of(name)(*arguments).dtype)
-
-
-# This is `torch.compiler.assume_constant_result`, which would import Dynamo.
-_parameters._dynamo_marked_constant = _result._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,41 @@
+"""Finding what Dynamo did with a stand-in behind the recording's back.
+
+It puts Python's `abs` of a tensor in its graph without asking any mode. The result of that, or of any other
+such operation, must not pass for a captured tensor.
+"""
+
+import operator
+import threading
+from typing import Any
+
+from torch import Tensor
+
+from keen_attn.ops.tracing.pointwise import constant_to_dynamo
+
+_found = threading.local()
+
+
+def escape_of(x: Tensor, stand_ins: list[Tensor]) -> tuple[str, int]:
+    """The operation that made `x` out of a stand-in, and for `abs` that one's place. It is "" if none did."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_look)
+    return _answer()
+
+
+def _look(context: Any) -> None:
+    node = source = context.get_local("x").as_proxy().node
+    nodes = [proxy.node for proxy in context.get_local("stand_ins").as_proxy()]
+    derived, fresh = set(), set(nodes)
+    while fresh:
+        fresh = {user for each in fresh for user in each.users} - derived
+        derived |= fresh
+    while source.target is operator.abs:
+        source = source.args[0]
+    name = getattr(node.target, "__name__", str(node.target)) if node in derived else ""
+    _found.answer = name, nodes.index(source) if source in nodes else -1
+
+
+@constant_to_dynamo
+def _answer() -> tuple[str, int]:
+    return _found.answer

@@ -1,0 +1,70 @@
+"""FlexAttention's `BlockMask` as the mask of `ka.attention`."""
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import (
+    BlockMask,
+    and_masks,
+    create_block_mask,
+    create_mask,
+    noop_mask,
+    or_masks,
+)
+
+from scored_problems import check, everything, padded
+
+SIZES = 2, 4, 150, 203
+
+
+def check_block_mask(problem, mask_mod, size=128, shared=False, **features):
+    device = problem.site.device
+    mask = create_block_mask(mask_mod, *((None, None) if shared else SIZES[:2]), *SIZES[2:], device, size)
+    return check(problem, visible=create_mask(mask_mod, *SIZES, device), mask=mask, **features)
+
+
+def documents(site):
+    """Each sequence has its own, and odd heads also see the first keys. Some rows see nothing."""
+    ids = (torch.arange(203) // torch.tensor([[70], [33]])).to(site.device)
+    own = and_masks(lambda b, h, i, j: ids[b, i] == ids[b][j], lambda b, h, i, j: i != 5)
+    return or_masks(own, lambda b, h, i, j: (j < 16) & (h % 2 == 1))
+
+
+@pytest.mark.parametrize("size", [128, 16, (64, 32), (48, 200)], ids=str)
+def test_a_block_mask_by_sequence_and_head(site, size):
+    check_block_mask(padded(site, "full"), documents(site), size)
+
+
+@pytest.mark.parametrize("mask_mod", [noop_mask, lambda b, h, i, j: i - 70 >= j], ids=["noop", "causal"])
+def test_a_block_mask_that_all_heads_share(site, mask_mod):
+    check_block_mask(padded(site, "full"), mask_mod, 64, shared=True)
+
+
+@pytest.mark.parametrize("band", ["causal", "window"])
+def test_a_band_restricts_a_block_mask(site, band):
+    check_block_mask(padded(site, band), documents(site), 32)
+
+
+def test_a_block_mask_with_everything_else(site):
+    problem = padded(site, "full")
+    check_block_mask(problem, documents(site), 32, **everything(site, problem))
+
+
+@pytest.mark.parametrize("has_full", [False, True])
+def test_the_lists_outrank_the_mask_mod(site, has_full):
+    """It has no say in a hidden block or a full one. Entries past a list's count may hold anything."""
+
+    def lists(counts, indices):
+        return [torch.tensor([[x]], dtype=torch.int32, device=site.device) for x in (counts, indices)]
+
+    partial, full = lists([2, 0, 1], [[3, 0], [1, 99], [2, -5]]), lists([0, 1, 1], [[1, 1], [2, 0], [0, 3]])
+    options = {"BLOCK_SIZE": 64, "seq_lengths": SIZES[2:], "compute_q_blocks": False}
+    mask = BlockMask.from_kv_blocks(
+        *partial, *full * has_full, mask_mod=lambda b, h, i, j: j % 2 == 0, **options
+    )
+    kinds = torch.tensor([[1, 0, 0, 1], [0, 0, 2 * has_full, 0], [2 * has_full, 0, 1, 0]], device=site.device)
+    kinds = kinds.repeat_interleave(64, 0).repeat_interleave(64, 1)[:150, :203]
+    visible = (kinds == 2) | ((kinds == 1) & (torch.arange(203, device=site.device) % 2 == 0))
+    check(padded(site, "full"), visible=visible.expand(SIZES), mask=mask)
+
+    mask.kv_num_blocks.zero_()
+    check(padded(site, "full"), visible=(kinds == 2).expand(SIZES), mask=mask)

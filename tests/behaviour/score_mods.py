@@ -1,0 +1,164 @@
+"""A user's `score_mod`, for softmax attention and HSTU."""
+
+import random
+
+import pytest
+import torch
+
+import keen_attn as ka
+from hstu_problems import MASKS, Problem
+from score_operations import FAMILIES
+from scored_problems import (
+    alibi,
+    by_distance,
+    check,
+    compare,
+    everything,
+    expected,
+    learn,
+    normal,
+    packed,
+    padded,
+    run,
+)
+from softmax_oracle import BF16, FP16
+from softmax_problems import Packed
+
+operators = pytest.mark.parametrize("kind", [Packed, Problem], ids=["softmax", "hstu"])
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_alibi(site, learns):
+    check(padded(site), score_mod=alibi, tables=[normal(site, 4, learns=learns)])
+
+
+@operators
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+def test_a_learned_table_by_distance(site, kind, dtype):
+    check(packed(site, "window", kind), score_mod=by_distance, tables=[normal(site, 4, 32, dtype=dtype)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_operation(site, family):
+    """One expression sums a whole family, since each expression is a kernel to compile."""
+
+    def score_mod(score, b, h, i, j, table):
+        terms = [operation(score, table[h, j], i - 70, j + 1) for operation in FAMILIES[family].values()]
+        return score + sum(term.float().clamp(-20, 20) for term in terms) / len(terms)
+
+    table = (normal(site, 4, 203, learns=False).mul(8).round() / 8 + 1 / 16).requires_grad_()
+    check(padded(site, "full", dtype=FP16), score_mod=score_mod, tables=[table])
+
+
+@operators
+def test_tables_of_every_kind(site, kind):
+    """Chained indices, one of no dimensions, one read twice, and indices out of other tables."""
+
+    def score_mod(score, b, h, i, j, cube, gain, ids, flags):
+        own = cube[b][h][ids[i]] if score.ndim == 0 else cube[b, h, ids[i]]  # dense code cannot chain them
+        bonus = torch.where(flags[j], own * cube[b, 0, ids[j]], 0)
+        return score * (1 + gain / 8) + bonus
+
+    ids = torch.arange(131, device=site.device) * 7 % 11
+    tables = [normal(site, 5, 4, 11), normal(site), ids, ids.to(torch.int16) > 3]
+    check(packed(site, "causal", kind), score_mod=score_mod, tables=tables)
+
+
+def test_the_bias_of_the_hstu_paper(site):
+    def score_mod(score, b, h, i, j, by_position, by_time, times):
+        gap = times[b, (i + 1).clamp(max=130)] - times[b, j]
+        bucket = (gap.abs().clamp(min=1).log() / 0.301).long().clamp(0, 128)
+        return score + by_position[j - i + 131 - 1] + by_time[bucket]
+
+    steps = torch.randint(10**5, (5, 131), generator=torch.Generator().manual_seed(0))
+    tables = [normal(site, 261), normal(site, 129), (1_700_000_000 + steps.cumsum(1)).to(site.device)]
+    check(packed(site, "causal", Problem), score_mod=score_mod, tables=tables)
+
+
+@pytest.mark.parametrize("stride", [1, 2**33], ids=["int32", "int64"])
+def test_an_index_outside_a_table_reads_its_last_element(site, stride):
+    def outside(score, b, h, i, j, table):
+        return score + table[(j - i if stride == 1 else (j - i).long()) * stride]
+
+    def inside(score, b, h, i, j, table):
+        index = (j - i).long() * stride
+        return score + table[torch.where((index < -9) | (index >= 9), 8, index)]
+
+    around = torch.full((27,), torch.nan, device=site.device)
+    around[9:18] = normal(site, 9, learns=False)
+    problem, tables = learn(padded(site, "full")), [around[9:18].requires_grad_()]
+    compare(run(problem, score_mod=outside, tables=tables), expected(problem, tables, score_mod=inside), BF16)
+
+
+@operators
+def test_nothing_leaks_from_hidden_or_padding_positions(site, kind):
+    """There the values and the slopes are NaN or infinite, and an integer is divided by zero."""
+
+    def wild(score, b, h, i, j, gain, lengths):
+        return tame(score, h, i - j + 1, lengths[b] - i, gain)
+
+    def guarded(score, b, h, i, j, gain, lengths):
+        return tame(score, h, (i - j + 1).clamp(min=1), lengths[b] - i, gain)
+
+    def tame(score, h, distance, left, gain):
+        return score * gain[h] * torch.log(distance) / 4 + score * left.rsqrt() + 3 // distance
+
+    problem = learn(kind(site, [70, 131, 61], mask="causal", heads=(4, 2)))
+    tables = [normal(site, 4), problem.cu_q.diff()]
+    compare(run(problem, score_mod=wild, tables=tables), expected(problem, tables, score_mod=guarded), BF16)
+
+
+@operators
+def test_a_score_of_minus_infinity_hides_its_key(site, kind):
+    def score_mod(score, b, h, i, j):
+        return torch.where(((i + j) % 3 == 0) | (i == 4) | (j < 64 * (h % 2)), -torch.inf, score)
+
+    check(packed(site, "full", kind), score_mod=score_mod)
+
+
+def test_a_score_mod_that_ignores_the_score(site):
+    got = check(padded(site), score_mod=lambda score, b, h, i, j, t: t[j], tables=[normal(site, 203)])
+    assert not got["dq"].any() and not got["dk"].any()
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+def test_everything_at_once(site, dim):
+    problem = padded(site, dims=(dim, dim))
+    check(problem, **everything(site, problem))
+
+
+def test_everything_at_once_with_an_lse_on_packed_sequences(site):
+    problem = packed(site, "intervals")
+    check(problem, **everything(site, problem), return_lse=True)
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_a_bias_and_a_score_mod_in_wider_hstu_heads(site, dim):
+    features = {
+        "bias": normal(site, 1, 1, 131, 131),
+        "score_mod": by_distance,
+        "tables": [normal(site, 4, 32)],
+    }
+    check(packed(site, "groups", Problem, dims=(dim, dim)), **features)
+
+
+@pytest.mark.filterwarnings("ignore::keen_attn.FallbackWarning")
+def test_an_operation_that_the_kernels_lack(site):
+    def score_mod(score, b, h, i, j):
+        return torch.erf(score) + torch.sin(j)
+
+    problem = padded(site)
+    check(problem, score_mod=score_mod, backend="auto")
+    with pytest.raises(ka.UnsupportedError, match="lack erf.*lack sin"):
+        run(problem, score_mod=score_mod, backend="cute")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_problems(site, seed):
+    """They share one expression, and so need only a kernel for each kind of mask."""
+    rng = random.Random(seed)
+    len_q, len_k = ([rng.choice([0, 1, 17, 64, 129, 150]) for _ in range(3)] + [70] for _ in range(2))
+    heads = rng.choice([(2, 1), (3, 3), (6, 2)])
+    problem = Packed(site, len_q, len_k, rng.choice(MASKS), heads=heads, spare=(3, 1), seed=seed)
+    changes = {"softcap": rng.uniform(1, 30), "dropout_p": rng.uniform(0.05, 0.6)}
+    check(problem, **everything(site, problem) | changes)
