@@ -103,8 +103,8 @@ class StepPlace:
         return self.band.plan.sweep
 
     @property
-    def leads(self) -> Boolean:
-        return ptx.slice_index() == 0
+    def leads(self) -> Boolean | None:
+        return ptx.slice_index() == 0 if self.sweep.slices > 1 else None
 
     def origin(self) -> Coordinates:
         item = self.item()

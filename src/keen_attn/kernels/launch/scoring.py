@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from keen_attn.expressions import MOST_TABLES, parse
-from keen_attn.kernels.launch.arguments import Launch, check_rows
+from keen_attn.kernels.launch.arguments import Launch
 from keen_attn.kernels.specs.attention import MAX_ROWS
-from keen_attn.kernels.specs.scoring import SINK_PARTS, Changes, Settings, lacking
+from keen_attn.kernels.specs.scoring import SINK_PARTS, Changes, Settings, lacking, narrow_axes
 from keen_attn.kernels.specs.variant import Variant
 from keen_attn.options import Scoring, Tensors
 
@@ -41,12 +41,23 @@ def numbers(variant: Variant, scoring: Scoring, tensors: Tensors, blocks: int) -
     found: list[Any] = [*Settings(scoring.dropout, *block_size, *longest), *scoring.integers]
     for slot in range(parse(variant.expression).count("table")):
         table = tensors[f"table{slot}"]
-        check_rows(max(table.shape, default=0) // 2)
-        found += [*table.shape, *(stride * table.itemsize for stride in table.stride())]
+        found += [*table.shape, *_checked(variant, slot, table, [x * table.itemsize for x in table.stride()])]
         if slot in variant.learned:
-            found += [math.prod(table.shape[axis + 1 :]) * 4 for axis in range(table.ndim)]
-            found += [_copies(table, blocks), table.numel() * 4]
+            dense = [math.prod(table.shape[axis + 1 :]) * 4 for axis in range(table.ndim)]
+            found += [*_checked(variant, slot, table, dense), _copies(table, blocks), table.numel() * 4]
     return found
+
+
+def _checked(variant: Variant, slot: int, table: Tensor, strides: list[int]) -> list[int]:
+    for axis, (size, stride) in enumerate(zip(table.shape, strides, strict=True)):
+        if size >= 2**31 or (
+            size > 1 and stride >= 2**32 and (slot, axis) in narrow_axes(variant.expression)
+        ):
+            raise ValueError(
+                f"dimension {axis} of a bias or captured tensor of shape {list(table.shape)} is too large: "
+                "the kernels need under 2 ** 31 entries, and under 4 GiB between two that a tile reads"
+            )
+    return strides
 
 
 def made(variant: Variant, tensors: Tensors) -> list[str]:

@@ -51,6 +51,24 @@ def numbered(expression: Expression, operation: str) -> list[Node]:
     return [found[slot] for slot in range(len(found))]
 
 
+def variation(expression: Expression, place: int) -> int:
+    """0 for a node that is the same in all the scores of a step, and more the more it follows from."""
+    return len(expression.inputs(place) - {"batch", "head"})
+
+
+@functools.cache
+def narrow_axes(text: str) -> frozenset[tuple[int, int]]:
+    """The tables and axes whose index varies within a step. Kernels take their strides as 32 bits."""
+    expression = parse(text)
+    reads = (expression.nodes[place] for place in expression.find("table"))
+    return frozenset(
+        (node.slot, axis)
+        for node in reads
+        for axis, x in enumerate(node.arguments)
+        if variation(expression, x)
+    )
+
+
 @functools.cache
 def bends(text: str) -> bool:
     """Whether an expression does more to a score than add to it, so that its slope may differ from 1."""

@@ -7,6 +7,7 @@ so what follows from the head, a row, a column or the distance between them is f
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -15,6 +16,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from keen_attn.expressions import COORDINATES, Expression, Node
 from keen_attn.kernels.attention.scoring import operations
 from keen_attn.kernels.device import ptx
+from keen_attn.kernels.specs.scoring import variation
 
 _STEPS = frozenset("sign floor ceil trunc round floor_divide trunc_divide remainder fmod".split())
 
@@ -60,7 +62,7 @@ class Cell(NamedTuple):
 
     query: int
     key: int
-    score: Any = None  # scaled. With None, an expression that only adds to it gives what it adds
+    product: Any = None  # the score before its scale. With None, an expression gives what it adds to that
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +70,9 @@ class _Term:
     """A value that is emitted only when it is needed. Terms are equal only if they are the same object."""
 
     find: Callable[[], Any]
-    base: "_Term | None" = None  # an integer may be another plus a constant
+    base: "_Term | None" = None  # an integer may be another plus an offset, and a real another times a factor
     offset: int = 0
+    factor: "_Term | None" = None  # the same for all scores
 
     @functools.cached_property
     def value(self) -> Any:
@@ -87,9 +90,9 @@ def _exact_nodes(expression: Expression) -> set[int]:
 class Evaluation:
     """For one step. It holds traced values, so a branch that uses it must have its own."""
 
-    def __init__(self, program: Program, origin: Coordinates) -> None:
+    def __init__(self, program: Program, origin: Coordinates, scale: Float32 | None = None) -> None:
         self.program, self.nodes, self.origin = program, program.expression.nodes, origin
-        self._exact = _exact_nodes(program.expression)
+        self._exact, self._scale = _exact_nodes(program.expression), _Term(lambda: scale)
         self._terms: dict[Hashable, _Term] = {}
         self._cells: dict[tuple[int, int, int, int], _Term | None] = {}
 
@@ -113,7 +116,7 @@ class Evaluation:
             values = [self.value(x, cell) for x in (own, *node.arguments)]
             values = [x if x is None else Float32(x) for x in values]
             pairs = zip(operations.PARTIALS.get(node.operation, ()), inner, strict=False)
-            terms = [_times(partial(*values), x) for partial, x in pairs if not _is_zero(x)]
+            terms = [_product(rule(*values), x) for rule, x in pairs if not _is_zero(x)]
             return sum(terms[1:], terms[0]) if terms else 0
 
         return tangent(place)
@@ -123,12 +126,13 @@ class Evaluation:
         node, expression = self.nodes[place], self.program.expression
         sizes, address = self.program.tables[node.slot].sizes, self._once((id(of),), lambda: of.address)
         # What varies least comes first, so that most of the sum is shared.
-        varies = [len(expression.inputs(x) - {"batch", "head"}) for x in node.arguments]
+        varies = [variation(expression, x) for x in node.arguments]
         for axis in sorted(range(len(sizes)), key=varies.__getitem__):
-            index = self._term(node.arguments[axis], cell)
-            inside = self._apply(("inside", node.slot, axis), functools.partial(_inside, sizes[axis]), index)
-            offset = self._apply((id(of), axis), functools.partial(ptx.wide, of.strides[axis]), inside)
-            address = self._apply("address", lambda a, b: a + b, address, offset)
+            wraps = self.nodes[node.arguments[axis]].operation not in COORDINATES
+            index, clamp = self._term(node.arguments[axis], cell), partial(_inside, sizes[axis], wraps)
+            inside = self._apply(("inside", node.slot, axis, wraps), clamp, index)
+            stride = Uint32(of.strides[axis]) if varies[axis] else of.strides[axis]
+            address = self._apply(("step", axis), partial(_step, stride), address, inside)
         return address
 
     def _once(self, key: Hashable, find: Callable[[], Any], *parts: Any) -> _Term:
@@ -142,15 +146,24 @@ class Evaluation:
             self._once(("plus", term, offset), lambda: term.value + offset, term, offset) if offset else term
         )
 
+    def _times(self, term: _Term, factor: _Term) -> _Term:
+        multiply, base = operations.FAST["mul"], term.base or term
+        if term.factor is not None:
+            factor = self._apply("factors", multiply, term.factor, factor)
+        return self._once(
+            ("times", base, factor), lambda: multiply(base.value, factor.value), base, 0, factor
+        )
+
     def _term(self, place: int, cell: Cell) -> Any:
-        if (key := (place, cell.query, cell.key, id(cell.score))) not in self._cells:
+        if (key := (place, cell.query, cell.key, id(cell.product))) not in self._cells:
             self._cells[key] = self._derive(place, self.nodes[place], cell)
         return self._cells[key]
 
     def _derive(self, place: int, node: Node, cell: Cell) -> _Term | None:
         name, kind = node.operation, operations.held_as(node.dtype)
         if name == "score":
-            return None if cell.score is None else self._once((name, id(cell.score)), lambda: cell.score)
+            product = self._once((name, id(cell.product)), lambda: cell.product)
+            return None if cell.product is None else self._times(product, self._scale)
         if name in COORDINATES:
             return self._plus(self._once(name, lambda: getattr(self.origin, name)), getattr(cell, name, 0))
         if name in ("integer", "real"):
@@ -158,7 +171,7 @@ class Evaluation:
             return self._once((name, node.slot, kind), lambda: operations.cast(number, node.dtype))
         if name == "table":
             address = self.element(place, cell, self.program.tables[node.slot].values)
-            return self._apply(name, functools.partial(operations.load, dtype=node.dtype), address)
+            return self._apply(name, partial(operations.load, dtype=node.dtype), address)
 
         terms = [self._term(x, cell) for x in node.arguments]
         if name in ("modified", "seen"):
@@ -171,33 +184,50 @@ class Evaluation:
                 else other
             )
         if name == "cast":
-            return self._apply(
-                (name, node.dtype), functools.partial(operations.cast, dtype=node.dtype), *terms
-            )
+            return self._apply((name, node.dtype), partial(operations.cast, dtype=node.dtype), *terms)
         if name in ("add", "sub") and kind is Int32:
             a, b = terms
             base = self._apply(name, operations.EXACT[name], a.base or a, b.base or b)
             return self._plus(base, a.offset + (b.offset if name == "add" else -b.offset))
-        fast = kind is Float32 and place not in self._exact
-        if fast and name == "add":
-            for product, other in zip(node.arguments, terms[::-1], strict=True):
-                if self.nodes[product].operation == "mul":
-                    factors = (self._term(x, cell) for x in self.nodes[product].arguments)
-                    return self._apply("fma", operations.fma, *factors, other)
-        return self._apply((name, fast), (operations.FAST if fast else operations.EXACT)[name], *terms)
+        if kind is Float32 and place not in self._exact:
+            return self._approximate(node, terms, cell)
+        return self._apply(name, operations.EXACT[name], *terms)
+
+    def _approximate(self, node: Node, terms: list[_Term], cell: Cell) -> _Term:
+        """Factors that all scores share are multiplied first, and products are fused with sums."""
+        name, varies = node.operation, [variation(self.program.expression, x) for x in node.arguments]
+        if name == "div" and not varies[1]:
+            return self._times(terms[0], self._apply("inverse", operations.inverse, terms[1]))
+        if name == "mul" and not all(varies):
+            return self._times(*(terms[::-1] if varies[1] else terms))
+        for place, own, other in zip(node.arguments, terms, terms[::-1], strict=True):
+            if name == "add" and (own.factor or self.nodes[place].operation == "mul"):
+                factors = (
+                    (own.base, own.factor)
+                    if own.factor
+                    else (self._term(x, cell) for x in self.nodes[place].arguments)
+                )
+                return self._apply("fma", operations.fma, *factors, other)
+        return self._apply((name, "fast"), operations.FAST[name], *terms)
 
 
-def _inside(size: Int32, index: Any) -> Int32:
+def _inside(size: Int32, wraps: bool, index: Any) -> Uint32:
     """A negative index counts from the end. What is then outside becomes the last."""
     own = Uint32(ptx.saturate(index) if isinstance(index, Int64) else index)
-    return Int32(cutlass.min(cutlass.min(own, own + Uint32(size)), Uint32(size - 1)))
+    return Uint32(cutlass.min(cutlass.min(own, own + Uint32(size)) if wraps else own, Uint32(size - 1)))
+
+
+def _step(stride: Any, address: Int64, index: Uint32) -> Int64:
+    if isinstance(stride, Uint32):
+        return ptx.asm("mad.wide.u32 %0, %1, %2, %3;", index, stride, address, returns=[Int64])
+    return address + ptx.wide(index, stride)
 
 
 def _is_zero(x: Any) -> bool:
     return isinstance(x, int) and x == 0
 
 
-def _times(a: Any, b: Any) -> Any:
+def _product(a: Any, b: Any) -> Any:
     if isinstance(a, int) and a == 1:
         return b
     return a if isinstance(b, int) and b == 1 else a * b

@@ -19,7 +19,7 @@ class Learning:
     as a bucket's number is, runs of equal addresses are also summed, in the thread and then in the warp.
     """
 
-    def __init__(self, evaluation: Evaluation, place: int, unit: Float32, counts: Boolean) -> None:
+    def __init__(self, evaluation: Evaluation, place: int, unit: Float32, counts: Boolean | None) -> None:
         """`unit` multiplies the gradients. Of several warps with the same scores, one `counts` them."""
         self.evaluation, self.place, self.unit, self.counts = evaluation, place, unit, counts
         expression, node = evaluation.program.expression, evaluation.nodes[place]
@@ -55,17 +55,15 @@ class Learning:
         for term in addresses:
             address, total = term.value, self.pending.pop(term)[0]
             if not self.has_runs:
-                self._add(address, total, Boolean(True))
+                self._add(address, total, None)
             elif self.run is not None:
                 ends = self.run[0] != address
                 self._add(*self.run, ends)
                 total += ptx.select(ends, 0.0, self.run[1], Float32)
             self.run = (address, total) if self.has_runs else None
 
-    def _add(self, address: Int64, total: Float32, when: Boolean) -> None:
-        ptx.asm(
-            "red.global.add.f32 [%0], %1;",
-            address,
-            total * self.unit,
-            when=when & self.counts & ~(total == 0),
-        )
+    def _add(self, address: Int64, total: Float32, when: Boolean | None) -> None:
+        """Without a condition, hidden scores add their zeros. The assembler would make a branch of one."""
+        if self.counts is not None:
+            when = self.counts if when is None else when & self.counts
+        ptx.asm("red.global.add.f32 [%0], %1;", address, total * self.unit, when=when)

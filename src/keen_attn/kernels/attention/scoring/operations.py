@@ -122,12 +122,12 @@ def _shift(name: str) -> Callable[[Any, Any], Any]:
     return apply
 
 
-def _reciprocal(x: Float32) -> Float32:
+def inverse(x: Float32) -> Float32:
     return _do("rcp.approx.ftz", x)
 
 
 def _sigmoid(x: Float32, factor: float = 1.0) -> Float32:
-    return _reciprocal(_do("add.rn", ptx.exp2(_do("mul.rn", x, -factor * _LOG2_E)), 1.0))
+    return inverse(_do("add.rn", ptx.exp2(_do("mul.rn", x, -factor * _LOG2_E)), 1.0))
 
 
 def _tail(x: Float32, factor: float) -> Float32:
@@ -138,8 +138,8 @@ def _tail(x: Float32, factor: float) -> Float32:
 def _tanh(x: Float32) -> Float32:
     """The GPU's own errs by 2 ** -11, which a soft cap would multiply into every logit."""
     square = _do("mul.rn", x, x)
-    series = _do("mul.rn", x, fma(square, fma(square, 2 / 15, -1 / 3), 1.0))
-    return _pick(square < 2.0**-6, series, _do("copysign", x, fma(_tail(x, 2.0), -2.0, 1.0)), x)
+    series = _do("mul.rn", x, fma(square, -1 / 3, 1.0))
+    return _pick(square < 2.0**-8, series, _do("copysign", x, fma(_tail(x, 2.0), -2.0, 1.0)), x)
 
 
 _maximum, _minimum = _extreme("max", operator.or_), _extreme("min", operator.and_)
@@ -182,7 +182,7 @@ EXACT: dict[str, Callable[..., Any]] = {
 
 # For fp32 values that reach no step function.
 FAST: dict[str, Callable[..., Any]] = EXACT | {
-    "div": lambda a, b: _do("mul.rn", a, _do("rcp.approx", b)),
+    "div": lambda a, b: _do("mul.rn", a, inverse(b)),
     "tanh": _tanh,
     "exp": lambda x: ptx.exp2(_do("mul.rn", x, _LOG2_E)),
     "exp2": ptx.exp2,
@@ -214,7 +214,7 @@ PARTIALS: dict[str, tuple[Callable[..., Any], ...]] = {
     "add": (lambda *_: 1, lambda *_: 1),
     "sub": (lambda *_: 1, lambda *_: -1),
     "mul": (lambda y, a, b: b, lambda y, a, b: a),
-    "div": (lambda y, a, b: _do("rcp.approx", b), lambda y, a, b: -y * _do("rcp.approx", b)),
+    "div": (lambda y, a, b: inverse(b), lambda y, a, b: -y * inverse(b)),
     "neg": (lambda *_: -1,),
     "abs": (lambda y, x: EXACT["sign"](x),),
     "minimum": (lambda y, a, b: _ahead(b, a), lambda y, a, b: _ahead(a, b)),
@@ -231,10 +231,10 @@ PARTIALS: dict[str, tuple[Callable[..., Any], ...]] = {
     "tanh": (lambda y, x: _sigmoid_slope(x, 2.0) * 4.0,),
     "exp": (lambda y, x: y,),
     "exp2": (lambda y, x: y * (1 / _LOG2_E),),
-    "log": (lambda y, x: _do("rcp.approx", x),),
-    "log2": (lambda y, x: _do("rcp.approx", x) * _LOG2_E,),
+    "log": (lambda y, x: inverse(x),),
+    "log2": (lambda y, x: inverse(x) * _LOG2_E,),
     "sigmoid": (lambda y, x: _sigmoid_slope(x, 1.0),),
-    "sqrt": (lambda y, x: _do("rcp.approx", y) * 0.5,),
+    "sqrt": (lambda y, x: inverse(y) * 0.5,),
     "rsqrt": (lambda y, x: y * y * y * -0.5,),
     "cast": (lambda *_: 1,),
     "modified": (lambda *_: 1,),

@@ -147,8 +147,8 @@ class WarpPlace(Band, StepPlace):
         return self
 
     @property
-    def leads(self) -> Boolean:
-        return Consumer(self.loads, self.weighting).crew.member == 0
+    def leads(self) -> Boolean | None:
+        return Consumer(self.loads, self.weighting).crew.member == 0 if self.sweep.score_parts > 1 else None
 
     def item(self) -> Item:
         return self.loads.steps.item()

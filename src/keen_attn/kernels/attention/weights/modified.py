@@ -13,7 +13,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
 from keen_attn.kernels.attention.scoring.dropout import Dropout
-from keen_attn.kernels.attention.scoring.evaluation import Cell, Evaluation, Program
+from keen_attn.kernels.attention.scoring.evaluation import Evaluation, Program
 from keen_attn.kernels.attention.scoring.learning import Learning
 from keen_attn.kernels.attention.weights.place import Place, cells
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
@@ -40,15 +40,12 @@ class Modifier:
     def modify(self, place: Place, scores: cute.Tensor) -> None:
         if self.is_late(place.sweep):
             return
-        evaluation = Evaluation(self.program, place.origin())
+        evaluation = Evaluation(self.program, place.origin(), self.scale)
         for i, cell in enumerate(cells(place.sweep)):
             if self.unit is None:
-                scores[i] = Float32(evaluation.value(self.result, self.scored(cell, scores[i])))
+                scores[i] = Float32(evaluation.value(self.result, cell._replace(product=scores[i])))
             elif (term := evaluation.value(self.result, cell)) is not None:
                 scores[i] = ptx.real("fma.rn", term, self.unit, scores[i])
-
-    def scored(self, cell: Cell, product: Float32) -> Cell:
-        return cell._replace(score=ptx.real("mul.rn", product, self.scale))
 
     def learners(self, sweep: Tiling) -> list[int]:
         """The nodes whose tables get a gradient from this sweep. Only by keys are softmax's exact."""
@@ -105,7 +102,10 @@ class _ModifiedTile(_Wrapper):
 
     def __init__(self, inner: TileWeights, modifier: Modifier, weighting: Any, place: Place) -> None:
         self.inner, self.modifier, self.is_late = inner, modifier, modifier.is_late(place.sweep)
-        self.evaluation, self.cells = Evaluation(modifier.program, place.origin()), cells(place.sweep)
+        self.evaluation, self.cells = (
+            Evaluation(modifier.program, place.origin(), modifier.scale),
+            cells(place.sweep),
+        )
         self.learners = [
             Learning(self.evaluation, x, weighting.gradient_unit(place), place.leads)
             for x in modifier.learners(place.sweep)
@@ -116,7 +116,7 @@ class _ModifiedTile(_Wrapper):
         if not self.is_late:
             return self.inner.weigh(product, i)
         evaluation, result = self.evaluation, self.modifier.result
-        cell = self.cells[i] = self.modifier.scored(self.cells[i], product)
+        cell = self.cells[i] = self.cells[i]._replace(product=product)
         score = ptx.select(product == -math.inf, -math.inf, evaluation.value(result, cell), Float32)
         slopes = [evaluation.slope(result, x, cell) for x in evaluation.program.expression.find("score")]
         # Where a score is hidden, the expression may give anything.
@@ -146,7 +146,7 @@ class _DroppingRows(_Wrapper):
     dropout: Dropout
 
     def open(self, place: Place, scores: cute.Tensor | None) -> Any:
-        kept = self.dropout.kept(place.origin(), cells(place.sweep))
+        kept = self.dropout.kept(place.origin(), place.sweep)
         return _DroppingTile(self.inner.open(place, scores), kept, place.sweep.outputs != ("dq",))
 
 

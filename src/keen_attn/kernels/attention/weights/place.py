@@ -29,8 +29,8 @@ class Place(Protocol):
     def sweep(self) -> Tiling: ...
 
     @property
-    def leads(self) -> Boolean:
-        """Of several warps that find the same scores, whether this is the first."""
+    def leads(self) -> Boolean | None:
+        """If several warps find the same scores, whether this is the first."""
 
     def origin(self) -> Coordinates:
         """Those of the thread's first score."""
