@@ -1,5 +1,6 @@
 """How the benchmarks measure a call, and print what they found."""
 
+import argparse
 import statistics
 import sys
 import time
@@ -87,6 +88,19 @@ def difference(call: Call, reference: Call) -> float:
 
 def _tensors(result: Result) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def parse_with_rivals(
+    parser: argparse.ArgumentParser, arguments: list[str] | None, rivals: Mapping[str, object]
+) -> argparse.Namespace:
+    """Add `--rivals` and `--rounds`, parse, and name the GPU that will run the benchmark."""
+    parser.add_argument("--rivals", nargs="*", choices=rivals, default=list(rivals), help="default: all")
+    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3, help="default: %(default)s")
+    options = parser.parse_args(arguments)
+    if not torch.cuda.is_available():
+        parser.exit(2, "error: the benchmarks need a GPU, and PyTorch finds none\n")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, keen-attn {ka.__version__}")
+    return options
 
 
 def find_rivals(loaders: Mapping[str, Callable[[], _T]], names: list[str]) -> dict[str, _T]:

@@ -75,15 +75,15 @@ def cudnn() -> Library:
 
 
 def flash_attention_4() -> Library:
-    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+    from flash_attn.cute import flash_attn_varlen_func
 
     def serve(shape: Shape, offsets: Tensor | None) -> Callable[..., Tensor]:
-        options = {"causal": shape.causal, "window_size": shape.window or (None, None)}
+        options = {"window_size": shape.window or (None, None)}
         if offsets is None:
-            return lambda *x: flash_attn_func(*(t.transpose(1, 2) for t in x), **options)[0].transpose(1, 2)
+            return partial(softmax.RIVALS["FA4"](), is_causal=shape.causal, **options)
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets)
         options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), int(offsets.diff().max()))
-        return lambda *qkv: flash_attn_varlen_func(*qkv, **options)[0]
+        return lambda *qkv: flash_attn_varlen_func(*qkv, causal=shape.causal, **options)[0]
 
     return serve
 
@@ -130,12 +130,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--shapes", nargs="+", choices=names, default=names, metavar="NAME", help="default: all"
     )
-    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS), help="default: all")
-    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3, help="default: %(default)s")
-    options = parser.parse_args(arguments)
-    if not torch.cuda.is_available():
-        parser.exit(2, "error: the benchmarks need a GPU, and PyTorch finds none\n")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, keen-attn {ka.__version__}")
+    options = measure.parse_with_rivals(parser, arguments, RIVALS)
     sections = {}
     for title, shapes, name_of_pass in (
         ("Training, both passes", TRAINING, "both"),

@@ -46,8 +46,10 @@ def cudnn() -> Attention:
 def flash_attention_4() -> Attention:
     from flash_attn.cute import flash_attn_func
 
-    def attention(*qkv: Tensor, is_causal: bool) -> Tensor:
-        return flash_attn_func(*(x.transpose(1, 2) for x in qkv), causal=is_causal)[0].transpose(1, 2)
+    def attention(*qkv: Tensor, is_causal: bool, **keywords: Any) -> Tensor:
+        return flash_attn_func(*(x.transpose(1, 2) for x in qkv), causal=is_causal, **keywords)[0].transpose(
+            1, 2
+        )
 
     return attention
 

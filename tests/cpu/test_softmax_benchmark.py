@@ -8,10 +8,12 @@ import torch.nn.functional as F
 
 import measure
 import models
+import scores
 import softmax as benchmark
 import softmax_errors
 import warp_level
 from benchmark_tools import pretend_cuda, table_rows
+from keen_attn.compat import flex
 from softmax_oracle import CASES
 
 
@@ -60,6 +62,28 @@ def test_real_shapes_are_compared_with_the_rivals_that_serve_them(capsys, monkey
     rows = table_rows(capsys.readouterr().out)
     assert [row["speed-up"] for row in rows] == ["2.00", "8.00", "", "", "4.00", "0.50", "0.50"]
     assert max(float(row["diff"]) for row in rows if row["diff"]) < 2e-2
+
+
+def test_each_feature_is_compared_with_the_rivals_that_have_it(capsys, monkeypatch):
+    """PyTorch's eager `flex_attention` has no backward on a CPU, so our adapter for it stands in."""
+    pretend_cuda(monkeypatch, scores)
+    shapes = {
+        name: x._replace(batch=1, heads=2, key_heads=2, queries=20, keys=20)
+        for name, x in scores.SHAPES.items()
+    }
+    monkeypatch.setattr(scores, "SHAPES", shapes)
+    monkeypatch.setattr(scores, "HSTU", scores.HSTU._replace(batch=2, longest=12))
+    monkeypatch.setattr(scores, "flex_attention", flex.flex_attention)
+    monkeypatch.setattr(scores.torch, "compile", lambda function, **_: function)
+    for name, value in {"DEVICE": "cpu", "BACKEND": "torch"}.items():
+        monkeypatch.setattr(scores.hstu_cases, name, value)
+    monkeypatch.setattr(measure, "gpu_ms", lambda call: float(len(call())))
+    assert scores.main(["--rounds", "1"]) == 0
+    rows = {row["feature"]: row for row in table_rows(capsys.readouterr().out)}
+    learning = [name for name, row in rows.items() if row["keen-attn"] == "4.000"]
+    assert learning == ["sinks", "relative", "bias", "hstu"]
+    differences = [float(row["diff"]) for row in rows.values() if row.get("diff")]
+    assert len(differences) == 6 and max(differences) < 2e-2
 
 
 def test_the_warp_level_table_has_hstu_wherever_it_is_served(capsys, monkeypatch):
