@@ -57,7 +57,7 @@ FAMILIES = {
         "trunc_divide": lambda s, t, i, j: torch.div(i.long(), -5 - j % 7, rounding_mode="trunc"),
         "remainder": lambda s, t, i, j: (i * j) % -7,
         "fmod": lambda s, t, i, j: (i * j).fmod(7),
-        "pow": lambda s, t, i, j: (i % 5 - 2) ** (j % 4),
+        "pow": lambda s, t, i, j: ((i + j) % 5 - 2) ** 3,
         "abs": lambda s, t, i, j: (i - j).abs() % 5 * (-i).sign(),
         "minimum": lambda s, t, i, j: torch.minimum(i % 5, j % 7) - torch.maximum(i % 3, j % 4).relu(),
         "bitwise_and": lambda s, t, i, j: (i & j & 7) + ((i > 0) & (j > 9)),

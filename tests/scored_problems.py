@@ -36,7 +36,7 @@ def normal(site, *shape, dtype=torch.float32, learns=True, seed=1):
 def seed_after(site, number):
     """The seed of the first call with dropout after `torch.manual_seed(number)`."""
     torch.manual_seed(number)
-    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=site.device)
+    return torch.empty(2, dtype=torch.int32, device=site.device).random_()
 
 
 def assert_near(got, want, dtype, name=""):

@@ -57,6 +57,12 @@ def test_both_passes_drop_the_same_weights(site, fresh_compiler, function, budge
     assert out.unique().tolist() == [0, 2 / 64]
 
 
+def test_inductor_keeps_the_mask_without_memory(site, fresh_compiler):
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        out, dv = shown_weights(site, torch.compile(ka.attention, fullgraph=True))
+    assert out.any() and torch.equal(dv, out.mT)
+
+
 def test_two_calls_in_one_compiled_graph_differ(site, fresh_compiler):
     def twice(*operands, **keywords):
         return ka.attention(*operands, **keywords) - ka.attention(*operands, **keywords)

@@ -108,6 +108,17 @@ def test_everything_checkpointed(site, fresh_compiler, wrap):
     check(problem, wrap(checkpointed), **everything(site, problem))
 
 
+def test_two_checkpointed_layers_with_dynamic_shapes(site, fresh_compiler):
+    """Dynamo fails if they share a symbolic float, which a default argument could be."""
+
+    def layers(q, k, v):
+        return checkpoint(layer, checkpoint(layer, q, k, v, use_reentrant=False), k, v, use_reentrant=False)
+
+    layer, problem = Layer(site), padded(site)
+    operands = problem.q, problem.k, problem.v
+    assert_near(compiled(layers, dynamic=True)(*operands), layers(*operands), BF16)
+
+
 def test_everything_through_the_operator(site):
     problem = padded(site)
     with Watcher():

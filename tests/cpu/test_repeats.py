@@ -30,9 +30,9 @@ def launches(monkeypatch):
             named = dict(zip(spec.operands, tensors, strict=True))
             layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in tensors]
             inputs = [named[name].data_ptr() for name in spec.inputs if name != "out"]
-            found.append(
-                (inputs, spec, layouts, factors, numbers, Addresses(*addresses)._replace(scratch=0, stats=0))
-            )
+            count = len(Addresses._fields)  # those of a call's `Scoring` follow
+            fixed = Addresses(*addresses[:count])._replace(scratch=0, stats=0)
+            found.append((inputs, spec, layouts, factors, numbers, fixed, addresses[count:]))
 
         return kernel
 

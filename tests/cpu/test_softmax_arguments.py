@@ -33,8 +33,8 @@ def test_signatures():
         return str(inspect.Signature(bare))
 
     keywords = (
-        "*, causal=False, window=None, mask=None, scale=None, softcap=None, precision='high', "
-        "deterministic=False, backend='auto')"
+        "*, causal=False, window=None, mask=None, scale=None, softcap=None, bias=None, score_mod=None, "
+        "sink=None, dropout_p=0, return_lse=False, precision='high', deterministic=False, backend='auto')"
     )
     assert spelled(ka.attention) == "(q, k, v, " + keywords
     assert spelled(ka.attention_packed) == "(q, k, v, cu_seqlens_q, cu_seqlens_k=None, " + keywords

@@ -23,7 +23,7 @@ def test_operators_pass_pytorchs_own_checks(padded):
     else:
         problem = Packed(CPU, [5, 9], [7, 20], **SMALL)
         metadata = problem.cu_q, problem.cu_k, None
-    call = *metadata, *split_mask(FlatMask(right=0)), None, False, "auto", None
+    call = *metadata, *split_mask(FlatMask(right=0)), None, False, "auto"
     operands, operators = (problem.q, problem.k, problem.v), torch.ops.keen_attn
     saved = operators.softmax_forward_v4(*operands, *call, True)
     torch.library.opcheck(operators.softmax_backward_v4, (problem.dout, *operands, *saved, *call))

@@ -11,13 +11,8 @@ from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
 from keen_attn.expressions import Expression, Node
 
-_UNTAGGED = (
-    "detach",
-    "log_sigmoid",
-    "hardswish",
-    "hardsigmoid",
-    "softshrink",
-)  # pointwise, though not so marked
+# These are pointwise too, though some versions of PyTorch do not mark them so.
+_UNTAGGED = "detach", "hardsigmoid", "hardswish", "leaky_relu", "log_sigmoid", "softshrink"
 _DIVISIONS = "floor_divide", "trunc_divide", "remainder", "fmod"
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "floor_divide": functools.partial(torch.div, rounding_mode="floor"),  # which has a derivative
@@ -29,7 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 @functools.cache
 def overload_of(name: str) -> Any:
     """The form of a pointwise aten operation that takes the most tensors. None for any other name."""
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     best, most = None, 0
     for each in packet.overloads() if hasattr(packet, "overloads") else ():
         overload = getattr(packet, each)

@@ -32,7 +32,7 @@ def blocks_of(mask: Any, q: Tensor, k: Tensor) -> tuple[Tensor, list[int]]:
         )
     size = [check_int("mask.BLOCK_SIZE", x, 1) for x in mask.BLOCK_SIZE]
     rows, columns = (queries + size[0] - 1) // size[0], (keys + size[1] - 1) // size[1]
-    lists = []
+    lists: list[Tensor] = []
     for counts_name, indices_name, _ in _LISTS:
         counts, indices = getattr(mask, counts_name), getattr(mask, indices_name)
         if counts is None and lists:

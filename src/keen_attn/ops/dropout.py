@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
 
 from keen_attn.expressions import DROPOUT_STEPS
 from keen_attn.ops.arguments import check_real
+from keen_attn.ops.modes import is_exporting
 
 
 def check_dropout(dropout_p: float) -> int:
@@ -22,7 +23,9 @@ def draw_seed(like: Tensor) -> Tensor:
     device = like.device
 
     def draw() -> Tensor:
-        return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
+        blank = torch.empty(2, dtype=torch.int32, device=device)
+        # Inductor would replace `randint` by a generator of its own, which a checkpoint does not restore.
+        return torch.ops.aten.random.default(blank) if is_compiling() else blank.random_()
 
     # Under a memory budget the compiler may draw again in the backward. Only in a checkpoint does it first
     # restore the generator.

@@ -72,7 +72,7 @@ def flatten_padded_mask(
 
     if not isinstance(mask, Tensor):
         raise TypeError(
-            f"mask must be a bool tensor, Intervals, Targets, a BlockMask or None, got {type(mask).__name__}"
+            f"mask must be a bool tensor, a BlockMask, Intervals, Targets or None, got {type(mask).__name__}"
         )
     scores = batch, heads, rows, k.shape[2]
     if not broadcasts_to(mask.shape, scores):

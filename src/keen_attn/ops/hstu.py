@@ -39,7 +39,7 @@ def hstu_attention(
     cu_seqlens_k: Tensor | None = None,
     *,
     scaling_seqlen: float,
-    alpha: float = 1.0,
+    alpha: float = 1,  # a float would turn symbolic, and checkpointed layers cannot share one
     causal: bool = False,
     window: Window | None = None,
     mask: Intervals | Targets | None = None,

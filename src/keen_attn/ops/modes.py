@@ -1,5 +1,6 @@
 """The PyTorch modes that change how a call runs: tracing, transforms and autocast."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -43,6 +45,18 @@ def any_mode() -> bool:
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def constant_to_dynamo(function: _F) -> _F:
+    """This is `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_to_dynamo
+def is_exporting() -> bool:
+    """The Dynamo of torch 2.11 would answer yes under `torch.compile` too, if it saw the question."""
+    return torch.compiler.is_exporting()
 
 
 def has_tangent(*tensors: Tensor | None) -> bool:

@@ -43,7 +43,7 @@ def attention(
     bias: Tensor | None = None,
     score_mod: ScoreMod | None = None,
     sink: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     return_lse: bool = False,
     precision: Precision = "high",
     deterministic: bool = False,
@@ -109,7 +109,7 @@ def attention_packed(
     bias: Tensor | None = None,
     score_mod: ScoreMod | None = None,
     sink: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     return_lse: bool = False,
     precision: Precision = "high",
     deterministic: bool = False,
@@ -154,7 +154,8 @@ def _attend(
     block_mask: Any = None,
 ) -> Any:
     """Check the arguments that make a `Scoring`, and call the operator that suits them."""
-    rate = 0 if type(dropout_p) is float and dropout_p == 0 else check_dropout(dropout_p)
+    # The default is an int, since a float would turn symbolic, and checkpointed layers cannot share one.
+    rate = 0 if type(dropout_p) is int and dropout_p == 0 else check_dropout(dropout_p)
     if softcap is None and bias is None and score_mod is None and block_mask is None:
         if sink is None and rate == 0 and return_lse is False:
             return dispatch.attention(q, k, v, options)

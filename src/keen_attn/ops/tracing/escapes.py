@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from keen_attn.ops.tracing.pointwise import constant_to_dynamo
+from keen_attn.ops.modes import constant_to_dynamo
 
 _found = threading.local()
 
@@ -26,7 +26,8 @@ def escape_of(x: Tensor, stand_ins: list[Tensor]) -> tuple[str, int]:
 def _look(context: Any) -> None:
     node = source = context.get_local("x").as_proxy().node
     nodes = [proxy.node for proxy in context.get_local("stand_ins").as_proxy()]
-    derived, fresh = set(), set(nodes)
+    derived: set[Any] = set()
+    fresh = set(nodes)
     while fresh:
         fresh = {user for each in fresh for user in each.users} - derived
         derived |= fresh

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from keen_attn.expressions import MOST_TABLES
+from keen_attn.ops.modes import is_exporting
 
 # The dtypes of arithmetic. PyTorch promotes any two of them to the later one.
 _RANKS = {"bool": 0, "int32": 1, "int64": 2, "float32": 3, "float64": 4}
@@ -56,7 +57,7 @@ def too_few_indices(table: Tensor) -> ValueError:
 
 def _is_exported_length(x: int) -> bool:
     """A strict export shows a symbolic int as a plain one, and forbids asking whether it fits in int32."""
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return False
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
@@ -162,7 +163,8 @@ class Graph:
         numbers: dict[str, list[Any]] = {"integer": [], "real": []}
         places: dict[int, str] = {}
         slots: dict[int, int] = {}
-        parts, coordinates = [], []
+        parts: list[str] = []
+        coordinates = []
         for place, (operation, kind, arguments, value) in enumerate(self._nodes):
             if place not in live:
                 continue

@@ -1,27 +1,19 @@
 """Recording any other pointwise operation under its aten name. Only the torch backend runs those."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from keen_attn.eager.expression import overload_of
+from keen_attn.ops.modes import constant_to_dynamo
 from keen_attn.ops.tracing.graph import Graph, Term, is_number, is_real, name_of
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def refusal(name: str) -> TypeError:
     return TypeError(
         f"a score_mod or mask_mod may only index captured tensors and use pointwise operations, got {name}"
     )
-
-
-def constant_to_dynamo(function: _F) -> _F:
-    """This is `torch.compiler.assume_constant_result`, which would import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def record(graph: Graph, name: str, args: Any, kwargs: dict[str, Any]) -> Term:

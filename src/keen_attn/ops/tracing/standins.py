@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from keen_attn.ops.modes import constant_to_dynamo
 from keen_attn.ops.tracing.escapes import escape_of
 from keen_attn.ops.tracing.graph import Graph, Term, is_integer, is_number, is_real, name_of, too_few_indices
 from keen_attn.ops.tracing.lowering import lower
-from keen_attn.ops.tracing.pointwise import constant_to_dynamo, refusal
+from keen_attn.ops.tracing.pointwise import refusal
 
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
 _FACTORIES = "tensor", "as_tensor", "scalar_tensor", "full", "zeros", "ones"
@@ -111,7 +112,7 @@ class _Recording(TorchFunctionMode):
         if name in ("to", "type_as") and self.find(args[0]) is None:
             return args[0].to(self.graph.device, found[0].stand_in.dtype)
         if found[0].constant is not None and all(entry.constant is not None for entry in found):
-            if any(isinstance(x, Tensor) and x.ndim > 0 for x in given):  # the constants meet a whole tensor
+            if not in_place or self.find(args[0]) is None:  # the result may be needed as a real tensor
                 return function(*map(self._real, args), **{key: self._real(x) for key, x in kwargs.items()})
         _check_traceable(spelled)
 
@@ -193,7 +194,8 @@ class _Recording(TorchFunctionMode):
             kind = "bool" if isinstance(value, bool) else "int64"
         else:
             kind = "float32"
-        return self.stand_in(self.graph.cast(value, kind), value)
+        term = self.graph.cast(value, kind)
+        return self.stand_in(term, value) if term.kind == kind else None
 
 
 @constant_to_dynamo
