@@ -119,7 +119,9 @@ class Softmax:
 
     def sink_weight(self, head: Int32, row: Int32) -> Float32:
         offset, shift = ptx.load("global", self.stats.at(head, row), 2, Float32)
-        return ptx.real("min", _exp2(self.sink_lead(head, offset + float(self.lift), shift)), 1.0)
+        return ptx.real(
+            "min", ptx.real("ex2.approx", self.sink_lead(head, offset + float(self.lift), shift)), 1.0
+        )
 
     def unexpected(self, total: Float32, head: Int32, row: Int32) -> Float32:
         """By how much the lifted sum of a row's gradients exceeds what it should be."""
