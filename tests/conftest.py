@@ -10,7 +10,13 @@ from keen_attn.runtime.devices import describe
 from keen_attn.runtime.targets import LIMITS
 
 pytest.register_assert_rewrite(
-    "behaviour", "hstu_problems", "indexer_problems", "scored_problems", "softmax_problems", "sparse_problems"
+    "behaviour",
+    "hstu_problems",
+    "indexer_problems",
+    "paged_problems",
+    "scored_problems",
+    "softmax_problems",
+    "sparse_problems",
 )
 
 # Test tensors are small, and parallel workers would fight over the cores.

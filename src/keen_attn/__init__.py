@@ -15,6 +15,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "attention_packed",
+    "attention_paged",
     "causal_ranges",
     "dsa_indexer_loss",
     "dsa_topk",
@@ -34,6 +35,7 @@ _HOMES = {
     "Targets": "masks",
     "attention": "ops.softmax",
     "attention_packed": "ops.softmax",
+    "attention_paged": "ops.paged",
     "causal_ranges": "ops.ranges",
     "dsa_indexer_loss": "ops.indexer_loss",
     "dsa_topk": "ops.indexer",
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
     from keen_attn.ops.indexer import dsa_topk
     from keen_attn.ops.indexer_loss import dsa_indexer_loss
     from keen_attn.ops.merge import merge_attention
+    from keen_attn.ops.paged import attention_paged
     from keen_attn.ops.ranges import causal_ranges
     from keen_attn.ops.sdpa import scaled_dot_product_attention
     from keen_attn.ops.softmax import attention, attention_packed

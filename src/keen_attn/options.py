@@ -97,6 +97,20 @@ class SoftmaxOptions(NamedTuple):
         return head_dim**-0.5 if self.scale is None else self.scale
 
 
+class PagedOptions(NamedTuple):
+    left: int  # as in `FlatMask`
+    right: int
+    scale: float | None
+    k_scale: float  # each is 1 where the call has a tensor instead, `k_scales` or `v_scales`
+    v_scale: float
+    deterministic: bool
+    backend: str
+    scoring: Scoring | None = None  # None without an expression, a `sink` and an `lse`. Here both may come
+
+    def scale_for(self, head_dim: int) -> float:
+        return head_dim**-0.5 if self.scale is None else self.scale
+
+
 class SparseOptions(NamedTuple):
     scale: float
     value_dim: int

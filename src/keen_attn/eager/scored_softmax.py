@@ -26,24 +26,16 @@ class _Rows(NamedTuple):
     rest: Tensor | float  # the sink's
 
 
-class _Pass:
-    """What both passes do alike."""
+class Weigher:
+    """Turns a strip's queries and keys into weights. `scale` is a number or `[kv_heads, 1, 1]`."""
 
     def __init__(
-        self, tensors: Tensors, options: SoftmaxOptions, scoring: Scoring, least: torch.dtype
+        self, tensors: Tensors, scoring: Scoring, kv_heads: int, scale: Tensor | float, least: torch.dtype
     ) -> None:
-        q, k = softmax.rows_first(tensors, "q k")
-        self.kv_heads, self.scale, self.sink = (
-            k.shape[-2],
-            options.scale_for(q.shape[-1]),
-            tensors.get("sink"),
-        )
+        q, self.kv_heads, self.scale, self.sink = tensors["q"], kv_heads, scale, tensors.get("sink")
         self.dtype, self.score_dtype = softmax.dtypes(q, least)
         self.wide = torch.float32 if q.is_mps else torch.float64
         self.scorer = Scorer(tensors, scoring, self.kv_heads)
-        grid = BlockGrid(tensors["blocks"], *scoring.block_size) if "blocks" in tensors else None
-        offsets = options.cu_seqlens_q, options.cu_seqlens_k
-        self.groups = plan(q, k, *offsets, options.mask, options.allowed, grid)
 
     def rows(self, group: Group, strip: Strip, group_q: Tensor, k: Tensor) -> _Rows:
         members, q = group_q.shape[3], cut(group_q, strip.queries)
@@ -64,6 +56,19 @@ class _Pass:
         lead = (lse.unflatten(2, (-1, members)) - sink).flatten(2, 3).masked_fill_(is_empty, -math.inf)
         share, rest = lead.sigmoid().to(self.dtype), lead.neg().sigmoid().to(self.dtype)
         return _Rows(scored, weights.div_(total), lse, share, rest)
+
+
+class _Pass(Weigher):
+    """What both passes do alike."""
+
+    def __init__(
+        self, tensors: Tensors, options: SoftmaxOptions, scoring: Scoring, least: torch.dtype
+    ) -> None:
+        q, k = softmax.rows_first(tensors, "q k")
+        super().__init__(tensors, scoring, k.shape[-2], options.scale_for(q.shape[-1]), least)
+        grid = BlockGrid(tensors["blocks"], *scoring.block_size) if "blocks" in tensors else None
+        offsets = options.cu_seqlens_q, options.cu_seqlens_k
+        self.groups = plan(q, k, *offsets, options.mask, options.allowed, grid)
 
 
 def _by_row(x: Tensor) -> Tensor:

@@ -36,6 +36,8 @@ class Scorer:
         scores, scoring, tensors = scores.unflatten(2, (-1, self.members)), self.scoring, self.tensors
         batch = self.heads.new_tensor(group.sequences).view(-1, 1, 1, 1, 1)
         query, key = group.queries.positions[rows].int().view(1, 1, -1, 1, 1), keys.int().view(1, 1, 1, 1, -1)
+        if (first_keys := tensors.get("first_keys")) is not None:  # `[B]`, of groups that leave some out
+            key = key + first_keys[batch]
         place = batch, self.heads, query, key
         inputs = dict(zip(COORDINATES, place, strict=True), score=scores)
         numbers = {"integer": scoring.integers, "real": scoring.reals}

@@ -39,13 +39,17 @@ def plan(
     mask: FlatMask,
     allowed: Tensor | None,
     grid: BlockGrid | None = None,
+    alone: bool = False,
 ) -> Iterator[tuple[Group, Iterator[Strip]]]:
-    """Each group of sequences, with its strips. Without offsets, `q` and `k` are `[B, S, H, D]`."""
+    """Each group of sequences, with its strips. Without offsets, `q` and `k` are `[B, S, H, D]`.
+
+    Packed sequences that go `alone` share no group, so that no product's shape depends on the batch.
+    """
     budget, heads = most_scores(q), q.shape[-2]
     if cu_q is None or cu_k is None:
         found = batch_groups(q, k, budget // TILE)
     else:
-        found = groups(cu_q, cu_k, heads, budget // TILE)
+        found = groups(cu_q, cu_k, heads, 0 if alone else budget // TILE)
     for group in found:
         tiles = budget // (len(group.sequences) * heads * group.keys.longest * TILE)
         own = None if allowed is None else _by_key_head(group.queries.gather(allowed), k.shape[-2])

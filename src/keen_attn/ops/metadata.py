@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from keen_attn.eager.pages import entries_of, seen_keys
 from keen_attn.masks import FlatMask
 from keen_attn.runtime.streams import is_capturing
 
@@ -83,6 +84,35 @@ def check_paged(
             f"page_ids must name pages of kv_cache, in [0, {pages}), got {int(ids[i])} "
             f"at index {int(entries[i])}"
         )
+
+
+def check_requests(
+    cu_q: Tensor, seqlens_k: Tensor, block_table: Tensor | None, left: int, q_rows: int, cache: Tensor
+) -> None:
+    """Check a call of `attention_paged`. A request without queries reads nothing, so may hold anything."""
+    len_q = check_rising("cu_seqlens_q", cu_q, q_rows, "rows of q").diff()
+    check_block_table(*seen_keys(len_q, seqlens_k.cpu(), left), block_table, cache)
+
+
+def check_block_table(starts: Tensor, ends: Tensor, block_table: Tensor | None, cache: Tensor) -> None:
+    """Check that each request has its keys from `starts` up to `ends`, which are int64 and on the host."""
+    pages, page_size = cache.shape[:2]
+    if (b := _first(ends < 0)) is not None:
+        raise ValueError(f"seqlens_k must not be negative, got {int(ends[b])} for sequence {b}")
+    room = page_size * (1 if block_table is None else block_table.shape[1])
+    if (b := _first(ends > room)) is not None:
+        holder = "a page holds" if block_table is None else "the pages in a row of block_table hold"
+        raise ValueError(
+            f"seqlens_k must not exceed the {room} keys that {holder}, got {int(ends[b])} for sequence {b}"
+        )
+    if block_table is not None:
+        sequences, columns = entries_of(starts // page_size, -(-ends // page_size))
+        ids = block_table.cpu()[sequences, columns]
+        if (i := _first((ids < 0) | (ids >= pages))) is not None:
+            raise ValueError(
+                f"block_table must name pages of the cache, in [0, {pages}), got {int(ids[i])} "
+                f"at [{int(sequences[i])}, {int(columns[i])}]"
+            )
 
 
 def _first(wrong: Tensor) -> int | None:

@@ -1,0 +1,59 @@
+"""What the kernels of `ka.attention_paged` make of bad metadata: NaN for its requests, and a warning."""
+
+import warnings
+
+import pytest
+import torch
+
+import keen_attn as ka
+from behaviour.bad_metadata import assert_spoiled
+from paged_problems import Paged
+
+_LENGTHS = [1, 3, 20], [40, 300, 70]  # offsets 0, 1, 4 and 24
+
+
+def _assert_reported_once(site, cause):
+    if site.device == "cuda":
+        torch.cuda.synchronize()
+    healthy = Paged(site, [1], [5])
+    with pytest.warns(ka.MetadataWarning, match=cause):
+        healthy.call()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ka.MetadataWarning)
+        healthy.verify(healthy.call())
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "value", "rows"),
+    [
+        ("block_table", (1, 0), -1, slice(1, 4)),
+        ("block_table", (1, 18), 29, slice(1, 4)),
+        ("block_table", (1, 7), 2**32 + 1, slice(1, 4)),
+        ("seqlens_k", 1, -1, slice(1, 4)),
+        ("seqlens_k", 1, 321, slice(1, 4)),
+        ("seqlens_k", 1, 2**32 + 300, slice(1, 4)),
+        ("cu_seqlens_q", 2, 999, slice(1, 24)),
+    ],
+    ids=str,
+)
+def test_bad_metadata_spoils_its_requests_alone(site, name, place, value, rows):
+    problem = Paged(site, *_LENGTHS, index_dtype=torch.int64)
+    sound = problem.call()
+    getattr(problem, name)[place] = value
+    assert_spoiled([problem.call()], [sound], rows)
+    _assert_reported_once(site, f"at sequence 1,.*{name}")
+
+
+def test_more_keys_than_a_lone_page_holds(site):
+    problem = Paged(site, *_LENGTHS, table=False, page_size=300)
+    sound = problem.call()
+    problem.seqlens_k[1] = 301
+    assert_spoiled([problem.call()], [sound], slice(1, 4))
+    _assert_reported_once(site, "at sequence 1,.*seqlens_k")
+
+
+def test_keys_in_a_cache_without_pages(site):
+    problem = Paged(site, [1, 2], [0, 20])
+    out = problem.call(k_cache=problem.k_cache[:0], v_cache=problem.v_cache[:0])
+    assert not out[:1].any() and out[1:].isnan().all()
+    _assert_reported_once(site, "at sequence 1,")
