@@ -18,8 +18,8 @@ def passes(monkeypatch):
     """The passes of softmax attention that reach a backend, in order."""
     names = []
 
-    def watch(name):
-        operator = getattr(softmax_dispatch.attention, name)
+    def watch(differentiable, name):
+        operator = getattr(differentiable, name)
         run = operator.run
 
         def counted(tensors, *options):
@@ -30,6 +30,7 @@ def passes(monkeypatch):
 
         monkeypatch.setattr(operator, "run", counted)
 
-    watch("forward")
-    watch("backward")
+    for differentiable in (softmax_dispatch.attention, softmax_dispatch.scored):
+        watch(differentiable, "forward")
+        watch(differentiable, "backward")
     return names

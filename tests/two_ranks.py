@@ -356,7 +356,7 @@ def case_context_parallel_refusals():
         with pytest.raises(ka.UnsupportedError, match="attn_mask must be None on every rank"):
             functional(*shards, None if dist.get_rank() else torch.ones(2, 1, 6, 6, dtype=torch.bool))
         with pytest.raises(ka.UnsupportedError, match="attn_mask must be None on every rank"):
-            functional(*shards, torch.zeros(6, 6))
+            functional(*shards, torch.zeros(2, 1, 6, 6))
         with pytest.raises(ka.UnsupportedError, match="load balancing needs is_causal=True"):
             functional(*shards)
 

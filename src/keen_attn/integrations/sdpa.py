@@ -17,6 +17,7 @@ from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend
 from keen_attn.ops.causal_bias import pytorch_attention, recognise_stock_function
 from keen_attn.ops.modes import any_autocast, autocast
+from keen_attn.ops.scored_dispatch import must_repeat
 from keen_attn.ops.sdpa import local_attention
 from keen_attn.ops.sdpa_arguments import check_types
 from keen_attn.ops.softmax import Precision, check_options
@@ -96,7 +97,7 @@ def _replacement(precision: Precision, backend: Backend) -> _Function:
     def attend(*arguments: Any) -> Tensor:
         if _math_only():
             return pytorch_attention(*arguments)
-        if backend == "auto" and (reasons := _obstacles(arguments[0], arguments[2])):
+        if backend == "auto" and (reasons := _obstacles(arguments[0], arguments[2], arguments[3])):
             if not is_compiling():  # a warning would break the graph
                 warn_once("PyTorch's scaled_dot_product_attention", reasons)
             return pytorch_attention(*arguments)
@@ -140,16 +141,16 @@ def _recompute(precision: Precision, backend: Backend, run: Callable[..., Any], 
         return run(*arguments)
 
 
-def _obstacles(query: Tensor, value: Tensor) -> list[str]:
+def _obstacles(query: Tensor, value: Tensor, mask: Tensor | None) -> list[str]:
     """Why no kernel serves a call on a GPU. The torch backend would slow a whole program down there."""
     target, missing = _gpu(query.device)
     if not target or query.is_nested or value.is_nested or torch.jit.is_tracing():
         return []
     # Casting no elements tells the dtype that the call will run in.
     dtype = autocast(query.new_empty(0)).dtype if any_autocast() else query.dtype
-    return kernels.unsupported(target, dtype, query.shape[-1], value.shape[-1]) + (
-        [missing] if missing else []
-    )
+    repeats = must_repeat(False, mask is not None and mask.requires_grad and torch.is_grad_enabled())
+    reasons = kernels.unsupported(target, dtype, query.shape[-1], value.shape[-1], None, repeats)
+    return reasons + ([missing] if missing else [])
 
 
 @torch.compiler.assume_constant_result

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError, warn_once
 from keen_attn.kernels.launch import softmax as kernels
 from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend, choose
 from keen_attn.ops.causal_bias import aligns_last, is_causal_bias, pytorch_attention
-from keen_attn.ops.modes import any_autocast, autocast, transformed
+from keen_attn.ops.modes import any_autocast, autocast, is_exporting, transformed
 from keen_attn.ops.repeats import repeatable
 from keen_attn.ops.sdpa_arguments import check_operands, check_types
 from keen_attn.ops.sharded import is_sharded
@@ -158,7 +158,7 @@ def _attend(
         if len(batch) > 1 and mask.ndim > 3:
             mask = _fold_mask(unexpanded(mask), batch)
         if mask.dtype != torch.bool:
-            mask, bias = None, unexpanded(mask)
+            bias, mask = unexpanded(mask), None
     out = attention(q, k, v, causal=is_causal or lower_right, window=window, mask=mask, bias=bias, **options)
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
