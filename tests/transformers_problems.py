@@ -20,8 +20,15 @@ FAMILIES = {
     "qwen2": _GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "llama4_text": _GROUPED
     | {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 48},
-    "gemma2": _GROUPED,
-    "gpt_oss": _GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "gemma2": _GROUPED | {"sliding_window": 5, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0},
+    # Every token takes every expert, so that rounding cannot change its route.
+    "gpt_oss": _GROUPED
+    | {
+        "sliding_window": 5,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "eager",
+    },
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "bert": {"attention_probs_dropout_prob": 0.0, "hidden_dropout_prob": 0.0},
     "modernbert": {"local_attention": 6, "pad_token_id": 0, "cls_token_id": 1, "sep_token_id": 2},
@@ -40,6 +47,9 @@ def build(family, implementation="sdpa", **changes):
 def keen_twin(stock):
     twin = copy.deepcopy(stock)
     twin.set_attn_implementation("keen")
+    if twin.config.is_encoder_decoder:  # some releases pass over T5's two stacks
+        for stack in (twin.encoder, twin.decoder):
+            stack.set_attn_implementation("keen")
     return twin
 
 
@@ -73,7 +83,7 @@ def batch(layout, length=19, device="cpu"):
 def results(model, inputs, **options):
     """The logits of the real tokens, and each parameter's gradient of a loss on them."""
     logits = model(**inputs, **{"use_cache": False} | options).logits
-    if "attention_mask" in inputs and inputs["attention_mask"].ndim == 2:
+    if getattr(inputs.get("attention_mask"), "ndim", None) == 2:
         logits = logits[inputs["attention_mask"].bool()]
     return {"logits": logits} | gradients(model, logits)
 
@@ -103,6 +113,14 @@ def distances(got, wanted):
 
 def assert_same(got, wanted, limit=1e-4):
     assert not {name: gap for name, gap in distances(got, wanted).items() if not gap <= limit}
+
+
+def assert_as_near_as_stock(exact, convert, run, device="cuda"):
+    """`convert` turns a bf16 copy of the fp32 model into ours. `run` takes a model to its results."""
+    stock = copy.deepcopy(exact).to(device, torch.bfloat16)
+    truth = run(copy.deepcopy(stock).float())
+    ours, theirs = distances(run(convert(copy.deepcopy(stock))), truth), distances(run(stock), truth)
+    assert not {name: (gap, theirs[name]) for name, gap in ours.items() if not gap < 2 * theirs[name] + 5e-3}
 
 
 def each_alone(model, inputs):

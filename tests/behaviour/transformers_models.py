@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
 import keen_attn as ka
 from transformers_problems import (
@@ -55,7 +56,8 @@ def _pixtral(dropout):
 
 
 def _gpt_oss(dropout):
-    model = build("gpt_oss", "eager", **_GROUPED, attention_dropout=dropout)
+    sizes = _GROUPED | {"num_attention_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 8}
+    model = build("gpt_oss", "eager", **sizes, attention_dropout=dropout)
     for layer in model.model.layers:
         torch.nn.init.normal_(layer.self_attn.sinks, 3.0)  # so that they take a real share
     return model
@@ -63,6 +65,24 @@ def _gpt_oss(dropout):
 
 def _text(layout):
     return lambda model: results(model, batch(layout, _LENGTH, model.device))
+
+
+def _gpt_oss_text(layout):
+    def run(model):
+        inputs = batch(layout, _LENGTH, model.device)
+        if layout == "packed":  # in some releases the stock model would let documents see each other
+            embeds = torch.empty(3, _LENGTH, 0, dtype=model.dtype, device=model.device)
+            arguments = model.config, embeds, None, None, inputs["position_ids"]
+            inputs["attention_mask"] = {
+                "full_attention": create_causal_mask(*arguments),
+                "sliding_attention": create_sliding_window_causal_mask(*arguments),
+            }
+        found = results(model, inputs)
+        for kind in ("sinks", "router.bias"):  # one layer's few numbers may be near the truth by luck
+            found[kind] = torch.cat([found.pop(name) for name in list(found) if name.endswith(kind)])
+        return found
+
+    return run
 
 
 def _translation(model):
@@ -87,8 +107,8 @@ def _gemma2(dropout):
 
 # Each has a function from a rate of dropout to the model, one from that to its results, and its attentions.
 _MODELS = {
-    "gpt-oss": (_gpt_oss, _text("left"), 2),
-    "gpt-oss packed": (_gpt_oss, _text("packed"), 2),
+    "gpt-oss": (_gpt_oss, _gpt_oss_text("left"), 2),
+    "gpt-oss packed": (_gpt_oss, _gpt_oss_text("packed"), 2),
     "Gemma 2": (_gemma2, _text("right"), 2),
     "Gemma 2 packed": (_gemma2, _text("packed"), 2),
     "T5": (t5, _translation, 6),

@@ -237,11 +237,15 @@ def test_generate_compiles_its_steps_over_a_static_cache(fresh_compiler):
 def test_caps_and_sinks_in_packed_documents(family):
     stock = build(family, "eager")
     model = keen_twin(stock)
-    for inputs in (batch("packed"), batch("packed with holes")):
-        assert_same(results(model, inputs), each_alone(stock, inputs))
+    assert_same(results(model, batch("packed")), each_alone(stock, batch("packed")))
     ids, offsets = batch("whole")["input_ids"][:1], torch.tensor([0, 7, 19], dtype=torch.int32)
     apart = torch.cat([stock(part).logits for part in ids.split([7, 12], 1)], 1)
     assert_same({"logits": model(ids, cu_seq_lens_q=offsets).logits}, {"logits": apart})
+    stock, inputs = (
+        build(family, "eager", sliding_window=19),
+        batch("packed with holes"),
+    )  # windows count holes
+    assert_same(results(keen_twin(stock), inputs), each_alone(stock, inputs))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -255,7 +259,10 @@ def test_generate_with_modified_scores(family, cache):
 def test_one_graph_has_a_cap_sinks_and_dropout(fresh_compiler):
     stock = build("gemma2", "eager", num_hidden_layers=1, attention_dropout=0.25)
     sinks = {"s_aux": torch.arange(4.0)}
-    model, compiled = keen_twin(stock), checkpointed_graph(keen_twin(stock), dynamic=True, backend="eager")
+    model, compiled = (
+        keen_twin(stock),
+        checkpointed_graph(keen_twin(stock), dynamic=True, backend="aot_eager"),
+    )
 
     def seeded(model, length):
         torch.manual_seed(0)

@@ -1,17 +1,26 @@
 """transformers models on the kernels, in strict mode. In bf16 they are as near fp32 as the stock ones."""
 
 import contextlib
-import copy
 
 import pytest
 import torch
 
 import keen_attn as ka
+from override_tools import passes  # noqa: F401
+from sites import GPU
 
 pytest.importorskip("transformers")
 
+from behaviour.transformers_models import *  # noqa: E402, F403
 from keen_attn.integrations.transformers import register, use_sparse_kernels  # noqa: E402
-from transformers_problems import batch, build, checkpointed_graph, distances, keen_twin, results  # noqa: E402
+from transformers_problems import (  # noqa: E402
+    assert_as_near_as_stock,
+    batch,
+    build,
+    checkpointed_graph,
+    keen_twin,
+    results,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -28,12 +37,9 @@ def strict():
     register(backend=BACKEND)
 
 
-def assert_as_near_as_stock(exact, convert, run):
-    """`convert` turns a bf16 copy of the fp32 model into ours. `run` takes a model to its results."""
-    stock = copy.deepcopy(exact).to(DEVICE, torch.bfloat16)
-    truth = run(copy.deepcopy(stock).float())
-    ours, theirs = distances(run(convert(copy.deepcopy(stock))), truth), distances(run(stock), truth)
-    assert not {name: (gap, theirs[name]) for name, gap in ours.items() if not gap < 2 * theirs[name] + 5e-3}
+@pytest.fixture
+def site():
+    return GPU
 
 
 def training(layout):

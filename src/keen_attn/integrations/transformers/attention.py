@@ -17,7 +17,7 @@ from keen_attn.masks import Intervals
 from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend
 from keen_attn.ops.modes import any_autocast, autocast
-from keen_attn.ops.sdpa import local_attention
+from keen_attn.ops.sdpa import local_attention, unexpanded
 from keen_attn.ops.softmax import Precision, attention, check_options
 
 
@@ -25,8 +25,8 @@ def register(*, backend: Backend = "auto", precision: Precision = "high") -> Non
     """Make `attn_implementation="keen"` available. A later call changes the options for every model.
 
     Args:
-        backend: as in `ka.attention`. `"auto"` also hands dropout, additive masks and fp32 on a GPU to
-            PyTorch's SDPA. `"cute"` is strict: a call runs a kernel or raises `ka.UnsupportedError`.
+        backend: as in `ka.attention`. `"auto"` also hands fp32 on a GPU to PyTorch's SDPA, unless it has a
+            soft cap or sinks. `"cute"` is strict: a call runs a kernel or raises `ka.UnsupportedError`.
         precision: as in `ka.attention`.
     """
     check_options(None, precision, False, backend)
@@ -48,6 +48,8 @@ def _forward(
     scaling: float | None = None,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
@@ -59,6 +61,8 @@ def _forward(
     refuse_others(others)
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
+    if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, which the whole batch shares
+        query = query.expand(key.shape[0], -1, -1, -1)
     batch, queries, keys, device = query.shape[0], query.shape[2], key.shape[2], query.device
     given = attention_mask if isinstance(attention_mask, Tensor) else None
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
@@ -78,9 +82,11 @@ def _forward(
         if position_ids is not None and attention_mask is None:
             position_ids = shards.gather(position_ids)
         queries = keys = queries * shards.group.size()
+        s_aux = None if s_aux is None else shards.own_heads(s_aux)
 
     if isinstance(attention_mask, Visibility):
         seen = attention_mask
+        seen.check_keys(keys)
     elif attention_mask is None:
         seen = _unmasked(causal, sliding_window, queries, keys, device)
     elif given is None:
@@ -93,14 +99,24 @@ def _forward(
         seen = _apart(seen, position_ids, batch, queries)
     seen = seen.to(device)
 
-    options: dict[str, Any] = {"scale": scaling, "precision": precision, "backend": backend}
-    additive = position_bias is not None or (given is not None and given.dtype != torch.bool)
-    if dropout != 0 or additive or (backend == "auto" and query.is_cuda and query.dtype == torch.float32):
-        run = partial(_hand_over, seen, given, position_bias, dropout, options)
+    bias = None if position_bias is None else unexpanded(position_bias)
+    if given is not None and given.is_floating_point():
+        bias = unexpanded(given) if bias is None else bias + unexpanded(given)
+        given = None
+    options: dict[str, Any] = {"scale": scaling, "dropout_p": dropout}
+    options |= {"precision": precision, "backend": backend}
+    if backend == "auto" and _suits_sdpa(query, softcap, s_aux):
+        run = partial(_hand_over, seen, given, bias, options)
     else:
-        run = partial(_attend, seen, given, options | {"deterministic": bool(deterministic)})
-    out = run(query, key, value) if shards is None else shards.attend(run, query, key, value)
+        options |= {"softcap": softcap, "bias": bias, "sink": s_aux, "deterministic": bool(deterministic)}
+        run = partial(_attend, seen, given, options)
+    out = run(query, key, value) if shards is None else shards.attend(run, query, key, value, dropout != 0)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _suits_sdpa(query: Tensor, softcap: float | None, sink: Tensor | None) -> bool:
+    """No kernel takes fp32, and on a GPU the torch backend would slow a whole model down."""
+    return query.is_cuda and query.dtype == torch.float32 and softcap is None and sink is None
 
 
 def _reads_text(module: nn.Module) -> bool:
@@ -137,7 +153,8 @@ def _attend(
     if seen.bounds is None:
         padding = None if seen.valid is None else seen.valid[:, None, None]
         return attention(q, k, v, causal=seen.causal, window=seen.window, mask=padding, **options)
-    if seen.valid is not None and q.shape[2] == 1:
+    # A bias is as large as this mask already, and would have to move with the keys below.
+    if seen.valid is not None and (q.shape[2] == 1 or options["bias"] is not None):
         return attention(q, k, v, mask=seen.dense(*sizes), **options)
 
     bounds = seen.ranges(*sizes)
@@ -151,33 +168,23 @@ def _hand_over(
     seen: Visibility,
     mask: Tensor | None,
     bias: Tensor | None,
-    dropout: float,
     options: dict[str, Any],
     q: Tensor,
     k: Tensor,
     v: Tensor,
 ) -> Tensor:
-    """Call PyTorch's SDPA through ours, which warns of it or refuses as the backend demands."""
+    """Call PyTorch's SDPA through ours, which warns of it. `mask` is boolean."""
     queries, keys = q.shape[2], k.shape[2]
     restricted = seen.window is not None or seen.bounds is not None or seen.valid is not None
     causal = False
     if seen.causal and not restricted and bias is None and queries == keys:
         causal = True
     elif restricted or seen.causal:
-        mask = _both(mask, seen.dense(queries, keys, q.device))
+        dense = seen.dense(queries, keys, q.device)
+        mask = dense if mask is None else mask & dense
     if bias is not None:
-        mask = _both(mask, bias)
+        bias = bias.to(q.dtype)
+        mask = bias if mask is None else torch.where(mask, bias, torch.finfo(q.dtype).min)
     if k.shape[1] != q.shape[1]:  # with grouped heads, SDPA would often form all the scores
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    return local_attention(q, k, v, mask, dropout, causal, enable_gqa=False, **options)
-
-
-def _both(a: Tensor | None, b: Tensor) -> Tensor:
-    """Two masks as one. Each is boolean or additive."""
-    if a is None:
-        return b
-    if a.dtype == torch.bool:
-        a, b = b, a
-    if b.dtype != torch.bool:
-        return a + b
-    return a & b if a.dtype == torch.bool else torch.where(b, a, torch.finfo(a.dtype).min)
+    return local_attention(q, k, v, mask, is_causal=causal, enable_gqa=False, **options)

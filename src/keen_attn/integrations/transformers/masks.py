@@ -87,13 +87,13 @@ def describe(
     # A static cache has unused keys after the queries, and may keep their offset in a tensor.
     aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
     if _LOOKUP not in operations and (aligned or (not causal and window is None)):
-        return Visibility(causal, window, documents, valid, placed=placed)
+        return Visibility(causal, window, documents, valid, None, placed, kv_length)
     positions = torch.arange(q_length, device=device) + (q_offset - kv_offset)
     bounds = band(positions, kv_length, causal, window)
     if _LOOKUP in operations:
         bounds = intersect(bounds, _segments(mask_function, batch_size, positions, kv_length, kv_offset))
     chunk = local_size if causal and "__floordiv__" in operations else None
-    seen = Visibility(False, None, bounds, valid, chunk, placed)
+    seen = Visibility(False, None, bounds, valid, chunk, placed, kv_length)
     return seen if documents is None else seen.confined(documents)
 
 

@@ -16,9 +16,7 @@ _BYSTANDERS = frozenset(
 
 _EAGER = 'load the model with attn_implementation="eager"'
 _REASONS = {
-    "softcap": f"this integration does not pass a soft cap on; {_EAGER}",
-    "s_aux": f"softmax attention has no sinks; {_EAGER}",
-    "sinks": f"softmax attention has no sinks; {_EAGER}",
+    "sinks": f"softmax attention has a sink for each head, not for each token; {_EAGER}",
     "output_attentions": f"the weights are never formed; {_EAGER}",
     "indices": "a DSA model needs use_sparse_kernels",
 }

@@ -29,6 +29,7 @@ class Visibility:
     valid: Tensor | None = None  # bool [B, Sk]: False at padding
     chunk: int | None = None  # `bounds` are causal within chunks of this size, counted from the first token
     placed: bool = False  # whether the documents in `position_ids` have been looked for
+    keys: int | None = None  # how many the model made it for
 
     ndim = 4  # transformers leaves a mask of this rank alone
 
@@ -41,11 +42,16 @@ class Visibility:
 
     def _with(self, bounds: Tensor | None, valid: Tensor | None) -> "Visibility":
         """PyTorch 2.11 cannot compile `dataclasses.replace` here."""
-        return Visibility(self.causal, self.window, bounds, valid, self.chunk, self.placed)
+        return Visibility(self.causal, self.window, bounds, valid, self.chunk, self.placed, self.keys)
 
     def contiguous(self) -> "Visibility":
         """Some releases call this on the masks that `generate` makes for a static cache."""
         return self
+
+    def check_keys(self, keys: int) -> None:
+        """A layer that adds keys of its own would also have extended a tensor, to say who sees them."""
+        if self.keys is not None and self.keys != keys and (self.window or self.bounds is not None):
+            raise UnsupportedError(f"a layer has {keys} keys and a mask for {self.keys}, so {_NO_TENSOR}")
 
     def ranges(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """Every field but `valid` as one `bounds`, clipped to the keys."""
