@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from behaviour.compat_cudnn import *  # noqa: F403
+from behaviour.compat_flex import *  # noqa: F403
 from behaviour.compat_hstu import *  # noqa: F403
 from behaviour.compat_kohaku import *  # noqa: F403
 from behaviour.compat_xtuner import *  # noqa: F403

@@ -1,5 +1,6 @@
 """`fbgemm_gpu.experimental.hstu`, in the form that takes `seqused_q` and `scaling_seqlen`."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,10 +8,20 @@ from torch import Tensor
 
 from keen_attn.compat._shared import CAUSAL, check_window, function_mask, refuse
 from keen_attn.masks import Targets
-from keen_attn.ops.arguments import INTEGERS, check_int, check_real, check_shaped
+from keen_attn.ops.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_int,
+    check_offset_pair,
+    check_real,
+    check_shaped,
+    check_tensor,
+)
 from keen_attn.ops.hstu import hstu_attention, hstu_attention_paged
 from keen_attn.ops.metadata import checks_requested
 from keen_attn.ops.modes import needs_operator
+from keen_attn.ops.operands import Q_AXES
+from keen_attn.ops.scoring import ScoreMod
 
 __all__ = ["hstu_attn_varlen_func"]
 
@@ -42,20 +53,27 @@ def hstu_attn_varlen_func(
 ) -> Tensor:
     """HSTU attention over packed sequences, divided by `scaling_seqlen`, or by `max_seqlen_q` if that is -1.
 
-    With `kv_cache` there is no autograd. `k` and `v` are then packed like `q`, and supply the targets only.
+    A score is `alpha * (q . k + rab)`. `rab` is `[B, H or 1, max_seqlen_k, max_seqlen_k]`, and a query reads
+    the row of its position among the keys. It gets a gradient only with `has_drab`.
+
+    With `kv_cache` there is no autograd and no `rab`. `k` and `v` are then packed like `q`, and supply
+    the targets only.
     """
     paged = kv_cache is not None
     refuse(
         {
             "unused rows inside a sequence (seqused_q)": seqused_q is not None,
             "unused rows inside a sequence (seqused_k)": seqused_k is not None,
-            "attention bias (rab, has_drab)": rab is not None or has_drab,
+            "attention bias over a paged cache (rab with kv_cache)": paged and rab is not None,
             "FP8 HSTU attention (quant_mode other than -1)": quant_mode not in (-1, None),
             "gradients through kv_cache: call it under torch.no_grad()": paged and _learns(q, k, v, kv_cache),
         }
     )
+    if has_drab and rab is None:
+        raise ValueError("has_drab=True needs a rab, got None")
     longest_q = check_int("max_seqlen_q", max_seqlen_q, 0, cap=None)
-    window = check_window(window_size, max(check_int("max_seqlen_k", max_seqlen_k, 1), longest_q))
+    longest_k = check_int("max_seqlen_k", max_seqlen_k, 1)
+    window = check_window(window_size, max(longest_k, longest_q))
     divisor = check_real("scaling_seqlen", scaling_seqlen)
     options: dict[str, Any] = {"scaling_seqlen": longest_q if divisor == -1 else divisor, "alpha": alpha}
 
@@ -71,6 +89,8 @@ def hstu_attn_varlen_func(
     if kv_cache is None:
         if page_offsets is not None or page_ids is not None or last_page_lens is not None:
             raise ValueError("page_offsets, page_ids and last_page_lens need a kv_cache, got None")
+        if rab is not None:
+            options["score_mod"] = _adding(rab, has_drab, alpha, q, cu_seqlens_q, cu_seqlens_k, longest_k)
         return hstu_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
 
     if page_offsets is None or page_ids is None or last_page_lens is None:
@@ -82,6 +102,40 @@ def hstu_attn_varlen_func(
     return out
 
 
+def _adding(
+    rab: Tensor, learns: bool, alpha: float, q: Tensor, cu_q: Tensor, cu_k: Tensor, longest: int
+) -> ScoreMod:
+    """Add `alpha * rab` without a copy of it. Unless that is checked, a sequence that it misses gets NaN."""
+    heads = check_tensor("q", q, Q_AXES, FLOATS)[1]
+    batch, cu_k = check_offset_pair(cu_q, cu_k, q.device)
+    shape = check_tensor("rab", rab, ("B", "H or 1", "max_seqlen_k", "max_seqlen_k"), FLOATS, q.device)
+    if shape != (batch, heads, longest, longest) and shape != (batch, 1, longest, longest):
+        raise ValueError(
+            "rab must have shape [B, H or 1, max_seqlen_k, max_seqlen_k] = "
+            f"[{batch}, {heads} or 1, {longest}, {longest}], got {list(shape)}"
+        )
+    queries, keys = cu_q.diff(), cu_k.diff()
+    first_rows, missed = (keys - queries).int(), (queries > keys) | (keys > longest)
+    if _may_read(missed) and (wrong := missed.nonzero()[:, 0].tolist()):
+        b = wrong[0]
+        raise ValueError(
+            f"rab needs at most max_seqlen_k = {longest} keys in a sequence, and no more queries than keys, "
+            f"got {int(queries[b])} queries and {int(keys[b])} keys in sequence {b}"
+        )
+    ones = q.new_ones(batch, dtype=torch.promote_types(q.dtype, torch.float32))
+    factors = (ones * check_real("alpha", alpha)).masked_fill(missed, math.nan)
+    table, is_shared = rab if learns else rab.detach(), shape[1] == 1
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score + factors[b] * table[b, 0 if is_shared else h, first_rows[b] + i, j]
+
+    return score_mod
+
+
+def _may_read(x: Tensor) -> bool:
+    return not needs_operator(x) and (x.is_cpu or checks_requested(x))
+
+
 def _learns(*operands: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
 
@@ -91,7 +145,7 @@ def _check_last_pages(
 ) -> None:
     """The operator counts cached keys from the offsets alone, so the last pages have to say the same."""
     check_shaped("last_page_lens", last, ("B",), (cu_k.shape[0] - 1,), cu_k, INTEGERS)
-    if needs_operator(last) or not (last.is_cpu or checks_requested(last)):
+    if not _may_read(last):
         return
     pages = page_offsets.diff()
     listed = torch.where(pages > 0, (pages - 1) * page_size + last, 0)

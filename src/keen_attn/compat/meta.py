@@ -44,7 +44,7 @@ def hstu_mha(
     refuse(
         {
             "form of Meta's mask without causality (causal=False)": not causal,
-            "dropout (dropout_pr above 0 in training)": training and dropout_pr > 0,
+            "dropout in HSTU attention (dropout_pr above 0 in training)": training and dropout_pr > 0,
         }
     )
     if attn_scale is not None:
