@@ -1,6 +1,6 @@
 """Users' histories, read from a MovieLens ratings file or generated.
 
-A history is a list of distinct item numbers, oldest first. Items are numbered from 0 with no gaps.
+A history is a list of events with distinct items, oldest first. Items are numbered from 0 with no gaps.
 """
 
 import codecs
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain
 from pathlib import Path
+from typing import NamedTuple
 
 SHORTEST = 3  # an input, an item to train on, and an item to hold out
 FORMS = "MovieLens ratings: u.data, ratings.dat, ratings.csv or RecBole's .inter"
@@ -24,29 +25,37 @@ COLUMNS = {
 }
 
 
-def read_movielens(path: Path) -> list[list[int]]:
+class Event(NamedTuple):
+    item: int
+    time: int  # in seconds
+
+
+History = list[Event]
+
+
+def read_movielens(path: Path) -> list[History]:
     """Every rating counts as an interaction. Ratings of the same second keep the file's order."""
     events = defaultdict(list)
     try:
         for user, item, time in _ratings(path):
-            events[user].append((time, item))
+            events[user].append(Event(item, time))
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}. Give a file of {FORMS}") from None
     except (UnicodeError, csv.Error):
         raise ValueError(f"{path} is not a text file of {FORMS}. If it is an archive, unpack it") from None
-    in_order = (sorted(events[user], key=lambda event: event[0]) for user in sorted(events))
-    histories = _tidy([item for _, item in history] for history in in_order)
+    histories = _tidy(sorted(events[user], key=lambda event: event.time) for user in sorted(events))
     if not histories:
         raise ValueError(f"{path} has no user who rated {SHORTEST} or more items")
     return histories
 
 
-def generate(users: int = 1000, items: int = 600, genres: int = 20) -> list[list[int]]:
+def generate(users: int = 1000, items: int = 600, genres: int = 20) -> list[History]:
     """Each user likes two genres, and often follows an item with a sequel. The data is the same every time.
 
-    The sequel can be told from the last item, but the genres only by attending to the history.
+    The sequel can be told from the last item, but the genres only by attending to the history. The times
+    lie seconds to days apart, and say nothing of the items.
     """
-    rng = random.Random(0)
+    rng, clock = random.Random(0), random.Random(1)
     shelves = [range(genre, items, genres) for genre in range(genres)]
     popularity = list(accumulate(1 / (rank + 10) for rank in range(items)))
     sequels = [rng.sample(range(items), 2) for _ in range(items)]
@@ -61,18 +70,25 @@ def generate(users: int = 1000, items: int = 600, genres: int = 20) -> list[list
                 rng.choices(range(items), cum_weights=popularity)[0],
             )
             history += rng.choices(choices, weights=(35, 50, 15))
-        histories.append(history)
+        times = accumulate(int(10 ** clock.uniform(0, 5)) for _ in history)
+        histories.append([*map(Event, history, times)])
     return _tidy(histories)
 
 
-def _tidy(histories: Iterable[list[int]]) -> list[list[int]]:
+def _tidy(histories: Iterable[History]) -> list[History]:
     """Drop repeats of an item and users with too few, and renumber the items."""
-    kept = [distinct for history in histories if len(distinct := dict.fromkeys(history)) >= SHORTEST]
+    kept = []
+    for history in histories:
+        first_times: dict[int, int] = {}
+        for item, time in history:
+            first_times.setdefault(item, time)
+        if len(first_times) >= SHORTEST:
+            kept.append(first_times)
     numbers = {item: number for number, item in enumerate(sorted({*chain(*kept)}))}
-    return [[numbers[item] for item in history] for history in kept]
+    return [[Event(numbers[item], time) for item, time in history.items()] for history in kept]
 
 
-def _ratings(path: Path) -> Iterator[tuple[int, ...]]:
+def _ratings(path: Path) -> Iterator[tuple[int, int, int]]:
     """Yield (user, item, timestamp) for each line."""
     rows = _rows(path)
     number, first = next(rows, (0, []))
@@ -107,7 +123,10 @@ def _ratings(path: Path) -> Iterator[tuple[int, ...]]:
                     f"{path}, line {number}: the {column} must be a whole number in plain digits, "
                     f"got {fields[place]!r}"
                 )
-        yield tuple(int(fields[place].partition(".")[0]) for place in places.values())
+        user, item, time = (int(fields[place].partition(".")[0]) for place in places.values())
+        if time >= 2**63:
+            raise ValueError(f"{path}, line {number}: the timestamp must be below 2 ** 63, got {time}")
+        yield user, item, time
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:

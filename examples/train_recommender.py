@@ -14,12 +14,46 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 import interactions
 import keen_attn as ka
 import training
+from interactions import History
 from training import count
+
+LAST_BUCKET = 128
+
+
+def items_of(histories: list[History]) -> Tensor:
+    return torch.tensor([event.item for event in chain(*histories)])
+
+
+def times_of(histories: list[History]) -> Tensor:
+    """A row for each history, in which its last timestamp repeats: the next one is not known yet."""
+    rows = [torch.tensor([event.time for event in (*history, history[-1])]) for history in histories]
+    return pad_sequence(rows, batch_first=True)
+
+
+class RelativeBias(nn.Module):
+    """The HSTU paper's learned bias, by the distance to a key and by its age at the query's next event."""
+
+    def __init__(self, max_length: int) -> None:
+        super().__init__()
+        self.max_length = max_length
+        self.by_position = nn.Parameter(0.02 * torch.randn(2 * max_length - 1))
+        self.by_time = nn.Parameter(0.02 * torch.randn(LAST_BUCKET + 1))
+
+    def forward(self, times: Tensor) -> Callable[..., Tensor]:
+        """A `score_mod`. No matrix of biases is ever stored, and both tables get their gradients."""
+
+        def score_mod(score: Tensor, user: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            age = (times[user, i + 1] - times[user, j]).abs().clamp(min=1)
+            bucket = (age.log() / 0.301).long().clamp(0, LAST_BUCKET)
+            return score + self.by_position[j - i + self.max_length - 1] + self.by_time[bucket]
+
+        return score_mod
 
 
 class Block(nn.Module):
@@ -32,8 +66,9 @@ class Block(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.project = nn.Linear(width, 4 * width)
         self.output = nn.Sequential(nn.Dropout(options.dropout), nn.Linear(width, width))
+        self.bias = None if options.no_bias else RelativeBias(options.max_length)
 
-    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor, times: Tensor) -> Tensor:
         options = self.options
         # Slices of one projection: the kernels read them in place.
         gate, q, k, v = F.silu(self.project(self.norm(x))).unflatten(1, (4, options.heads, -1)).unbind(1)
@@ -45,6 +80,7 @@ class Block(nn.Module):
             scaling_seqlen=options.max_length,
             alpha=options.head_dim**-0.5,
             causal=True,
+            score_mod=None if self.bias is None else self.bias(times),
             backend=options.backend,
         )
         return x + self.output(gate.flatten(1) * F.layer_norm(attended.flatten(1), x.shape[1:]))
@@ -62,24 +98,24 @@ class Recommender(nn.Module):
         self.blocks = nn.ModuleList(Block(options) for _ in range(options.layers))
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, histories: list[list[int]], last_only: bool = False) -> Tensor:
+    def forward(self, histories: list[History], last_only: bool = False) -> Tensor:
         """Scores of all items as the successor of each token, or of each history's last token."""
         device = self.items.weight.device
         # Histories lie end to end with no padding, and the offsets say where each starts.
-        tokens = torch.tensor([*chain(*histories)], device=device)
+        tokens, times = items_of(histories).to(device), times_of(histories).to(device)
         positions = torch.cat([torch.arange(len(history)) for history in histories]).to(device)
         offsets = torch.tensor([0, *accumulate(map(len, histories))], dtype=torch.int32, device=device)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             x = self.dropout(self.items(tokens) * self.items.embedding_dim**0.5 + self.positions(positions))
             for block in self.blocks:
-                x = block(x, offsets)
+                x = block(x, offsets, times)
             if last_only:
                 x = x[offsets[1:] - 1]
         # The scores stay in fp32, since bf16 would tie items.
         return self.norm(x) @ self.items.weight.T
 
 
-def train(model: Recommender, histories: list[list[int]], options: argparse.Namespace) -> float:
+def train(model: Recommender, histories: list[History], options: argparse.Namespace) -> float:
     """Return the tokens trained on a second."""
     steps = options.epochs * math.ceil(len(histories) / options.batch_size)
     optimizer, schedule = training.make_optimizer(model, options.lr, steps)
@@ -90,9 +126,7 @@ def train(model: Recommender, histories: list[list[int]], options: argparse.Name
             for users in torch.randperm(len(histories)).split(options.batch_size):
                 start = time.perf_counter()
                 batch = [histories[user][-options.max_length - 1 :] for user in users.tolist()]
-                successors = torch.tensor(
-                    [*chain(*(history[1:] for history in batch))], device=options.device
-                )
+                successors = items_of([history[1:] for history in batch]).to(options.device)
                 loss = F.cross_entropy(model([history[:-1] for history in batch]), successors)
                 optimizer.zero_grad()
                 loss.backward()
@@ -107,15 +141,15 @@ def train(model: Recommender, histories: list[list[int]], options: argparse.Name
 
 
 @torch.no_grad()
-def evaluate(score: Callable[[list[list[int]]], Tensor], histories: list[list[int]]) -> tuple[float, float]:
+def evaluate(score: Callable[[list[History]], Tensor], histories: list[History]) -> tuple[float, float]:
     """HR@10 and NDCG@10 of each history's last item, given `score` of the items before it."""
     ranks = []
     for first in range(0, len(histories), 256):
         batch = histories[first : first + 256]
         for scores, history in zip(score([history[:-1] for history in batch]).cpu(), batch, strict=True):
             # Ties and NaN count against the held-out item, so a model that says nothing earns nothing.
-            ahead = ~(scores < scores[history[-1]])
-            ahead[history] = False
+            ahead = ~(scores < scores[history[-1].item])
+            ahead[items_of([history])] = False
             ranks.append(int(ahead.sum()))
     hits = [rank for rank in ranks if rank < 10]
     return len(hits) / len(ranks), sum(1 / math.log2(rank + 2) for rank in hits) / len(ranks)
@@ -132,6 +166,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--heads", type=count, default=2, help="attention heads")
     add("--head-dim", type=count, default=32, help="size of a head")
     add("--dropout", type=float, default=0.2, help="share of activations dropped")
+    add("--no-bias", action="store_true", help="leave out the learned bias by position and time")
     return parser
 
 
@@ -151,7 +186,7 @@ def main(arguments: list[str] | None = None) -> None:
         )
     except ValueError as error:
         parser.exit(2, f"error: {error}\n")
-    items = 1 + max(map(max, histories))
+    items = 1 + int(items_of(histories).max())
     print(
         f"{options.ratings or 'generated data'}: {len(histories):,} users, {items:,} items, "
         f"{sum(map(len, histories)):,} interactions; device {options.device}, backend {options.backend}",
@@ -167,7 +202,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.exit(2, f"error: {error}\n")
 
     model.eval()
-    counts = torch.tensor([*chain(*known)]).bincount(minlength=items)
+    counts = items_of(known).bincount(minlength=items)
     scorers = {
         "most popular": lambda batch: counts.expand(len(batch), -1),
         "HSTU": lambda batch: model([history[-options.max_length :] for history in batch], last_only=True),
