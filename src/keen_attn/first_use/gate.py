@@ -13,9 +13,7 @@ from keen_attn.kernels.launch.attention import make_spec
 from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.streams import is_capturing
-from keen_attn.runtime.targets import BLACKWELL
-
-_WARP_LEVEL = "sm_120a"  # its kernels use nothing that a datacenter Blackwell lacks
+from keen_attn.runtime.targets import BLACKWELL, WARP_LEVEL
 
 # A choice stands for the life of the process, even if a verdict comes later. The families round scores
 # differently, and a softmax backward needs the very scores of its forward.
@@ -44,7 +42,7 @@ def admit(device: Device, backend: str, q: Tensor, variant: Variant) -> Device:
             if backend == "cute":
                 raise UnsupportedError(f"backend='cute' cannot run this call: {objection}")
             warn_once("the slower warp-level kernels", [objection])
-            device = device._replace(arch=_WARP_LEVEL)
+            device = device._replace(arch=WARP_LEVEL)
     return _choices.setdefault(key, device)  # another thread may have chosen meanwhile
 
 

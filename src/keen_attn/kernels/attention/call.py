@@ -13,7 +13,7 @@ from keen_attn.kernels.attention.schedule.carry import Carry
 from keen_attn.kernels.attention.schedule.masks import Blocks, Booleans, Intervals, Mask, Targets, Window
 from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.plan import Plan, Redo
-from keen_attn.kernels.attention.schedule.problem import Ints, Offsets, Problem
+from keen_attn.kernels.attention.schedule.problem import Ints, Lengths, Offsets, Problem
 from keen_attn.kernels.attention.scoring.arguments import Arguments
 from keen_attn.kernels.attention.stages import planner
 from keen_attn.kernels.attention.stages.audit import Audit, Result
@@ -31,7 +31,9 @@ class Call:
 
     n: Numbers
     at: Addresses
-    factors: tuple[Float32, ...]  # two for the weighting, then an expression's reals
+    factors: tuple[
+        Float32, ...
+    ]  # two for the weighting, then an expression's reals, then any scale of values
     further: tuple[tuple[Int64, ...], tuple[Int64, ...]]  # the numbers and addresses that follow `n` and `at`
     q: cute.Tensor
     k: cute.Tensor  # or the keys of a cache, by pages
@@ -89,7 +91,10 @@ class Call:
         offsets, group = Offsets if spec.padded else Ints, ptx.divide(heads, Int32(self.k.shape[-2]))
         return Problem(
             *(Int32(n.batch), self.rows_q, Int32(n.rows_k), heads, group, group, Int32(n.sm_count)),
-            *(offsets(at.cu_seqlens_q, n.cu_q_step), offsets(at.cu_seqlens_k, n.cu_k_step)),
+            *(
+                offsets(at.cu_seqlens_q, n.cu_q_step),
+                (Lengths if spec.tabled else offsets)(at.cu_seqlens_k, n.cu_k_step),
+            ),
             counts if spec.mask == "targets" else None,
             paged=spec.page_size > 0,
             padded=spec.padded,
@@ -99,9 +104,11 @@ class Call:
     def pages(self) -> Pages | None:
         if not self.spec.page_size:
             return None
-        n, at = self.n, self.at
-        ids, first_ids = Ints(at.page_ids, n.page_ids_step), Ints(at.page_indptr, n.page_indptr_step)
-        return Pages(ids, Int32(n.id_count), first_ids, Int32(self.k.shape[0]), Int32(n.page_size_log2))
+        # A block table's rows are evenly spaced. Without one, ids count up from 0.
+        n, at, ints = self.n, self.at, Offsets if self.spec.tabled else Ints
+        ids, first_ids = ints(at.page_ids, n.page_ids_step), ints(at.page_indptr, n.page_indptr_step)
+        left = Int32(n.left) if self.spec.tabled else None
+        return Pages(ids, Int32(n.id_count), first_ids, Int32(self.k.shape[0]), Int32(n.page_size_log2), left)
 
     def plan(self, sweep: Tiling, index: int = 0, may_split: Boolean | None = None) -> Plan:
         n, problem, further, redo = self.n, self.problem, self.at.scratch + index * self.n.sweep_bytes, None
@@ -113,7 +120,8 @@ class Call:
         carry = Carry(n.carry + further, steps, sweep, self.spec.carry_width(sweep))
         if self.verdicts is not None:
             redo = Redo(self.verdicts, problem.heads, MEAN_KEYS if sweep.finds_mean_key else CENTERED)
-        return Plan(problem, self._mask(n.table + further), n.plan + further, may_split, carry, redo, sweep)
+        mask, limit = self._mask(n.table + further), Int32(n.most_decoded) if self.spec.tabled else None
+        return Plan(problem, mask, n.plan + further, may_split, carry, redo, limit, sweep)
 
     def make_plans(self, plans: list[Plan], stream: Any, cleared: QuerySums | None = None) -> None:
         """Launch the kernels that fill their lists and mask tables. One of those also clears any sums."""

@@ -18,6 +18,7 @@ from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.mailbox import mailbox
 from keen_attn.kernels.launch.staging import staged
+from keen_attn.kernels.specs import decoding
 from keen_attn.kernels.specs.attention import (
     ITEM_BYTES,
     MAX_RESIDENTS,
@@ -69,7 +70,8 @@ def unsupported(
 
 @functools.cache
 def make_spec(variant: Variant, arch: str = targets.HOPPER) -> AttentionSpec:
-    return family_of(arch).attention[variant.weighting](variant, targets.LIMITS[arch])
+    tune = decoding.attention if variant.decodes else family_of(arch).attention[variant.weighting]
+    return tune(variant, targets.LIMITS[arch])
 
 
 def mask_kind(mask: FlatMask) -> MaskKind:
@@ -90,7 +92,10 @@ class Extent(NamedTuple):
     def of(tensors: Tensors) -> "Extent":
         q, cu_q = tensors["q"].shape, tensors.get("cu_seqlens_q")
         batch, rows, heads = (q[0], q[2], q[1]) if cu_q is None else (cu_q.numel() - 1, q[0], q[1])
-        if (cache := tensors.get("kv_cache")) is None:
+        if "seqlens_k" in tensors:
+            _, page_size, key_heads, _ = tensors["k"].shape
+            keys = min(_table_width(tensors) * page_size, MAX_ROWS - 1)
+        elif (cache := tensors.get("kv_cache")) is None:
             k = tensors["k"].shape
             keys, key_heads = k[2 if cu_q is None else 0], k[1]
         else:
@@ -114,12 +119,12 @@ class Extent(NamedTuple):
 
     def split_bytes(self, spec: AttentionSpec, long: bool, device: Device) -> int:
         """Of `SplitSums`, or 0 if a forward should not split its keys."""
-        if not spec.may_split or self.rows_k < max(_SPLIT_KEYS, 2 * self.rows_q):
+        if not spec.may_split or self.rows_k < max(_SPLIT_KEYS, 2 * self.rows_q * (not spec.decodes)):
             return 0
         sweep = (spec.long if long else spec.sweeps)[0]
-        rows = device.sm_count * sweep.residents * sweep.tile_rows
+        rows = device.sm_count * sweep.residents * sweep.split_rows
         row_bytes = spec.value_dim * 4 + SPLIT_STATS_BYTES * spec.softmax
-        return rows * row_bytes if self.rows_q * self.heads <= rows else 0
+        return rows * row_bytes if spec.decodes or self.rows_q * self.heads <= rows else 0
 
 
 class Choices(NamedTuple):
@@ -131,6 +136,7 @@ class Choices(NamedTuple):
     sums_bytes: int = 0
     gains_bytes: int = 0
     members: int = 0  # see `Problem`; by default a whole group
+    most_decoded: int = 0
 
 
 def zeros(variant: Variant) -> Launch:
@@ -194,6 +200,7 @@ def prepare(
         cu_k_step=ints(tensors["cu_seqlens_k"])[1] if packed else lengths[1],
         key_chunk=key_chunk,
         query_chunk=query_chunk,
+        most_decoded=choices.most_decoded,
         members=choices.members or heads // key_heads,
         left=mask.left if 0 <= mask.left < MAX_ROWS else MAX_ROWS,
         right=mask.right if 0 <= mask.right < MAX_ROWS else MAX_ROWS,
@@ -208,7 +215,8 @@ def prepare(
         launch = _launch(kernel, spec, like, scratch_size, (*factors, *changes.reals), (*numbers, *further))
         launch = scoring.with_buffers(launch, spec, device.sm_count)
     copying = staged(launch, tensors, family_of(device.arch).read, spec.inputs, spec.outputs)
-    return (lambda own: copying(_with_a_page(own))) if spec.page_size and not numbers.id_count else copying
+    lacks_pages = "kv_cache" in tensors and not numbers.id_count
+    return (lambda own: copying(_with_a_page(own))) if lacks_pages else copying
 
 
 def _launch(
@@ -240,6 +248,10 @@ def _places(changes: Changes) -> tuple[dict[str, int], tuple[int, ...]]:
     names = address_names(changes)
     further = {name: place for place, name in enumerate(names, len(_PLACES))}
     return _PLACES | further | {"blocks": _PLACES["allowed"]}, _ZEROS + (0,) * len(names)
+
+
+def _table_width(tensors: Tensors) -> int:
+    return tensors["page_ids"].shape[1] if "page_ids" in tensors else 1
 
 
 def _id_count(tensors: Tensors) -> int:
@@ -274,6 +286,12 @@ def _more_numbers(tensors: Tensors, mask: FlatMask, allowed: Tensor | None) -> d
         strides = zip(flags.shape, flags.stride(), strict=True)
         steps = flags.stride() if flags is allowed else (stride * (size > 1) for size, stride in strides)
         found.update(zip(names, steps, strict=True))
+    if "seqlens_k" in tensors:
+        width, table = _table_width(tensors), tensors.get("page_ids")
+        check_rows(count := width * len(tensors["seqlens_k"]))
+        size = MAX_ROWS if table is None else tensors["k"].shape[1]
+        found.update(page_ids_step=1 if table is None else table.itemsize + (table.itemsize >> 3))
+        found.update(page_indptr_step=width, id_count=count, page_size_log2=size.bit_length() - 1)
     if (cache := tensors.get("kv_cache")) is not None:
         found.update({f"{name}_step": ints(tensors[name])[1] for name in ("page_ids", "page_indptr")})
         found.update(id_count=_id_count(tensors), page_size_log2=cache.shape[2].bit_length() - 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from keen_attn.kernels.attention.decoding import sweep as decoding
 from keen_attn.kernels.attention.passes import compiled
 from keen_attn.kernels.attention.sm80 import launch as sm80_attention
 from keen_attn.kernels.attention.sm90 import launch as sm90_attention
@@ -26,7 +27,12 @@ from keen_attn.kernels.specs.wide import (
     WarpSparseSpec,
 )
 
-_ATTENTION: dict[str, Any] = {"sm80": sm80_attention, "sm90": sm90_attention, "sm100": sm100_attention}
+_ATTENTION: dict[str, Any] = {
+    "sm80": sm80_attention,
+    "sm90": sm90_attention,
+    "sm100": sm100_attention,
+    "decoding": decoding,
+}
 _PRODUCTS: dict[str, Any] = {"sm80": WarpProducts(), "sm90": WarpgroupProducts()}
 
 # Each gives a `@cute.jit` function, and the fake arguments to trace it with.

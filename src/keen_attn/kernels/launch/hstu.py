@@ -43,7 +43,8 @@ def prepare(device: Device, variant: Variant, tensors: Tensors, options: HstuOpt
         sums_bytes = extent.rows_q * extent.heads * spec.dq_width * 4 * long
     else:
         long = extent.takes_long(spec, mask)
-        sums_bytes = extent.split_bytes(spec, long, device)
+        is_invariant = options.deterministic and spec.page_size  # how a request is split depends on its batch
+        sums_bytes = 0 if is_invariant else extent.split_bytes(spec, long, device)
     chunk, factors = _CHUNKS[spec.dtypes[1]], (options.alpha, 1 / options.scaling_seqlen)
     return attention.prepare(
         spec,

@@ -12,11 +12,11 @@ from keen_attn.kernels.specs.faults import Fault
 
 _CAUSES = {
     Fault.QUERY_OFFSETS: "cu_seqlens_q or cu_seqlens is negative, falls, or passes the rows of q",
-    Fault.KEY_OFFSETS: "cu_seqlens_k is negative, falls, or passes the rows of k",
+    Fault.KEY_OFFSETS: "cu_seqlens_k or seqlens_k is negative, or the former falls or passes the rows of k",
     Fault.PAGE_OFFSETS: "page_indptr is negative, falls, or passes the end of page_ids",
     Fault.COUNTS: "mask.num_targets or mask.num_contexts is negative, or more than the sequence has",
-    Fault.TOO_FEW_PAGES: "page_indptr gives too few pages for the cached keys",
-    Fault.PAGE_IDS: "page_ids names a page outside kv_cache",
+    Fault.TOO_FEW_PAGES: "page_indptr gives too few pages for the cached keys, or seqlens_k passes them",
+    Fault.PAGE_IDS: "page_ids or block_table names a page outside the cache",
     Fault.BIAS_SIZE: "bias has fewer rows or columns than the sequence has queries or keys",
 }
 

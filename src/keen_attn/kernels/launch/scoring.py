@@ -75,10 +75,10 @@ def with_buffers(launch: Launch, variant: Variant, blocks: int) -> Launch:
         def floats(*shape: int) -> Tensor:
             return q.new_empty(shape, dtype=torch.float32)
 
-        if "sink" in tensors:
-            made["sink"] = tensors["sink"].detach().float().contiguous()
-            if variant.backward:
-                made["pulls"] = floats(q.shape[1], SINK_PARTS)
+        for name in tensors.keys() & {"sink", "k_scales", "v_scales"}:
+            made[name] = tensors[name].detach().float().contiguous()
+        if "dsink" in tensors:
+            made["pulls"] = floats(q.shape[1], SINK_PARTS)
         if "dlse" in tensors:  # as `[heads, rows]`
             made["dlse"] = tensors["dlse"].detach().transpose(0, 1).contiguous()
         if "lse" in tensors and "stats" not in tensors:

@@ -20,9 +20,13 @@ from keen_attn.kernels.specs.wide import VALUE_DIM
 from keen_attn.masks import FlatMask
 from keen_attn.options import SoftmaxOptions, Tensors
 from keen_attn.runtime.devices import Device
+from keen_attn.runtime.targets import BLACKWELL, HOPPER, WARP_LEVEL
 
 # Other sums feed no difference of large numbers, so they may be longer.
 _CHUNK = 4 * ANCHORED_CHUNK
+_LEAST_SCALE = 2.0**-60  # a bias is divided by the scale, and must stay within fp32
+# The decoding sweep takes a forward whose sequences have at most so many queries and at least so many keys.
+_FEW_QUERIES, _MANY_KEYS = 4, 256
 
 
 @contextlib.contextmanager
@@ -97,9 +101,28 @@ def _sums_bytes(spec: AttentionSpec, queries: int, keys: int, verdicts: int) -> 
     return sum(-(-part // 16) * 16 for part in parts)
 
 
-def prepare(device: Device, variant: Variant, tensors: Tensors, options: SoftmaxOptions) -> Launch:
-    """`variant` is made anchored here, which both passes decide alike."""
-    extent, mask, stats = Extent.of(tensors), options.mask, tensors.get("stats")
+def warp_level(device: Device) -> Device:
+    """The same GPU with the kernels of that family."""
+    return device._replace(arch=WARP_LEVEL) if device.arch in (HOPPER, *BLACKWELL) else device
+
+
+def _decodes(variant: Variant, extent: Extent) -> bool:
+    """Judged by the mean lengths."""
+    is_few = extent.rows_q <= _FEW_QUERIES * extent.batch and extent.rows_k >= _MANY_KEYS * extent.batch
+    return is_few and variant.mask == "band" and not variant.backward and "dropout" not in variant.extras
+
+
+def prepare(
+    device: Device,
+    variant: Variant,
+    tensors: Tensors,
+    options: SoftmaxOptions,
+    most_decoded: int = 0,
+    splits: bool = True,
+) -> Launch:
+    """`variant` is made anchored here, which both passes decide alike, or made to decode."""
+    extent, mask = Extent.of(tensors), options.mask
+    stats = None if variant.tabled else tensors.get("stats")  # which a backward will read
     if not extent.batch * extent.rows_q * (variant.page_size or extent.rows_k):
         return attention.zeros(variant)
     can_anchor = stats is not None and stats.shape[-1] > 2 and not options.centered
@@ -107,14 +130,23 @@ def prepare(device: Device, variant: Variant, tensors: Tensors, options: Softmax
     can_anchor = can_anchor and not (variant.expression and variant.bends or "lse" in variant.extras)
     if can_anchor and extent.is_long(min(extent.rows_q, extent.rows_k), mask):
         variant = dataclasses.replace(variant, anchored=True)
+    if stats is None and not variant.tabled and _decodes(variant, extent):
+        variant = dataclasses.replace(variant, decodes=True)
+    device = warp_level(device) if variant.decodes else device
     spec, scale = make_spec(variant, device.arch), options.scale_for(variant.head_dim)
     sign, long = sign_of(scale), extent.takes_long(spec, mask)
     scale = abs(scale) if sign else 1.0
+    if scale < _LEAST_SCALE and variant.modifies:
+        raise ValueError(
+            f"with modified scores, the kernels need a scale of 0 or at least 2 ** -60, got {scale}"
+        )
     factors = scale * math.log2(math.e), scale
-    choices = Choices(factors, long, (_CHUNK if stats is None else ANCHORED_CHUNK, _CHUNK))
+    choices = Choices(
+        factors, long, (_CHUNK if stats is None else ANCHORED_CHUNK, _CHUNK), most_decoded=most_decoded
+    )
     if spec.backward:
         choices = _with_sums(choices, spec, device, extent, mask)
-    elif stats is None:
+    elif stats is None and splits:
         choices = choices._replace(sums_bytes=extent.split_bytes(spec, long, device))
     if sign > 0 and not (spec.backward and variant.value_dim % 4):
         return attention.prepare(

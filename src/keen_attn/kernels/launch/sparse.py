@@ -100,9 +100,10 @@ def forward(device: Device, tensors: Tensors, options: SparseOptions) -> None:
     (q, scale), ids = with_positive_scale(q, scale), plain_ids(ids, len(kv))
     sink = None if sink is None else sink.detach().float().contiguous()
 
-    # Queries that would leave half of the GPU idle split their ids.
+    # Queries that would leave half of the GPU idle split their ids, which changes their last bits.
     tiles = -(-ids.shape[1] // tiling.columns)
     most_splits = max(device.sm_count * tiling.residents // (queries * -(-heads // tiling.rows)), 1)
+    most_splits = 1 if options.deterministic else most_splits
     split_tiles = max(-(-tiles // most_splits), _SPLIT_IDS // tiling.columns)
     split_tiles = min(split_tiles, _MOST_SPLIT_IDS // tiling.columns)
     splits, split_saved = out, saved

@@ -42,7 +42,11 @@ def _merge(splits: Attending, count: Int32, whole: Attending) -> None:
     head = ptx.block() - row * whole.normalisers.heads
     merged, softmax = Merged.of_none(_FEATURES // 4), splits.normalisers.softmax
     for split in cutlass.range(row * count, (row + 1) * count, unroll=4):
-        merged = merged.adding(_values(splits, split, head), softmax.stats.at(head, split), softmax.factor)
+        values, stats = (
+            _values(splits, split, head),
+            ptx.load("global", softmax.stats.at(head, split), 2, Float32),
+        )
+        merged = merged.adding(values, stats, softmax.factor)
     _write(merged, whole, row, head)
 
 

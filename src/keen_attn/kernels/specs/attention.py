@@ -37,11 +37,17 @@ class Tiling:
     residents: int  # blocks on each SM
     slices: int = 1  # of the outputs' features, each of which has blocks of its own
     family: ClassVar[str]  # the package that has its kernel
+    packed_heads: ClassVar[int] = 1  # the most query heads whose rows share a piece of work
     chains: ClassVar[bool]  # whether a kernel may start before the one that it follows has ended
 
     @property
     def tile_rows(self) -> int:
         raise NotImplementedError
+
+    @property
+    def split_rows(self) -> int:
+        """How many rows of results a piece of work can have."""
+        return self.tile_rows * self.packed_heads
 
     @property
     def page_rows(self) -> int:
@@ -171,10 +177,10 @@ class AttentionSpec(Variant):
     @cached_property
     def operands(self) -> tuple[str, ...]:
         """The names of the tensors that its compiled function takes, with "" for each that is left out."""
-        keys = ("k", "v") if self.beside or not self.page_size else ("", "")
+        keys = ("k", "v") if self.beside or self.tabled or not self.page_size else ("", "")
         out = "out" * (self.softmax or not self.backward)
         gradients = (name * self.backward for name in ("dout", "dq", "dk", "dv"))
-        return "q", *keys, "kv_cache" * bool(self.page_size), out, *gradients
+        return "q", *keys, "kv_cache" * (self.page_size > 0 and not self.tabled), out, *gradients
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -192,9 +198,8 @@ class AttentionSpec(Variant):
     @cached_property
     def may_split(self) -> bool:
         """Whether a plan may divide a tile's keys among blocks."""
-        return not (
-            self.backward or self.anchored or max(self.widths) > 256 or {"sink", "lse"} & {*self.extras}
-        )
+        needs_whole_rows = self.anchored or self.tabled or {"sink", "lse"} & {*self.extras}
+        return self.decodes or not (self.backward or needs_whole_rows or max(self.widths) > 256)
 
     @property
     def blackwell(self) -> bool:
@@ -234,7 +239,7 @@ class AttentionSpec(Variant):
         return max(
             sweep.residents * sweep.slices * sweep.tile_rows * (CARRY_MARKS + self.carry_width(sweep)) * 4
             for sweep in self.all_sweeps
-        )
+        ) * (not self.decodes)  # which carries in shared memory
 
 
 class Numbers(NamedTuple):
@@ -284,6 +289,7 @@ class Numbers(NamedTuple):
     page_indptr_step: Any = 0
     id_count: Any = 0
     page_size_log2: Any = 0
+    most_decoded: Any = 0  # with a block table, the queries of the longest request that is no prefill
 
 
 class Addresses(NamedTuple):

@@ -91,7 +91,12 @@ def address_names(changes: Changes) -> tuple[str, ...]:
     """Of what a pass takes after its `Addresses`. The launcher makes `sumsN` and `pulls`."""
     tables = range(parse(changes.expression).count("table"))
     names = [f"table{slot}" for slot in tables] + [f"sums{slot}" for slot in changes.learned]
-    of_extras = {"dropout": ("seed",), "sink": ("sink", "pulls"), "lse": ("lse", "dlse")}
+    of_extras = {
+        "dropout": ("seed",),
+        "sink": ("sink", "pulls"),
+        "lse": ("lse", "dlse"),
+        "scales": ("k_scales", "v_scales"),
+    }
     return (*names, *(name for extra in changes.extras for name in of_extras[extra]))
 
 

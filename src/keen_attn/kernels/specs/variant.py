@@ -24,7 +24,10 @@ class Variant:
     anchored: bool = False  # whether this is softmax's anchored backward, or the forward that saves for it
     expression: str = ""  # see `expressions.py`
     learned: tuple[int, ...] = ()  # those of its tables that get a gradient
-    extras: tuple[str, ...] = ()  # any of "dropout", "sink" and "lse", in that order
+    extras: tuple[str, ...] = ()  # any of "dropout", "sink", "lse" and a cache's "scales", in that order
+    tabled: bool = False  # whether `k` and `v` are caches of their own, with a block table and lengths
+    quantised: bool = False  # whether those are e4m3
+    decodes: bool = False  # whether it is the forward for a few queries over many keys
 
     @staticmethod
     def of(values: Any) -> "Variant":
@@ -72,6 +75,10 @@ class Variant:
             f"{self.mask} mask",
         ]
         details += [f"pages of {self.page_size}"] * bool(self.page_size) + ["targets beside"] * self.beside
-        details += ["modified scores"] * self.modifies + ["learned tables"] * bool(self.learned)
-        name += " backward" if self.backward else " forward"
+        details += (
+            ["e4m3 cache"] * self.quantised
+            + ["modified scores"] * self.modifies
+            + ["learned tables"] * bool(self.learned)
+        )
+        name += " backward" if self.backward else " decoding" if self.decodes else " forward"
         return f"{name} ({', '.join([*details, *self.extras])})"

@@ -1,7 +1,8 @@
 """The compiled function of each pass, which launches all its kernels. The weighting's module chooses those.
 
 Tensors are `[rows, heads, width]`. A padded variant takes `[batch, heads, rows, width]`, or with offsets
-`[1, rows, heads, width]`. A cache is `[pages, 2, page_size, heads, width]`.
+`[1, rows, heads, width]`. A cache is `[pages, 2, page_size, heads, width]`, or with a block table
+`k` and `v` are `[pages, page_size, heads, width]`.
 """
 
 from collections.abc import Callable
@@ -31,11 +32,13 @@ _NUMBERS, _ADDRESSES = len(Numbers._fields), len(Addresses._fields)
 
 def build(spec: AttentionSpec, family: Launches) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     def fake(name: str) -> cute.Tensor:
-        dtype = spec.dtypes[name in ("v", "out")]
-        return fake_tensor(ELEMENT_TYPES[dtype], 5 if name == "kv_cache" else 3 + spec.padded)
+        cached = spec.tabled and name in ("k", "v")
+        dtype = "float16" if cached and spec.quantised else spec.dtypes[name in ("v", "out")]
+        return fake_tensor(ELEMENT_TYPES[dtype], 5 if name == "kv_cache" else 3 + (spec.padded or cached))
 
     tensors = (fake(name) if name else None for name in spec.operands)
-    reals = (held_as(node.dtype)(0) for node in numbered(parse(spec.expression), "real"))
+    reals = [held_as(node.dtype)(0) for node in numbered(parse(spec.expression), "real")]
+    reals += [Float32(0)] * ("scales" in spec.extras)
     numbers = integers(_NUMBERS + number_count(spec.changes))
     others = (
         (Float32(0), Float32(0), *reals),
@@ -73,7 +76,9 @@ class _Pass:
     def launch(self, tensors: Any, factors: tuple, numbers: tuple, addresses: tuple, stream: Any) -> None:
         n, at = Numbers(*numbers[:_NUMBERS]), Addresses(*addresses[:_ADDRESSES])
         further = numbers[_NUMBERS:], addresses[_ADDRESSES:]
-        q, k, v, cache, out, dout, *gradients = (_rows_first(x, at.cu_seqlens_q != 0) for x in tensors)
+        if self.spec.padded:
+            tensors = (_rows_first(x, at.cu_seqlens_q != 0) for x in tensors)
+        q, k, v, cache, out, dout, *gradients = tensors
         columns = (k, v) if cache is None else tuple(cache[None, i, None, None, None] for i in range(2))
         call = Call(n, at, factors, further, q, columns[0], (), None, self.spec)
         if self.spec.backward:
@@ -92,15 +97,15 @@ def _attend(
     weighting, saved = _WEIGHTINGS[spec.weighting].forward(call, operands[1][1])
     plan, sums = call.plan(sweeps[0], may_split=call.n.sums >= 0 if spec.may_split else None), None
     if spec.may_split:
-        sums = SplitSums(call.sums, plan.heads, plan.sweep.tile_rows, spec.value_dim, spec.softmax)
+        sums = SplitSums(call.sums, plan.heads, plan.sweep.split_rows, spec.value_dim, spec.softmax)
     family.attend(call.writing((out, *saved)), plan, weighting, operands, out, sums, stream)
-    if sums is not None:
+    if sums is not None and not spec.decodes:
         sums.merge(
             plan, GlobalTensor.of(out), weighting.factor if spec.softmax else weighting.value_scale, stream
         )
     if "lse" in spec.extras:
         length = ptx.select(call.at.cu_seqlens_q != 0, 1, call.lengths[0])
-        Lse(weighting, call.scoring.at["lse"], plan.heads, length).write(stream)
+        Lse(weighting, call.scoring.at["lse"], plan.problem.heads, length).write(stream)
 
 
 def _rows_first(x: cute.Tensor | None, packed: Any) -> Any:

@@ -65,6 +65,9 @@ class Plan:
     may_split: Boolean | None
     carry: Carry
     redo: Redo | None
+    most_decoded: (
+        Int32 | None
+    )  # if the decoding sweep takes the requests up to this length, and another the rest
     sweep: Constexpr[Tiling]
 
     @property
@@ -75,7 +78,9 @@ class Plan:
     @property
     def heads(self) -> Int32:
         """How many pieces of work each item is."""
-        problem = self.problem
+        problem, packed = self.problem, self.sweep.packed_heads
+        if packed > 1:
+            return ptx.divide(problem.heads, problem.group) * ptx.ceil_divide(problem.group, packed)
         return ptx.divide(problem.heads, problem.members) if self.sweep.by_keys else problem.heads
 
     def totals(self) -> tuple[Int32, Int32]:

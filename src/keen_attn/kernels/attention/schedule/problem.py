@@ -30,6 +30,10 @@ class Ints:
         """As `wide_at`, saturated."""
         return ptx.saturate(self.wide_at(index, offset))
 
+    def bounds(self, index: Int32) -> tuple[Int64, Int64]:
+        """Where that sequence starts and ends, if these are offsets."""
+        return self.wide_at(index), self.wide_at(index + 1)
+
     @cute.jit
     def at_or_constant(self, index: Int32) -> Int32:
         value = Int32(self.step)
@@ -48,6 +52,14 @@ class Offsets(Ints):
         if self.address != 0:
             value = ptx.saturate(self.wide_at(index))
         return value
+
+
+@dataclass(frozen=True)
+class Lengths(Ints):
+    """In the place of offsets whose differences alone count."""
+
+    def bounds(self, index: Int32) -> tuple[Int64, Int64]:
+        return Int64(0), self.wide_at(index)
 
 
 @dataclass(frozen=True)
@@ -121,8 +133,8 @@ class Problem:
         real = ptx.clamp(index, 0, self.batch - 1)
         q_start, len_q = extent(self.cu_q, self.rows_q)
         if self.paged:
-            keys = ptx.saturate(self.cu_k.wide_at(real + 1) - self.cu_k.wide_at(real))
-            k_start, len_k = Int32(0), ptx.clamp(keys, 0, self.rows_k)
+            start, end = self.cu_k.bounds(real)
+            k_start, len_k = Int32(0), ptx.clamp(ptx.saturate(end - start), 0, self.rows_k)
         else:
             k_start, len_k = extent(self.cu_k, self.rows_k)
         targets = contexts = Int32(0)

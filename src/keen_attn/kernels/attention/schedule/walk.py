@@ -1,5 +1,6 @@
 """Which tiles of columns an item needs. A warp looks at 32 of them at once, and keeps them as bit sets."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -34,6 +35,12 @@ class Walk:
         head = ptx.divide(work, item.slot)
         later = (work - head * item.slot - item.split) * self.plan.sweep.tile_rows
         return head, item.row + later if self.plan.sweep.by_keys else item.row - later
+
+    def placed(self, item: Item, head: Int32) -> tuple[Int32, Item]:
+        """The same for any item. One outside any run is in a run of length 1, unless it is a split."""
+        place, run = (ptx.select(item.splits == 1, *choice) for choice in ((item.split, 0), (item.slot, 1)))
+        head, row = self.in_run(dataclasses.replace(item, split=place, slot=run), head)
+        return head, dataclasses.replace(item, row=row)
 
     def first_needed(self, place: Int32, base: Int32, needed: Int32, whole: Int32) -> tuple[Int32, ...]:
         """That tile's first column, how many it has, and `PARTIAL` or 0.

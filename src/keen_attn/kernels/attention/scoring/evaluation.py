@@ -112,7 +112,7 @@ class Evaluation:
             if all(map(_is_zero, inner)):
                 return 0
             if node.operation == "where":  # the side that is not taken may be NaN
-                return ptx.select(self.value(node.arguments[0], cell), *inner[1:], Float32)
+                return ptx.select(self.value(node.arguments[0], cell), inner[1], inner[2], Float32)
             values = [self.value(x, cell) for x in (own, *node.arguments)]
             values = [x if x is None else Float32(x) for x in values]
             pairs = zip(operations.PARTIALS.get(node.operation, ()), inner, strict=False)

@@ -112,7 +112,7 @@ class Loads:
                 packed = sequence.q_start + sequence.len_q - sequence.len_k + key
                 beside = self.operands.beside[operand].at(packed, head, 0, sequence.index)
                 address = ptx.select(step.column < sequence.first_beside, address, beside, Int64)
-            return address, row < step.valid - further
+            return address, (row < step.valid - further) & pages.in_use(sequence, key)
 
         return locate
 

@@ -4,7 +4,6 @@ What lasts for a whole item is read from shared memory at each use. The compiler
 registers, with every address that follows from it.
 """
 
-import dataclasses
 from dataclasses import dataclass
 
 import cutlass.cute as cute
@@ -63,11 +62,8 @@ class Steps(Walk):
     def open(self, work: Int32) -> tuple[Cursor, Step]:
         """For the whole block: begin an item, at its first step."""
         plan, index, leads = self.plan, ptx.divide(work, self.plan.heads), ptx.thread() == 0
-        item = Item.load("global", plan.item_address(index))
-        # An item outside any run is in one of length 1, unless it is a split.
-        place, run = (ptx.select(item.splits == 1, *choice) for choice in ((item.split, 0), (item.slot, 1)))
-        head, row = self.in_run(dataclasses.replace(item, split=place, slot=run), work - index * plan.heads)
-        item, group = dataclasses.replace(item, row=row), plan.problem.group
+        head, item = self.placed(Item.load("global", plan.item_address(index)), work - index * plan.heads)
+        group = plan.problem.group
         heads = (head * group, head) if plan.sweep.by_keys else (head, ptx.divide(head, group))
         first, end = self.tile_range(item)
         item.store("shared", self.address, when=leads)

@@ -180,8 +180,7 @@ class ColumnLoader:
         for box in cutlass.range(tile.rows // source.box_rows, unroll_full=True):
             first, page = box * source.box_rows, cute.arch.shuffle_sync(pages, box)
             row = (step.column + first) & ((Int32(1) << self.pages.size_log2) - 1)
+            valid = ptx.select(self.pages.in_use(sequence, step.column + first), step.valid - first, 0)
             with cute.arch.elect_one():
                 part = tile.take_rows(first, source.box_rows)
-                source.load(
-                    tensor_map, part, channel.full_barrier(count), row, step.valid - first, step.kv_head, page
-                )
+                source.load(tensor_map, part, channel.full_barrier(count), row, valid, step.kv_head, page)

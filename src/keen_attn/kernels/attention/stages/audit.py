@@ -14,7 +14,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64
 
 from keen_attn.kernels.attention.schedule.pages import Pages
-from keen_attn.kernels.attention.schedule.problem import Damage, Ints, Problem
+from keen_attn.kernels.attention.schedule.problem import Damage, Ints, Lengths, Problem
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.faults import Fault
@@ -100,7 +100,9 @@ class Audit:
         faults = [(~valid, fault) for (_, _, valid), fault in spans]
         len_q, len_k = (end - start for (start, end, _), _ in spans)
         if self.pages is not None:
-            start, end = (problem.cu_k.wide_at(index + i) for i in range(2))
+            start, end = problem.cu_k.bounds(index)
+            if isinstance(problem.cu_k, Lengths):  # a request without queries may hold anything
+                end = ptx.select(len_q == 0, 0, end, Int64)
             faults.append(((start < 0) | (end < start), Fault.KEY_OFFSETS))
             len_k = ptx.saturate(end - start)
         if self.longest is not None:
@@ -116,9 +118,11 @@ class Audit:
         if self.pages is not None:
             first, end, valid = spans[1][0]
             needed = ((cached - 1) >> self.pages.size_log2) + 1
-            faults.append((needed > end - first, Fault.TOO_FEW_PAGES))
+            lacks = cached > problem.rows_k if isinstance(problem.cu_k, Lengths) else needed > end - first
+            faults.append((lacks, Fault.TOO_FEW_PAGES))
+            skipped = self.pages.first_in_use(len_q, ptx.clamp(len_k, 0, problem.rows_k))
             used = ptx.select(valid, ptx.clamp(needed, 0, end - first), 0)
-            faults.append((_strays(self.pages, first, member, used, members), Fault.PAGE_IDS))
+            faults.append((_strays(self.pages, first, member + skipped, used, members), Fault.PAGE_IDS))
         return functools.reduce(lambda later, x: ptx.select(x[0], int(x[1]), later), faults[::-1], 0)
 
 

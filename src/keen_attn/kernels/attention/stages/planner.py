@@ -97,6 +97,9 @@ class _Share:
         half_octaves = (
             Float32(_divide_if(splits > 1, units, splits, units) + 1).bitcast(Int32) >> 22
         ) - 2 * 127
+        if plan.most_decoded is not None:
+            decodes = spare | (sequence.len_q <= plan.most_decoded)
+            tiles = ptx.select(decodes if sweep.family == "decoding" else ~decodes, tiles, 0)
         tiles = ptx.select(planner.includes(index), tiles, 0)
         return _Share(sequence, tiles, units, splits, 31 - ptx.least(half_octaves, 31))
 

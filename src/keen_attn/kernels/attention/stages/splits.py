@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +31,9 @@ class Merged:
     def of_none(count: int) -> "Merged":
         return Merged(Float32(NO_MAX), Float32(NO_MAX), Float32(0.0), [Float32(0.0)] * count)
 
-    def adding(self, values: list[Float32], stats: Int64, factor: Float32) -> "Merged":
-        """With a split's output, and the address of its LSE as an offset and a shift: see `Softmax`."""
-        offset, own_shift = ptx.load("global", stats, 2, Float32)
+    def adding(self, values: list[Float32], stats: Sequence[Float32], factor: Float32) -> "Merged":
+        """With a split's output, and its LSE as an offset and a shift: see `Softmax`."""
+        offset, own_shift = stats
         shift = ptx.larger(self.shift, own_shift)
         lse = ptx.select(own_shift == NO_MAX, -math.inf, (own_shift - shift) * factor + offset, Float32)
         before = ptx.larger(self.max_lse + (self.shift - shift) * factor, NO_MAX)
@@ -77,8 +78,24 @@ class SplitSums:
     ) -> Merged:
         values = load_eight(self.at(*place, feature))
         if self.softmax:
-            return merged.adding(values, self.at(*place, self.width), factor)
+            return merged.adding(values, ptx.load("global", self.at(*place, self.width), 2, Float32), factor)
         return dataclasses.replace(merged, sums=[x + y for x, y in zip(merged.sums, values, strict=True)])
+
+    def share(self) -> tuple[Int32, Int32, Int32, Int32]:
+        """For a thread that merges: its slot, head and row, and the first of its eight features."""
+        slot, element = ptx.divide(ptx.block(), self.heads), (ptx.slice_index() * THREADS + ptx.thread()) * 8
+        row = ptx.divide(element, self.width)
+        return slot, ptx.block() - slot * self.heads, row, element - row * self.width
+
+    @cute.jit
+    def gather(
+        self, first: tuple[Int32, Int32, Int32], splits: Int32, feature: Int32, factor: Float32
+    ) -> Merged:
+        """From the first split's slot, head and row."""
+        merged = Merged.of_none(8)
+        for split in cutlass.range(splits, unroll=4):
+            merged = self.adding(merged, (first[0] + split, *first[1:]), feature, factor)
+        return merged
 
     def finished(self, merged: Merged, factor: Float32) -> list[Float32]:
         scale = merged.close()[1] if self.softmax else factor
@@ -89,16 +106,10 @@ class SplitSums:
 def _merge(sums: SplitSums, plan: Plan, out: GlobalTensor, factor: Float32) -> None:
     """The blocks of a tile's first split merge all its splits."""
     ptx.await_predecessor(plan.sweep.chains)
-    slot = ptx.divide(ptx.block(), sums.heads)
-    head = ptx.block() - slot * sums.heads
-    element = (Int32(cute.arch.block_idx()[1]) * THREADS + ptx.thread()) * 8
-    row = ptx.divide(element, sums.width)
-    feature = element - row * sums.width
+    slot, head, row, feature = sums.share()
     if slot < plan.totals()[1]:
         item = Item.load("global", plan.split_address(slot))
         if (item.split == 0) & (row < ptx.least(item.sequence.len_q - item.row, sums.tile_rows)):
-            merged = Merged.of_none(8)
-            for split in cutlass.range(item.splits, unroll=4):
-                merged = sums.adding(merged, (slot + split, head, row), feature, factor)
+            merged = sums.gather((slot, head, row), item.splits, feature, factor)
             values, row = sums.finished(merged, factor), item.sequence.q_start + item.row + row
             out.store(row, head, feature, values, Boolean(True), item.sequence.index)

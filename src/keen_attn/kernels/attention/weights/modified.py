@@ -13,7 +13,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
 from keen_attn.kernels.attention.scoring.dropout import Dropout
-from keen_attn.kernels.attention.scoring.evaluation import Evaluation, Program
+from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates, Evaluation, Program
 from keen_attn.kernels.attention.scoring.learning import Learning
 from keen_attn.kernels.attention.weights.place import Place, cells
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
@@ -38,10 +38,12 @@ class Modifier:
         return self.bends and self.backward and sweep.outputs != ("dv",)
 
     def modify(self, place: Place, scores: cute.Tensor) -> None:
-        if self.is_late(place.sweep):
-            return
-        evaluation = Evaluation(self.program, place.origin(), self.scale)
-        for i, cell in enumerate(cells(place.sweep)):
+        if not self.is_late(place.sweep):
+            self.modify_cells(place.origin(), dict(enumerate(cells(place.sweep))), scores)
+
+    def modify_cells(self, origin: Coordinates, own: dict[int, Cell], scores: cute.Tensor) -> None:
+        evaluation = Evaluation(self.program, origin, self.scale)
+        for i, cell in own.items():
             if self.unit is None:
                 scores[i] = Float32(evaluation.value(self.result, cell._replace(product=scores[i])))
             elif (term := evaluation.value(self.result, cell)) is not None:

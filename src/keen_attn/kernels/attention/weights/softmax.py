@@ -17,7 +17,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import cutlass
@@ -111,6 +111,14 @@ class Softmax:
     def modify(self, place: Place, scores: cute.Tensor) -> None:
         if self.extras.modifier is not None:
             self.extras.modifier.modify(place, scores)
+
+    def rescaled(self, by: Float32) -> "Softmax":
+        """For scores that have this further factor, which is above 0."""
+        extras, factor = self.extras, self.factor if self.bends else self.factor * by
+        if (modifier := extras.modifier) is not None:
+            unit = None if modifier.unit is None else modifier.unit / by
+            extras = replace(extras, modifier=replace(modifier, scale=modifier.scale * by, unit=unit))
+        return replace(self, factor=factor, unit=1.0 / factor, scale=self.scale * by, extras=extras)
 
     def sink_lead(self, head: Int32, offset: Float32, shift: Float32) -> Float32:
         """The log to base 2 of the sink's weight, measured as such a row measures its scores."""
@@ -299,7 +307,10 @@ class Forward(RowState):
             found.shift == NO_MAX, -math.inf, self.softmax.sink_lead(head, found.offset, found.shift), Float32
         )
         rise = ptx.larger(lead, 0.0) + ptx.real("lg2.approx.ftz", 1.0 + _exp2(-ptx.real("abs", lead)))
-        return found._replace(total=found.total * _exp2(rise), offset=found.offset + rise)
+        returns_lse = self.softmax.extras.dlse is not None  # which leaves the sink out, and has no backward
+        return found._replace(
+            total=found.total * _exp2(rise), offset=found.offset if returns_lse else found.offset + rise
+        )
 
     def save_row(
         self, place: Place, half: int, head: Int32, row: Int32, found: "Normaliser", when: Boolean

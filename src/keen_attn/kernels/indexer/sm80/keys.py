@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32
 
-from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device import fp8, ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.tiles import Tile, Words
 from keen_attn.kernels.indexer.problem import Matrix
@@ -17,20 +17,8 @@ from keen_attn.kernels.specs.indexer import HEAD_DIM, WarpIndexerSpec
 
 
 def _widen(words: Words) -> tuple[Words, Words]:
-    """The first and the second pair of each word.
-
-    Shifted down by a bit, an e4m3 value reads as an fp16 that is 256 times smaller, subnormal or not. The
-    exponent's top bit is then free. The carry out of seven ones sets it, so that NaN stays NaN.
-    """
-    code = (
-        "{ .reg .b32 size, carry, high, low, times; and.b32 size, %2, 0x7F7F7F7F;"
-        " add.u32 carry, size, 0x01010101; lop3.b32 high, size, carry, 0x80808080, 0xF8;"
-        " shr.u32 high, high, 1; lop3.b32 high, high, %2, 0x80808080, 0xD8;"
-        " shl.b32 low, %2, 7; and.b32 low, low, 0x80808080; mov.b32 times, 0x5C005C00;"
-        " prmt.b32 size, low, high, 0x5140; prmt.b32 carry, low, high, 0x7362;"
-        " mul.rn.f16x2 %0, size, times; mul.rn.f16x2 %1, carry, times; }"
-    )
-    pairs = [ptx.asm(code, word, returns=[Int32] * 2) for word in words]
+    """The first and the second pair of each word."""
+    pairs = [fp8.widen(word) for word in words]
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 

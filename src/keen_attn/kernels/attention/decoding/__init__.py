@@ -1,0 +1,1 @@
+"""Softmax attention for a few queries over many keys, on every GPU."""

@@ -1,0 +1,96 @@
+"""Merging a row's partial results by their LSE: first those of a block's crews, then those of its splits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from keen_attn.kernels.attention.decoding.work import Work
+from keen_attn.kernels.attention.schedule.plan import Item, Plan
+from keen_attn.kernels.attention.stages.finish import THREADS
+from keen_attn.kernels.attention.stages.splits import Merged, SplitSums
+from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax
+from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.tensors import GlobalTensor
+
+
+@dataclass(frozen=True)
+class Scales:
+    """A cache's values are its elements times these. A vector is fp32 `[key heads]`, or at address 0."""
+
+    of_keys: Int64
+    of_values: Int64
+    of_all_values: Float32
+
+    @staticmethod
+    def read(vector: Int64, head: Int32) -> Float32:
+        own = ptx.asm(
+            "ld.global.nc.f32 %0, [%1];", vector + ptx.wide(head, 4), returns=[Float32], when=vector != 0
+        )
+        return ptx.select(vector != 0, own, 1.0, Float32)
+
+
+@dataclass(frozen=True)
+class Results:
+    softmax: Softmax
+    scales: Scales | None
+    out: GlobalTensor
+    sums: SplitSums
+
+    def weighting(self, kv_head: Int32) -> tuple[Softmax, Float32 | None]:
+        """With the size of that head's scale for keys, and any factor that gives its scores the sign."""
+        if self.scales is None:
+            return self.softmax, None
+        scale = Scales.read(self.scales.of_keys, kv_head)
+        size = ptx.select(scale == 0, 1.0, ptx.real("abs", scale), Float32)
+        return self.softmax.rescaled(size), scale / size
+
+    def write_split(self, work: Work, row: Int32, feature: Int32, merged: Merged) -> None:
+        (offset, scale), place = merged.close(), (work.item.slot, work.index, row)
+        for first in (0, 4):
+            values = (x * scale for x in merged.sums[first : first + 4])
+            ptx.store("global", self.sums.at(*place, feature + first), *values)
+        ptx.store("global", self.sums.at(*place, self.sums.width), offset, merged.shift, when=feature == 0)
+
+    def write(self, work: Work, row: Int32, feature: Int32, merged: Merged) -> None:
+        """Eight features of a finished row. Its statistics are saved as for a factor that all heads share."""
+        (query, head, _), (offset, scale), sequence = work.place(row), merged.close(), work.item.sequence
+        softmax, row, empty = (
+            self.weighting(work.kv_head)[0],
+            sequence.q_start + query,
+            merged.shift == NO_MAX,
+        )
+        if softmax.extras.sinks is not None:
+            lead = softmax.sink_lead(head, offset, merged.shift)
+            scale *= ptx.select(empty, 0.0, ptx.real("rcp.approx.ftz", 1.0 + ptx.exp2(lead)), Float32)
+        if self.scales is not None:
+            scale *= Scales.read(self.scales.of_values, work.kv_head) * self.scales.of_all_values
+        self.out.store(row, head, feature, [x * scale for x in merged.sums], Boolean(True), sequence.index)
+        stats = (
+            softmax.lifting(merged.shift * softmax.factor + offset),
+            ptx.select(empty, NO_MAX, 0.0, Float32),
+        )
+        saves = (softmax.stats.address != 0) & (feature == 0)
+        ptx.store("global", softmax.stats.at(head, row), *stats, when=saves)
+
+    @cute.jit
+    def merge_splits(self, plan: Plan, stream: Any) -> None:
+        if plan.may_split:
+            grid = [plan.problem.blocks, -(-self.sums.tile_rows * self.sums.width // (8 * THREADS)), 1]
+            _merge(self, plan).launch(
+                grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
+            )
+
+
+@cute.kernel
+def _merge(results: Results, plan: Plan) -> None:
+    ptx.await_predecessor(plan.sweep.chains)
+    slot, index, row, feature = results.sums.share()
+    if slot < plan.totals()[1]:
+        work = Work.of(plan, Item.load("global", plan.split_address(slot)), index)
+        if (work.item.split == 0) & (row < work.rows):
+            factor = results.weighting(work.kv_head)[0].factor
+            results.write(
+                work, row, feature, results.sums.gather((slot, index, row), work.item.splits, feature, factor)
+            )

@@ -1,0 +1,98 @@
+"""Launching softmax attention over a paged cache, on validated tensors.
+
+The decoding sweep serves any request. Where a GPU family's own forward can read the cache, that takes the
+requests with many queries. The choice is made on the device, from a request's own length.
+"""
+
+import dataclasses
+
+import torch
+
+from keen_attn.kernels.launch import attention, softmax
+from keen_attn.kernels.launch.arguments import Launch
+from keen_attn.kernels.launch.scoring import changes_of
+from keen_attn.kernels.launch.staging import readable
+from keen_attn.kernels.specs.attention import MAX_ROWS
+from keen_attn.kernels.specs.decoding import WIDEST_KEYS
+from keen_attn.kernels.specs.scoring import Changes
+from keen_attn.kernels.specs.variant import Variant
+from keen_attn.kernels.specs.wide import VALUE_DIM
+from keen_attn.masks import FlatMask
+from keen_attn.options import PagedOptions, Scoring, SoftmaxOptions, Tensors
+from keen_attn.runtime import targets
+from keen_attn.runtime.devices import Device
+
+_DECODED = 32  # a request with more queries is a prefill
+_LEAST_BOX = 16  # the fewest keys that Hopper's loaders copy from a page at once
+
+
+def unsupported(
+    target: str, dtype: torch.dtype, cache_dtype: torch.dtype, head_dim: int, value_dim: int, expression: str
+) -> list[str]:
+    """Every reason why no kernel serves such a call."""
+    narrowed = VALUE_DIM if VALUE_DIM < head_dim <= WIDEST_KEYS else head_dim
+    reasons = attention.unsupported(target, dtype, narrowed, value_dim, Changes(expression), False, VALUE_DIM)
+    if (head_dim | value_dim) * cache_dtype.itemsize % 16:
+        sizes = f"{head_dim} and {value_dim} values of {cache_dtype}"
+        reasons.append(f"the kernels need cached heads of a multiple of 16 bytes, not {sizes}")
+    return reasons
+
+
+def variants_of(
+    dtype: torch.dtype, cache_dtype: torch.dtype, widths: tuple[int, int], page_size: int, changes: Changes
+) -> tuple[Variant, Variant | None]:
+    """For decoding, and for prefills if a family's forward serves them."""
+    plain = softmax.variant_of(dtype, *widths, "band", changes=changes)
+    prefill = dataclasses.replace(plain, padded=False, page_size=page_size, tabled=True)
+    decoding = dataclasses.replace(prefill, decodes=True, quantised=cache_dtype != dtype)
+    has_prefill = not decoding.quantised and "scales" not in changes.extras and max(widths) <= 256
+    return decoding, prefill if has_prefill else None
+
+
+def prefill_device(device: Device, page_size: int) -> Device:
+    """Blackwell's own forward has no first-use check for this layout."""
+    return device if device.arch == targets.HOPPER and page_size >= _LEAST_BOX else softmax.warp_level(device)
+
+
+def prepare(device: Device, tensors: Tensors, options: PagedOptions) -> Launch:
+    q, k, v = tensors["q"], tensors["k_cache"], tensors["v_cache"]
+    scoring, batch = options.scoring or Scoring(), len(tensors["seqlens_k"])
+    changes = changes_of(scoring, tensors)
+    if k.dtype != q.dtype or options.v_scale != 1 or tensors.keys() & {"k_scales", "v_scales"}:
+        changes = changes._replace(extras=(*changes.extras, "scales"))
+        scoring = scoring._replace(reals=(*scoring.reals, options.v_scale))
+    page_size = k.shape[1] if "block_table" in tensors else MAX_ROWS
+    decoding, prefill = variants_of(q.dtype, k.dtype, (q.shape[2], v.shape[3]), page_size, changes)
+
+    scale = options.scale_for(q.shape[2]) * options.k_scale
+    mask = FlatMask(options.left, options.right)
+    own = SoftmaxOptions(None, None, None, mask, scale, False, options.backend, scoring)
+    # If every request seems to have the same few queries, a second launch would most likely find no work.
+    looks_even = batch > 0 and len(q) % batch == 0 and len(q) <= batch * 8 and not options.deterministic
+    launches, limit = [], MAX_ROWS
+    if prefill is not None and len(q) > _DECODED and k.numel() and not looks_even:
+        limit = _DECODED
+        launches.append(
+            softmax.prepare(prefill_device(device, page_size), prefill, _named(tensors), own, limit, False)
+        )
+    launches.append(softmax.prepare(device, decoding, _named(tensors), own, limit, not options.deterministic))
+
+    def launch(tensors: Tensors) -> None:
+        tensors = _named(tensors)
+        for each in launches:
+            each(tensors)
+
+    return launch
+
+
+def _named(tensors: Tensors) -> Tensors:
+    """As the launcher of all attention kernels knows them. It takes an e4m3 cache as half as many fp16."""
+    named = tensors | {"cu_seqlens_k": tensors["seqlens_k"]}
+    for name in "kv":
+        cache = tensors[f"{name}_cache"]
+        named[name] = readable(cache).view(torch.float16) if cache.itemsize == 1 else cache
+    if "block_table" in tensors:
+        named["page_ids"] = tensors["block_table"].contiguous()
+    if "lse" in tensors:  # both launches save their rows here
+        named["stats"] = tensors["lse"].new_empty(tensors["lse"].numel(), 2)
+    return named
