@@ -49,10 +49,15 @@ def most_scores(x: Tensor) -> int:
     return 1 << 19 if x.is_cpu else 1 << 22
 
 
-def plan(cu_q: Tensor, cu_k: Tensor, mask: FlatMask, heads: int) -> Iterator[tuple[Group, Iterator[Block]]]:
-    """Each group of sequences, with the blocks of it that the mask does not hide."""
+def plan(
+    cu_q: Tensor, cu_k: Tensor, mask: FlatMask, heads: int, alone: bool = False
+) -> Iterator[tuple[Group, Iterator[Block]]]:
+    """Each group of sequences, with the blocks of it that the mask does not hide.
+
+    Sequences that go `alone` share no group, so that no product's shape depends on the batch.
+    """
     budget = most_scores(cu_q)
-    for group in groups(cu_q, cu_k, heads, budget // TILE):
+    for group in groups(cu_q, cu_k, heads, 0 if alone else budget // TILE):
         height = TILE if group.keys.longest <= 1024 else 4 * TILE
         yield group, visible_blocks(group, mask, height, budget // (len(group.sequences) * heads))
 

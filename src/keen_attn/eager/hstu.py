@@ -26,7 +26,8 @@ def forward(tensors: Tensors, options: HstuOptions) -> None:
         if cache is not None:
             k, v, cu_k = unpage(cache, k, v, cu_q, cu_k, pages[0], pages[1], options.mask.num_targets)
         scorer = None if options.scoring is None else Scorer(tensors, options.scoring, k.shape[1])
-        for group, blocks in plan(cu_q, cu_k, options.mask, q.shape[1]):
+        alone = cache is not None and options.deterministic
+        for group, blocks in plan(cu_q, cu_k, options.mask, q.shape[1], alone):
             _, queries, keys = group
             group_q = queries.gather_heads(q, k.shape[1], dtype).mul_(alpha)
             group_k, group_v = (keys.gather_heads(x, k.shape[1], dtype) for x in (k, v))

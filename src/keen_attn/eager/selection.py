@@ -22,8 +22,8 @@ class Block:
         self.empty = self.skipped.all(1)[:, None, None]
 
     def take(self, x: Tensor) -> Tensor:
-        """The block's rows of a tensor that has one for each query. It may be a view."""
-        return x[self.rows].to(self.dtype)
+        """The block's rows of a tensor with one for each query. A view's address could change a product."""
+        return x[self.rows].to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def gather(self, k: Tensor) -> Tensor:
         """`[rows, ids, D]`, with zeros at skipped ids."""
@@ -59,13 +59,18 @@ class Block:
         return log_weights.exp_(), lse
 
 
-def blocks(ids: Tensor, keys: int, dtype: torch.dtype, *queries: Tensor) -> Iterator[Block]:
-    """Blocks that cover the rows of `[Q, H, D]` queries, or none if no id can select a key."""
+def blocks(
+    ids: Tensor, keys: int, dtype: torch.dtype, *queries: Tensor, alone: bool = False
+) -> Iterator[Block]:
+    """Blocks that cover the rows of `[Q, H, D]` queries, or none if no id can select a key.
+
+    Rows that go `alone` share no block, so that no product's shape depends on the batch.
+    """
     rows, count = ids.shape
     if not count * keys:
         return
     per_row = sum(count * (x.shape[1] + x.shape[2]) + x.shape[1] * x.shape[2] for x in queries)
-    height = max((_CPU_BLOCK if ids.is_cpu else _GPU_BLOCK) // per_row, 1)
+    height = 1 if alone else max((_CPU_BLOCK if ids.is_cpu else _GPU_BLOCK) // per_row, 1)
     for first in range(0, rows, height):
         yield Block(ids, slice(first, first + height), keys, dtype)
 

@@ -4,22 +4,31 @@ With whole rows at hand, the backward needs nothing from the forward.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from keen_attn.eager.precision import accumulating
-from keen_attn.eager.selection import blocks, new_total, working_dtype
+from keen_attn.eager.selection import Block, blocks, new_total, working_dtype
 from keen_attn.options import SparseOptions, Tensors, pick
 
 
 def forward(tensors: Tensors, options: SparseOptions) -> None:
-    (q, kv, ids, sink, out, lse), scale = pick(tensors, "q kv ids sink out lse"), options.scale
+    kv, ids = pick(tensors, "kv ids")
+    attend(tensors, options, ids, len(kv), lambda block: block.gather(kv))
+
+
+def attend(
+    tensors: Tensors, options: SparseOptions, ids: Tensor, count: int, gather: Callable[[Block], Tensor]
+) -> None:
+    """The forward over `count` keys, which `gather` finds as `Block.gather` does."""
+    (q, sink, out, lse), scale = pick(tensors, "q sink out lse"), options.scale
     with accumulating(q) as least:
         out.zero_()
         lse.fill_(-math.inf)
-        for block in blocks(ids, len(kv), working_dtype(q, least), q):
-            keys = block.gather(kv)
+        for block in blocks(ids, count, working_dtype(q, least), q, alone=options.deterministic):
+            keys = gather(block)
             weights, block_lse = block.attend(q, keys, scale)
             if sink is not None:
                 weights.mul_(_lead(block_lse, sink).sigmoid_())

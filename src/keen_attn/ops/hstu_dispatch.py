@@ -24,7 +24,7 @@ def _run(tensors: Tensors, options: HstuOptions, repeats: bool = False) -> Launc
         pick(tensors, "q k v kv_cache page_ids page_indptr"),
         "dout" in tensors,
     )
-    if backward and torch.are_deterministic_algorithms_enabled():
+    if (backward or cache is not None) and torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     facts = q.dtype, q.shape[2], (q if v is None else v).shape[2]
     paging = (0, False) if cache is None else (cache.shape[2], k is not None)

@@ -32,7 +32,7 @@ def sparse_mla(
         scale: multiplies the scores, and may have any sign.
         value_dim: from 1 to `D`.
         sink: `[H]`, one more logit for each head, whose value is zero. It is not scaled, and has a gradient.
-        deterministic: give the same bits of gradient on each run.
+        deterministic: give the same bits of gradient on each run, and of a row's results in any batch.
         backend: `"cute"` for a GPU kernel, `"torch"` for plain PyTorch, `"auto"` for a kernel if one exists.
 
     Returns:

@@ -18,12 +18,12 @@ def _run(tensors: Tensors, options: SparseOptions, training: bool = True) -> Non
     device = choose(
         options.backend, q, kernels.unsupported, q.dtype, q.shape[2], options.value_dim, too_many_ids
     )
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
     if "dq" not in tensors:
         return (
             eager.forward(tensors, options) if device is None else kernels.forward(device, tensors, options)
         )
-    if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(deterministic=True)
     if "dout" not in tensors:
         tensors = tensors | {"dout": torch.zeros_like(tensors["out"])}
     return eager.backward(tensors, options) if device is None else kernels.backward(device, tensors, options)
