@@ -11,6 +11,7 @@ from keen_attn.runtime.targets import LIMITS
 
 pytest.register_assert_rewrite(
     "behaviour",
+    "dsa_paged_problems",
     "hstu_problems",
     "indexer_problems",
     "paged_problems",

@@ -19,6 +19,7 @@ __all__ = [
     "causal_ranges",
     "dsa_indexer_loss",
     "dsa_topk",
+    "dsa_topk_paged",
     "hstu_attention",
     "hstu_attention_backward",
     "hstu_attention_forward",
@@ -27,6 +28,8 @@ __all__ = [
     "override_sdpa",
     "scaled_dot_product_attention",
     "sparse_mla",
+    "sparse_mla_paged",
+    "write_cache",
 ]
 
 # These names need torch, which takes seconds to import, so they load on first use.
@@ -39,6 +42,7 @@ _HOMES = {
     "causal_ranges": "ops.ranges",
     "dsa_indexer_loss": "ops.indexer_loss",
     "dsa_topk": "ops.indexer",
+    "dsa_topk_paged": "ops.dsa_paged",
     "hstu_attention": "ops.hstu",
     "hstu_attention_backward": "ops.hstu",
     "hstu_attention_forward": "ops.hstu",
@@ -47,11 +51,15 @@ _HOMES = {
     "override_sdpa": "integrations.sdpa",
     "scaled_dot_product_attention": "ops.sdpa",
     "sparse_mla": "ops.sparse",
+    "sparse_mla_paged": "ops.dsa_paged",
+    "write_cache": "ops.fp8_cache",
 }
 
 if TYPE_CHECKING:
     from keen_attn.integrations.sdpa import override_sdpa
     from keen_attn.masks import Intervals, Targets
+    from keen_attn.ops.dsa_paged import dsa_topk_paged, sparse_mla_paged
+    from keen_attn.ops.fp8_cache import write_cache
     from keen_attn.ops.hstu import (
         hstu_attention,
         hstu_attention_backward,

@@ -115,6 +115,15 @@ def check_block_table(starts: Tensor, ends: Tensor, block_table: Tensor | None, 
             )
 
 
+def check_slots(slots: Tensor, cache: Tensor) -> None:
+    """Check slots that are to be written."""
+    count, slots = cache.shape[0] * cache.shape[1], slots.to("cpu", torch.int64)
+    if (i := _first((slots < -1) | (slots >= count))) is not None:
+        raise ValueError(
+            f"slots must be -1 or in the cache, in [0, {count}), got {int(slots[i])} at index {i}"
+        )
+
+
 def _first(wrong: Tensor) -> int | None:
     return int(wrong.nonzero()[0]) if wrong.any() else None
 
