@@ -1,11 +1,14 @@
 """What several adapters share: refusals, and NVIDIA's way of writing a mask as a function."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.masks import Intervals
 from keen_attn.ops.arguments import FLOATS, INTEGERS, check_int, check_tensor
+from keen_attn.ops.metadata import checks_requested
+from keen_attn.ops.modes import needs_operator
 from keen_attn.ops.operands import Q_AXES
 
 UNMASKED, CAUSAL = (-1, -1), (-1, 0)
@@ -16,6 +19,20 @@ def refuse(options: dict[str, bool]) -> None:
     asked = [option for option, given in options.items() if given]
     if asked:
         raise UnsupportedError("keen_attn has no " + ", and no ".join(asked))
+
+
+def learns(*operands: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+
+
+def may_read(x: Tensor) -> bool:
+    """Whether to check this metadata's values: on a CPU and under `KEEN_ATTN_CHECK=1`, outside a graph."""
+    return not needs_operator(x) and (x.is_cpu or checks_requested(x))
+
+
+def first_wrong(wrong: Tensor) -> int | None:
+    """The first sequence that is marked, if there is one and the marks may be read."""
+    return int(wrong.nonzero()[0]) if may_read(wrong) and wrong.any() else None
 
 
 def check_window(window_size: tuple[int, int], longest: int) -> tuple[int, int]:
