@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.integrations.transformers import packing
+from keen_attn.integrations.transformers import batching, packing
 from keen_attn.integrations.transformers.masks import describe
 from keen_attn.integrations.transformers.options import refuse_others
 from keen_attn.integrations.transformers.packing import NAME
@@ -33,6 +33,7 @@ def register(*, backend: Backend = "auto", precision: Precision = "high") -> Non
     AttentionInterface.register(NAME, partial(_forward, backend, precision))
     AttentionMaskInterface.register(NAME, describe)
     packing.watch_positions()
+    batching.admit()
 
 
 def _forward(
@@ -58,6 +59,12 @@ def _forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """`[B, H, S, D]` operands give `[B, S, H, Dv]`. A mask, if there is one, holds causality and window."""
+    if "write_index" in others:
+        refuse_others({"position_bias": position_bias, "dropout": dropout != 0})
+        shared = {"scale": scaling, "softcap": softcap, "sink": s_aux, "backend": backend}
+        shared["deterministic"] = bool(deterministic)
+        out = batching.attend(shared, module, query, key, value, cu_seq_lens_q, cu_seq_lens_k, **others)
+        return out, None
     refuse_others(others)
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from keen_attn.integrations.transformers import caches
 from keen_attn.integrations.transformers.packing import restarts
 from keen_attn.integrations.transformers.visibility import Visibility, without_padding
 from keen_attn.ops.backends import Backend
@@ -75,11 +76,11 @@ def forward(
 def _by_ranges(k: Tensor, seen: Visibility, cache: Any, layer: int) -> tuple[Tensor, Tensor, Tensor | None]:
     queries = k.shape[1]
     if cache is not None:
-        k = cache.update_indexer(k, layer)
+        k = caches.update_indexer(cache, layer, k)
     seen = seen.to(k.device)
     bounds = seen.ranges(queries, k.shape[1], k.device)
     if seen.valid is None:
-        return k, bounds, None
+        return caches.with_room(k), bounds, None
     bounds, places = without_padding(bounds, seen.valid)
     return k.gather(1, places[..., None].expand_as(k)), bounds, places
 
@@ -100,7 +101,7 @@ def _by_counts(
     slots = torch.where(rises > 0, own - past - 1, room)  # padding goes to a spare one
     k = k.new_zeros(batch, room + 1, size).scatter(1, slots[..., None].expand_as(k), k)[:, :room]
     if cache is not None:
-        k = cache.update_compressed_states(k, layer, mask, queries)
+        k = caches.with_room(caches.update_compressed(cache, layer, k, mask, queries))
 
     begins = rises > 1 if positions is None else (rises > 1) | restarts(positions.to(k.device), rises > 0)
     starts = torch.where(begins, own - 1, 0).cummax(1).values

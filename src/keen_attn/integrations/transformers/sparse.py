@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.integrations.transformers import indexer
+from keen_attn.integrations.transformers import caches, indexer
 from keen_attn.integrations.transformers.attention import register
 from keen_attn.integrations.transformers.options import refuse_others
 from keen_attn.integrations.transformers.packing import NAME, may_be_packed
@@ -108,9 +108,8 @@ def _forward(
     latent = layer.kv_a_layernorm(joint[..., :rank])[:, None]
     turned = indexer.rotate(joint[:, :, None, rank:], position_embeddings, True).transpose(1, 2)
     if cache is not None:
-        latent, turned = cache.update(latent, turned, layer.layer_idx)
-    kv = torch.cat([latent, turned], -1)[:, 0]
-    keys = kv.shape[1]
+        latent, turned = caches.update(cache, layer.layer_idx, latent, turned)
+    keys = latent.shape[2]
 
     q_latent = layer.q_a_layernorm(layer.q_a_proj(hidden_states))
     if layer.indexer is not None:
@@ -122,10 +121,7 @@ def _forward(
         raise ValueError(f"layer {layer.layer_idx} has no indexer, so it needs an earlier layer with one")
     else:
         ids = prev_topk_indices
-    rows = ids
-    if batch > 1:
-        first = torch.arange(batch, device=ids.device, dtype=ids.dtype)[:, None, None] * keys
-        rows = torch.where(ids < 0, ids, ids + first)
+    kv, rows = _joined(latent[:, 0], turned[:, 0], ids, cache is not None)
 
     # Every head's keys and values are linear in `latent`. So queries move into its space, and results out.
     expansion = _matrix(layer.kv_b_proj, latent).unflatten(0, (-1, plain + layer.v_head_dim))
@@ -134,14 +130,26 @@ def _forward(
     q = torch.cat([absorbed, indexer.rotate(q[..., plain:], position_embeddings, True).to(q.dtype)], -1)
     out, _ = sparse_mla(
         q.flatten(0, 1),
-        kv.flatten(0, 1),
-        rows.flatten(0, 1),
+        kv,
+        rows,
         scale=layer.scaling,
         value_dim=rank,
         backend=backend,
     )
     out = layer.o_proj(torch.einsum("thr,hdr->thd", out, expansion[:, plain:]).reshape(batch, queries, -1))
     return (out, None, ids) if shares_ids else (out, None)
+
+
+def _joined(latent: Tensor, turned: Tensor, ids: Tensor, cached: bool) -> tuple[Tensor, Tensor]:
+    """The `kv` and `ids` of `ka.sparse_mla`. A few queries take only their own keys out of a long cache."""
+    (batch, queries, topk), rows = ids.shape, ids
+    sequences = torch.arange(batch, device=ids.device, dtype=ids.dtype)[:, None, None]
+    if cached and queries * topk < latent.shape[1]:
+        latent, turned = (x[sequences, ids].flatten(1, 2) for x in (latent, turned))
+        rows = torch.arange(queries * topk, device=ids.device, dtype=ids.dtype).view(queries, topk)
+    if batch > 1 or rows is not ids:
+        rows = torch.where(ids < 0, ids, rows + sequences * latent.shape[1])
+    return torch.cat([latent, turned], -1).flatten(0, 1), rows.flatten(0, 1)
 
 
 def _check_mask(mask: object, counted: bool) -> None:
