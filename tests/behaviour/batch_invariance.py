@@ -49,7 +49,7 @@ def test_hstu_users_alone_and_together(site, determinism):
 
 
 def test_sparse_rows_in_batches_of_any_size(site, determinism):
-    problem = Attention(site, 16, heads=3, dtype=_dtype(site)).skip_some()
+    problem = Attention(site, 16, heads=16, dtype=_dtype(site))
     whole = problem.forward(**determinism).values()
     for rows in (slice(4), slice(5, 6), slice(9, 16)):
         part = problem.forward(q=problem.q[rows], ids=problem.ids[rows], **determinism)
@@ -57,7 +57,7 @@ def test_sparse_rows_in_batches_of_any_size(site, determinism):
 
 
 def test_paged_sparse_rows_in_batches_of_any_size(site, determinism):
-    problem = Sparse(site, 584, 16, heads=3, extra=7, dtype=_dtype(site), sink=torch.arange(3.0))
+    problem = Sparse(site, 584, 16, heads=16, extra=7, dtype=_dtype(site), sink=torch.arange(16.0))
     whole = problem.call(**determinism)
     for rows in (slice(4), slice(5, 6), slice(9, 16)):
         own = {name: problem.arguments[name][rows] for name in ("q", "slots", "extra_slots")}
