@@ -28,13 +28,17 @@ def test_split_keys_in_chunks(site, short_chunks):
     problem.verify(problem.forward())
 
 
+@pytest.mark.parametrize("queries", [5, 15])
 @pytest.mark.parametrize(
     ("dim", "dtype"),
     [(64, torch.float16), (80, torch.bfloat16), (128, torch.bfloat16), (256, torch.bfloat16)],
 )
-def test_softmax_splits_with_far_apart_maxima(site, dim, dtype):
-    """The first head's scores rise past where a row maximum is saved apart, and the second's fall."""
-    problem = Packed(site, [5, 0, 1], [2100, 9, 1500], heads=(2, 1), dims=(dim, dim), dtype=dtype)
+def test_softmax_splits_with_far_apart_maxima(site, dim, dtype, queries):
+    """The first head's scores rise past where a row maximum is saved apart, and the second's fall.
+
+    The fewer queries go to the decoding sweep.
+    """
+    problem = Packed(site, [queries, 0, 1], [2100, 9, 1500], heads=(2, 1), dims=(dim, dim), dtype=dtype)
     problem.q[..., 0], problem.k[..., 0] = (
         problem.q.new_tensor([8, -0.2]),
         torch.linspace(0, 30 * dim**0.5, 3609)[:, None],

@@ -22,6 +22,14 @@ def assert_sound(kernel):
     assert not found, f"{kernel.name[:40]}: {found}"
 
 
+def assert_all_sound(simulation):
+    """The kernels that it has run, which are then compiled already."""
+    assert simulation.specs
+    for spec in simulation.specs:
+        for kernel in kernels(spec, simulation.device.target):
+            assert_sound(kernel)
+
+
 def warp_level_kernels(spec, target):
     """The kernels of a spec of that family, once they are found sound."""
     assert not LATER_INSTRUCTIONS.search(ptx(spec, target))

@@ -5,6 +5,7 @@ import torch
 
 import sass
 from attention_specs import HEAD_SIZES, softmax_spec
+from keen_attn.cli import scores
 from keen_attn.runtime.compile import missing_toolchain
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
@@ -31,7 +32,8 @@ SPECS = [
     for description in descriptions
     for backward in (False, True)
 ]
-SPECS += [softmax_spec(BF16, dim, dim, "band", modifications=("softcap",)) for dim in (64, 256)]
+SPECS += [softmax_spec(BF16, 128, 128, "band", changes=scores.parse("softcap"))]
+SPECS += [softmax_spec(BF16, 64, 64, "band", True, True, changes=scores.parse("sink"))]
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)

@@ -110,6 +110,9 @@ def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
         case = cases.CASES[operator](length, CPU)
         cases.evaluate(case, partial(case.ours, backend="cute"))()
         cases.evaluate(case._replace(learned=0), partial(case.ours, backend="cute"))()
+    if operator in ("softmax", "softmax-scores"):  # and a query that decodes
+        q, k, v, *more = case.operands.values()
+        case.ours(q[:, :, :2], k, v, *[x[:, :, :2] for x in more[:1]], *more[1:], backend="cute")
     assert loaded == set(catalog.KERNELS[operator].specs(HOPPER.arch, catalog.Sizes()))
 
 
@@ -125,6 +128,41 @@ def test_precompile_lists_each_kernel_once(capsys):
         "bfloat16, 8 heads) for sm_90a",
         "causal ranges for sm_90a",
     ]
+
+
+RELATIVE = {"score_mod": lambda score, b, h, i, j: score + TABLE[j - i], "sink": torch.zeros(4)}
+TABLE = torch.zeros(9, requires_grad=True)
+
+
+def test_precompile_takes_a_programs_own_keywords(capsys):
+    options = f"--operators softmax --head-dims 64 --scores softcap+dropout {__name__}:RELATIVE"
+    assert cli.main(["precompile", "--dry-run", "--arch", "sm_90", *options.split()]) == 0
+    assert [
+        line.replace("bfloat16, 64/64, band mask, modified scores, ", "")
+        for line in capsys.readouterr().out.splitlines()
+    ] == [
+        f"softmax {name} for sm_90a"
+        for name in (
+            "forward (dropout)",
+            "backward (dropout)",
+            "forward (sink)",
+            "backward (learned tables, sink)",
+            "decoding (sink)",
+        )
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("alibi", "takes plain, softcap"),
+        ("absent:NAME", "cannot import absent"),
+        ("math:pi", "must be a dict"),
+    ],
+)
+def test_scores_that_precompile_cannot_read(value, message):
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["precompile", "--dry-run", "--arch", "sm_90", "--scores", value])
 
 
 def test_precompile_says_why_it_can_do_nothing(monkeypatch, tmp_path):

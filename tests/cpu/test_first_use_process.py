@@ -6,7 +6,9 @@ import signal
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
+from keen_attn.cli import scores
 from keen_attn.cli import trial as child
 from keen_attn.cli import trial_problems as problems
 from keen_attn.cli.catalog import KERNELS, Sizes
@@ -113,12 +115,45 @@ def test_a_trial_names_the_very_kernel(arch):
                 assert make_spec(Variant.of(json.loads(json.dumps(spec.values))), arch) == spec
 
 
+SCORED = scores.changes_of(
+    score_mod=lambda score, b, h, i, j: score * torch.ones(4, 4)[h, i % 4],
+    mask=create_block_mask(lambda b, h, i, j: (i + j) % 5 > 0, 1, 1, 8, 8, "cpu"),
+)
+
+
+def test_a_trial_gives_gradients_to_the_tables_that_learn(monkeypatch):
+    changes = scores.changes_of(bias=torch.zeros(5, 5, requires_grad=True))
+    run, real = (
+        problems.prepare(
+            hstu.variant_of(torch.bfloat16, 16, 16, "band", True, changes=changes), torch.device("cpu")
+        ),
+        problems._call,
+    )
+
+    def halving(trial, backend, **arguments):
+        results = real(trial, "torch", **arguments)
+        return results | {"dtable0": results["dtable0"] / 2}
+
+    monkeypatch.setattr(problems, "_call", halving)
+    assert run() == ("failed", "dtable0 of problem 1 has an error of 5.0e-01")
+
+
+def test_a_trial_whose_reference_is_not_finite_decides_nothing():
+    changes = scores.changes_of(score_mod=lambda score, b, h, i, j: score.log())
+    trial = softmax.variant_of(torch.bfloat16, 16, 16, "band", changes=changes)
+    assert problems.prepare(trial, torch.device("cpu"))().outcome == "undecided"
+
+
 @pytest.mark.parametrize(
     "trial",
     [
         hstu.variant_of(torch.bfloat16, 64, 64, "intervals", backward=True),
         hstu.variant_of(torch.bfloat16, 64, 64, "targets", page_size=16, beside=True),
         softmax.variant_of(torch.float16, 64, 64, "boolean", backward=True),
+        softmax.variant_of(
+            torch.bfloat16, 16, 16, "blocks", True, changes=SCORED._replace(extras=("dropout", "lse"))
+        ),
+        softmax.variant_of(torch.bfloat16, 16, 16, "band", changes=scores.parse("softcap+sink")),
     ],
     ids=str,
 )

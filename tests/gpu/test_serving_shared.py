@@ -2,6 +2,7 @@
 
 import pytest
 
+from behaviour.decoding import *  # noqa: F403
 from behaviour.paged_bad_metadata import *  # noqa: F403
 from behaviour.paged_pytorch import *  # noqa: F403
 from behaviour.paged_values import *  # noqa: F403

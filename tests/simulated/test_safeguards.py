@@ -30,7 +30,7 @@ def test_sums_in_chunks(site, short_chunks):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_120a", "sm_100a"])
 def test_softmax_splits(arch):
     with simulate(arch, sm_count=12) as running:
-        long_walks.test_softmax_splits_with_far_apart_maxima(Site("cpu", "cute"), 128, BF16)
+        long_walks.test_softmax_splits_with_far_apart_maxima(Site("cpu", "cute"), 128, BF16, 15)
         assert len(running.launches) == 3
         long_walks.test_softmax_splits_that_see_nothing(Site("cpu", "cute"))
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import keen_attn.kernels.launch
 from keen_attn.kernels.launch import loading
+from keen_attn.kernels.launch.mailbox import mailbox
 from keen_attn.ops import backends, repeats
 from keen_attn.runtime.devices import Device
 from simulator import memory
@@ -21,10 +22,11 @@ _find = backends._find
 class Simulation:
     def __init__(self, device, settings):
         self.device, self.settings = device, settings
-        self.launches = []
+        self.launches, self.specs = [], set()
 
     def load(self, spec, device=None):
         """As `loading.load`, for CPU tensors."""
+        self.specs.add(spec)
         launcher = _launcher(spec, self.device.target)
         return lambda *arguments: self.launches.extend(launcher.run(arguments, self.settings))
 
@@ -55,6 +57,7 @@ def simulate(arch="sm_120a", sm_count=3, **settings):
             if vars(module).get("load") is loading.load and module is not loading:
                 stack.enter_context(mock.patch.object(module, "load", simulation.load))
         stack.enter_context(memory.watched())
+        mailbox._memory.data_ptr()  # its address may have been taken before anyone watched
         repeats.forget()
         stack.callback(repeats.forget)
         yield simulation

@@ -9,7 +9,16 @@ from typing import Any
 from keen_attn import __version__
 from keen_attn.runtime import targets
 
-OPERATORS = ("hstu", "hstu-paged", "softmax", "indexer", "sparse-mla", "indexer-loss")
+OPERATORS = (
+    "hstu",
+    "hstu-paged",
+    "softmax",
+    "softmax-scores",
+    "softmax-paged",
+    "indexer",
+    "sparse-mla",
+    "indexer-loss",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,8 +67,10 @@ def _parser() -> argparse.ArgumentParser:
         precompile, "--head-dims", "of HSTU and softmax attention, as D or D/Dv", (64, 128), type=_sizes
     )
     _add_list(precompile, "--masks", "band covers none, causal and window", masks[:1], choices=masks)
-    pages = 16, 32, 64, 128, 256
-    _add_list(precompile, "--page-sizes", "of paged HSTU", (32,), type=int, choices=pages)
+    summary = "softcap, sink, dropout, lse, or a dict of keywords as MODULE:NAME; + joins those of one call"
+    _add_list(precompile, "--scores", summary, ("plain",))
+    pages = [2**exponent for exponent in range(9)]
+    _add_list(precompile, "--page-sizes", "of the paged functions", (32,), type=int, choices=pages)
     _add_list(precompile, "--index-heads", "of the indexer", (32, 64), type=_count)
     _add_list(precompile, "--latent-dims", "of sparse MLA and the indexer's loss", (576,), type=_count)
     precompile.add_argument("--jobs", type=_count, help="processes (default: one for each core, up to 8)")

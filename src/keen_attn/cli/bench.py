@@ -33,7 +33,7 @@ def run(options: Namespace) -> int:
         print("The times of emulated kernels say nothing about Blackwell")
     print(f"On {device_name(device)}: {BATCH} causal sequences of {length} tokens in bf16")
     print("PyTorch runs its SDPA for softmax, and dense tensor code for the rest")
-    print(f"{'operator':14}{'passes':9}{'backend':8}{'ours ms':>10}{'PyTorch ms':>15}{'speed-up':>10}")
+    print(f"{'operator':16}{'passes':9}{'backend':8}{'ours ms':>10}{'PyTorch ms':>15}{'speed-up':>10}")
     status = 0
     for operator in options.operators:
         backend = settle_backend(options.backend, operator, device)
@@ -43,7 +43,7 @@ def run(options: Namespace) -> int:
             row, status = f"FAILED: {type(error).__name__}: {error}", 1
         if options.backend == "auto" and was_refused(operator, device):
             row, status = f"{row} (warp-level kernels stood in: see the first-use checks)", 1
-        print(f"{operator:14}{row}", flush=True)
+        print(f"{operator:16}{row}", flush=True)
     print_verdicts(device)
     return status
 

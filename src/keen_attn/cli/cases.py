@@ -132,6 +132,57 @@ def _softmax(length: int, device: torch.device) -> Case:
     )
 
 
+def _softmax_scores(length: int, device: torch.device) -> Case:
+    draw, cap = _Draw(device, seed=2), 3.0
+    more = {"bias": draw.normal(1, 4 * _HEADS, length, length), "sink": draw.normal(4 * _HEADS)}
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, sink: Tensor, backend: Any) -> Tensor:
+        return ka.attention(q, k, v, causal=True, softcap=cap, bias=bias, sink=sink, backend=backend)
+
+    def reference(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, sink: Tensor) -> Tensor:
+        scores = cap * torch.tanh(q @ k.mT * _HEAD_DIM**-0.5 / cap) + bias
+        scores = scores + scores.new_full((length, length), -torch.inf).triu(1)
+        return (
+            torch.cat([scores, sink[:, None, None].expand(BATCH, -1, length, 1)], 3).softmax(3)[..., :-1] @ v
+        )
+
+    return Case(_softmax(length, device).operands | more, ours, reference, 5)
+
+
+def _softmax_paged(length: int, device: torch.device) -> Case:
+    """One request decodes a token, and the other is a prefill of its second half."""
+    draw, size, new = _Draw(device), _SIZES.page_size, (1, length // 2)
+    count = -(-length // size)
+    k, v = draw.normal(2, BATCH * count, size, _HEADS, _HEAD_DIM)
+    table = torch.arange(BATCH * count, device=device).flip(0).view(count, BATCH).T.contiguous()
+    metadata = (
+        torch.tensor([0, 1, sum(new)], device=device),
+        torch.full((BATCH,), length, device=device),
+        table,
+    )
+
+    def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        outs = []
+        for rows, ids in zip(q.split(new), table, strict=True):
+            own = (
+                x.transpose(0, 1)[None]
+                for x in (rows, k[ids].flatten(0, 1)[:length], v[ids].flatten(0, 1)[:length])
+            )
+            seen = torch.ones(len(rows), length, dtype=torch.bool, device=device).tril(length - len(rows))
+            outs.append(
+                F.scaled_dot_product_attention(next(own), next(own), next(own), seen, enable_gqa=True)[
+                    0
+                ].transpose(0, 1)
+            )
+        return torch.cat(outs)
+
+    return Case(
+        {"q": draw.normal(sum(new), 4 * _HEADS, _HEAD_DIM), "k": k, "v": v},
+        lambda q, k, v, backend: ka.attention_paged(q, k, v, *metadata, causal=True, backend=backend),
+        reference,
+    )
+
+
 def _indexer(length: int, device: torch.device) -> Case:
     topk, (starts, ends) = _topk(length), ka.causal_ranges(_offsets(length, device), BATCH * length)
 
@@ -191,6 +242,8 @@ CASES: dict[str, Callable[[int, torch.device], Case]] = {
     "hstu": _hstu,
     "hstu-paged": _hstu_paged,
     "softmax": _softmax,
+    "softmax-scores": _softmax_scores,
+    "softmax-paged": _softmax_paged,
     "indexer": _indexer,
     "sparse-mla": _sparse_mla,
     "indexer-loss": _indexer_loss,

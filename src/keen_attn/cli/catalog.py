@@ -1,15 +1,19 @@
 """Which kernels each operator has. No other part of the command knows a launcher."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from keen_attn.kernels.launch import hstu, indexer, indexer_loss, softmax, sparse
+from keen_attn.cli import scores
+from keen_attn.expressions import parse
+from keen_attn.kernels.launch import hstu, indexer, indexer_loss, paged, softmax, sparse
 from keen_attn.kernels.launch.attention import make_spec
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.specs import KernelSpec
 from keen_attn.kernels.specs.indexer import HEAD_DIM, RangesSpec
+from keen_attn.kernels.specs.scoring import Changes
 from keen_attn.kernels.specs.wide import INDEX_DIM, VALUE_DIM, DivergenceSpec
 from keen_attn.runtime.compile import missing_toolchain
 
@@ -25,6 +29,7 @@ class Sizes(NamedTuple):
     page_size: int = 32
     index_heads: int = 32
     latent_dim: int = 576  # D of sparse MLA
+    changes: Changes = Changes()  # of the scores
 
 
 class Kernels(NamedTuple):
@@ -41,18 +46,30 @@ def obstacles(operator: str, target: str, sizes: Sizes) -> list[str]:
 
 
 def _hstu_unsupported(target: str, v: Sizes) -> list[str]:
-    boolean = ["HSTU attention takes no boolean mask"] if v.mask == "boolean" else []
-    return hstu.unsupported(target, v.dtype, *v.head_dims) + boolean
+    lacking = ["boolean mask"] * (v.mask == "boolean") + ["BlockMask"] * _has_blocks(v) + [*v.changes.extras]
+    return hstu.unsupported(target, v.dtype, *v.head_dims, v.changes) + [
+        f"HSTU attention takes no {x}" for x in lacking
+    ]
+
+
+def _has_blocks(v: Sizes) -> bool:
+    return bool(parse(v.changes.expression).find("seen"))
 
 
 def _paged_unsupported(target: str, v: Sizes) -> list[str]:
-    return _hstu_unsupported(target, v) + (
-        [] if v.head_dims[0] == v.head_dims[1] else ["pages need Dv equal to D"]
-    )
+    rules = {
+        "pages need Dv equal to D": v.head_dims[0] == v.head_dims[1],
+        "pages need 16 keys or more": v.page_size >= 16,
+        "paged HSTU has no modified scores": not any(v.changes),
+    }
+    return _hstu_unsupported(target, v) + [rule for rule, holds in rules.items() if not holds]
 
 
 def _hstu(arch: str, v: Sizes) -> list[KernelSpec]:
-    return [make_spec(hstu.variant_of(v.dtype, *v.head_dims, v.mask, back), arch) for back in _BOTH]
+    return [
+        make_spec(hstu.variant_of(v.dtype, *v.head_dims, v.mask, back, changes=v.changes), arch)
+        for back in _BOTH
+    ]
 
 
 def _paged(arch: str, v: Sizes) -> list[KernelSpec]:
@@ -63,10 +80,48 @@ def _paged(arch: str, v: Sizes) -> list[KernelSpec]:
     ]
 
 
+def _softmax_unsupported(target: str, v: Sizes) -> list[str]:
+    return softmax.unsupported(target, v.dtype, *v.head_dims, v.changes)
+
+
 def _softmax(arch: str, v: Sizes) -> list[KernelSpec]:
-    anchors = _BOTH if family_of(arch).anchors and softmax.stats_width(*v.head_dims, False) > 2 else (False,)
-    variants = (softmax.variant_of(v.dtype, *v.head_dims, v.mask, back, x) for x in anchors for back in _BOTH)
-    return [make_spec(variant, arch) for variant in variants]
+    changes, mask = v.changes, "blocks" if _has_blocks(v) else v.mask
+    if "lse" in changes.extras:  # a sink is then applied outside the kernels
+        changes = changes._replace(extras=tuple(x for x in changes.extras if x != "sink"))
+    plain = [softmax.variant_of(v.dtype, *v.head_dims, mask, back, changes=changes) for back in _BOTH]
+    anchors = (
+        family_of(arch).anchors
+        and softmax.stats_width(*v.head_dims, False) > 2
+        and softmax.may_anchor(plain[1])
+    )
+    specs = [make_spec(dataclasses.replace(x, anchored=y), arch) for y in _BOTH[: 1 + anchors] for x in plain]
+    if softmax.may_decode(plain[0]):
+        specs.append(make_spec(dataclasses.replace(plain[0], decodes=True), softmax.warp_level(arch)))
+    return [*specs]
+
+
+def _with_scores(v: Sizes) -> Sizes:
+    """Those of `check`'s problem."""
+    bias = torch.zeros(1, 2, 2, 2, dtype=v.dtype, requires_grad=True)
+    return v._replace(changes=scores.changes_of(softcap=1.0, bias=bias, sink=True))
+
+
+def _dtypes(v: Sizes) -> tuple[torch.dtype, torch.dtype]:
+    """Of paged queries and their cache."""
+    return torch.bfloat16 if v.dtype.itemsize == 1 else v.dtype, v.dtype
+
+
+def _softmax_paged_unsupported(target: str, v: Sizes) -> list[str]:
+    lacks = v.mask != "band" or _has_blocks(v) or "dropout" in v.changes.extras
+    reasons = paged.unsupported(target, *_dtypes(v), *v.head_dims, v.changes.expression)
+    return reasons + ["paged softmax attention has no dropout, and no mask but a band"] * lacks
+
+
+def _softmax_paged(arch: str, v: Sizes) -> list[KernelSpec]:
+    changes = v.changes._replace(extras=v.changes.extras + ("scales",) * (v.dtype.itemsize == 1))
+    decoding, prefill = paged.variants_of(*_dtypes(v), v.head_dims, v.page_size, changes)
+    specs: list[KernelSpec] = [make_spec(decoding, softmax.warp_level(arch))]
+    return specs if prefill is None else [*specs, make_spec(prefill, paged.prefill_arch(arch, v.page_size))]
 
 
 def _indexer(arch: str, v: Sizes) -> list[KernelSpec]:
@@ -91,7 +146,9 @@ def _loss(arch: str, v: Sizes) -> list[KernelSpec]:
 KERNELS = {
     "hstu": Kernels(_hstu_unsupported, _hstu),
     "hstu-paged": Kernels(_paged_unsupported, _paged),
-    "softmax": Kernels(lambda target, v: softmax.unsupported(target, v.dtype, *v.head_dims), _softmax),
+    "softmax": Kernels(_softmax_unsupported, _softmax),
+    "softmax-scores": Kernels(_softmax_unsupported, lambda arch, v: _softmax(arch, _with_scores(v))),
+    "softmax-paged": Kernels(_softmax_paged_unsupported, _softmax_paged),
     "indexer": Kernels(
         lambda target, v: indexer.unsupported(target, v.dtype, HEAD_DIM, v.index_heads, 1), _indexer
     ),

@@ -44,7 +44,7 @@ def run(options: Namespace) -> int:
             detail += f" ({'; '.join(reasons_against_kernel(operator, device))})"
         if options.backend == "auto" and was_refused(operator, device):
             passed, detail = False, f"{detail} (warp-level kernels stood in: see the first-use checks)"
-        print(f"{'ok' if passed else 'FAILED':8}{operator:14}{backend:7}{detail}", flush=True)
+        print(f"{'ok' if passed else 'FAILED':8}{operator:16}{backend:7}{detail}", flush=True)
         if not passed:
             failed.append(operator)
     print_verdicts(device)

@@ -22,7 +22,7 @@ def run(options: Namespace) -> int:
             reasons = reasons_against_kernel(operator, device)
             lines = [f"torch: {'; '.join(reasons)}"] if reasons else kernels_of(operator, device)
             for place, line in enumerate(lines):
-                print(f"  {'' if place else operator:14}{'' if reasons else 'cute: '}{line}")
+                print(f"  {'' if place else operator:16}{'' if reasons else 'cute: '}{line}")
 
     sizes = [entry.stat().st_size for entry in cache.directory().glob("*/*.o")]
     print(f"\nCache: {cache.directory()}, {len(sizes)} kernels in {sum(sizes) / 2**20:.1f} MiB")

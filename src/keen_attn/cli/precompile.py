@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
 
+from keen_attn.cli import scores
 from keen_attn.cli.catalog import KERNELS, Sizes
 from keen_attn.cli.worker import compile_quietly
 from keen_attn.kernels.launch.program import Program
@@ -59,7 +60,8 @@ def select(options: Namespace) -> tuple[list[tuple[KernelSpec, str]], list[str]]
     """The distinct kernels that the options name, each with its target, and why others were left out."""
     dtypes = [getattr(torch, name) for name in options.dtypes]
     axes = dtypes, options.head_dims, options.masks, options.page_sizes, options.index_heads
-    every_size = list(itertools.starmap(Sizes, itertools.product(*axes, options.latent_dims)))
+    changes = map(scores.parse, options.scores)
+    every_size = list(itertools.starmap(Sizes, itertools.product(*axes, options.latent_dims, changes)))
     work, skipped = [], []
     for target, operator, sizes in itertools.product(options.arch, options.operators, every_size):
         if reasons := KERNELS[operator].unsupported(target, sizes):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import keen_attn as ka
+from keen_attn.cli import trial_scores
 from keen_attn.first_use.trial import Verdict
 from keen_attn.kernels.specs.variant import Variant
 
@@ -27,22 +28,28 @@ class Lengths(NamedTuple):
 _RAGGED = (600, 0, 1, 257, *range(2, 90, 2), *(1, 2, 3) * 12)
 _PACKED = Lengths(_RAGGED, _RAGGED), Lengths((5, 200), (1100, 700))
 _PADDED = Lengths((70,) * 44, (150,) * 44), Lengths((270,), (700,))
+_PADDED_MASKS = "boolean", "blocks"
 
 
 def prepare(trial: Variant, device: torch.device) -> Callable[[], Verdict]:
     """Do all that needs no kernel, and return the rest. The references take none of the GPU's memory."""
     work = []
-    for lengths in _PADDED if trial.mask == "boolean" else _PACKED:
+    for lengths in _PADDED if trial.mask in _PADDED_MASKS else _PACKED:
         arguments = _arguments(trial, lengths)
         wide = _convert(arguments, lambda x: x.float() if x.is_floating_point() else x)
-        placed = _convert(arguments, lambda x: x.to(device))
+        further = trial_scores.arguments(
+            trial, arguments["q"], arguments["k"], torch.Generator().manual_seed(1)
+        )
+        wide, placed = wide | further, _convert(arguments | further, lambda x: x.to(device))
         work.append((placed, _call(trial, "torch", **wide)))
 
     def run() -> Verdict:
         worst = 0.0
         for number, (arguments, expected) in enumerate(work, 1):
+            if not all(x.isfinite().all() for name, x in expected.items() if name != "lse"):
+                return Verdict("undecided", "its score_mod is not finite on the check's inputs")
             for name, result in _call(trial, "cute", **arguments).items():
-                error = _error(result.cpu(), expected[name])
+                error = _error(name, result.cpu(), expected)
                 if not error <= LIMIT:
                     return Verdict("failed", f"{name} of problem {number} has an error of {error:.1e}")
                 worst = max(worst, error)
@@ -59,13 +66,21 @@ def _convert(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return change(value) if isinstance(value, Tensor) else value
 
 
-def _error(got: Tensor, want: Tensor) -> float:
+def _error(name: str, got: Tensor, expected: dict[str, Tensor]) -> float:
     """By rows, since one that is wrong would be lost in the norm of thousands."""
+    want, least = expected[name].float(), torch.finfo(got.dtype).tiny
+    difference = torch.where(got == want, 0, got - want)  # an empty row's LSE is -inf
+    if name == "lse":
+        return float(difference.abs().max())
+    if name == "dsink" or name.startswith("dtable"):  # sums over many scores, which may cancel to nothing
+        return float(difference.norm() / want.norm().clamp(min=expected["dv"].norm() / 10))
     norms = want.norm(dim=-1)
-    return float(((got - want).norm(dim=-1) / norms.clamp(min=norms.square().mean().sqrt())).max())
+    return float((difference.norm(dim=-1) / norms.clamp(min=norms.square().mean().sqrt() + least)).max())
 
 
 def _call(trial: Variant, backend: Any, dout: Tensor, **arguments: Any) -> dict[str, Tensor]:
+    if any(trial.changes):
+        return trial_scores.call(trial, backend, dout, **arguments)
     arguments["backend"], names = backend, ("dq", "dk", "dv")
     if trial.page_size:
         return {"out": ka.hstu_attention_paged(**arguments)}
@@ -99,11 +114,10 @@ def _arguments(trial: Variant, lengths: Lengths) -> dict[str, Any]:
     # Large scores make a row's maximum jump between tiles, so that softmax has to rescale its sums.
     unit = trial.head_dim**-0.5
     options = {"scale": 4 * unit} if trial.softmax else {"alpha": unit, "scaling_seqlen": 16}
-    options |= dict.fromkeys(trial.modifications, 5.0)
-    if trial.mask == "boolean":
+    if trial.mask in _PADDED_MASKS:
         padded = {name: x.unflatten(0, (len(keys), -1)).transpose(1, 2) for name, x in operands.items()}
         allowed = torch.rand(len(keys), 1, queries[0], keys[0], generator=generator) < 0.7
-        return {**padded, **options, "mask": allowed, "causal": True}
+        return {**padded, **options, "mask": allowed if trial.mask == "boolean" else None, "causal": True}
 
     arguments = {**operands, **options, "cu_seqlens_q": _offsets(queries), "cu_seqlens_k": _offsets(keys)}
     if trial.mask == "targets":

@@ -12,7 +12,7 @@ from keen_attn.runtime.devices import describe, driver_version
 
 def with_forward(variant: Variant) -> tuple[Variant, ...]:
     """The kernels that a trial of it takes: a softmax backward reads what its forward saves."""
-    forward = dataclasses.replace(variant, backward=False)
+    forward = dataclasses.replace(variant, backward=False, learned=())
     return (forward, variant) if variant.softmax and variant.backward else (variant,)
 
 

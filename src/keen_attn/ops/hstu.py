@@ -20,7 +20,7 @@ from keen_attn.ops.flat_mask import Window, flatten_mask
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import K_AXES, Q_AXES, V_AXES, check_heads, check_qkv
 from keen_attn.ops.repeats import repeatable
-from keen_attn.ops.scored_dispatch import any_learns, must_repeat
+from keen_attn.ops.scored_dispatch import must_repeat, to_learn
 from keen_attn.ops.scoring import ScoreMod, compose
 from keen_attn.options import HstuOptions
 from keen_attn.runtime.streams import run_on
@@ -80,7 +80,7 @@ def hstu_attention(
     if bias is None and score_mod is None:
         return dispatch.attention(q, k, v, options)
     tables, scoring = compose(q, k, cu_seqlens_q.shape[0] - 1, None, bias, score_mod)
-    repeats = must_repeat(deterministic, any_learns(tables))
+    repeats = must_repeat(deterministic, to_learn(tables) != 0)
     return dispatch.scored(q, k, v, tables, options, scoring, repeats)
 
 

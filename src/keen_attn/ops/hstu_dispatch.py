@@ -19,7 +19,7 @@ from keen_attn.options import HstuOptions, Operand, Scoring, Tables, Tensors, pi
 Packed = Annotated[Tensor, Operand(".h.", learns=True)]
 
 
-def _run(tensors: Tensors, options: HstuOptions, repeats: bool = False) -> Launch | None:
+def _run(tensors: Tensors, options: HstuOptions, repeats: bool = False, learning: int = 0) -> Launch | None:
     (q, k, v, cache, *pages), backward = (
         pick(tensors, "q k v kv_cache page_ids page_indptr"),
         "dout" in tensors,
@@ -28,7 +28,7 @@ def _run(tensors: Tensors, options: HstuOptions, repeats: bool = False) -> Launc
         options = options._replace(deterministic=True)
     facts = q.dtype, q.shape[2], (q if v is None else v).shape[2]
     paging = (0, False) if cache is None else (cache.shape[2], k is not None)
-    changes = None if (scoring := options.scoring) is None else changes_of(scoring, tensors)
+    changes = None if (scoring := options.scoring) is None else changes_of(scoring, tensors, learning)
     variant = kernels.variant_of(*facts, mask_kind(options.mask), backward, *paging, changes=changes)
     more = () if scoring is None else (changes, repeats)
     device = choose(options.backend, q, kernels.unsupported, *facts, *more, variant=variant)
@@ -49,7 +49,7 @@ def _run_scored(
     tensors: Tensors, _: Tables, options: HstuOptions, scoring: Scoring, repeats: bool, learning: int = 0
 ) -> Launch | None:
     repeats = repeats or scored_dispatch.must_repeat(options.deterministic, learning != 0)
-    return _run(tensors, options._replace(scoring=scoring), repeats)
+    return _run(tensors, options._replace(scoring=scoring), repeats, learning)
 
 
 def _forward(q: Packed, k: Packed, v: Packed, options: HstuOptions) -> Tensor:

@@ -15,8 +15,9 @@ def learning(**inputs: Any) -> int:
     return sum(1 << n for n, name in enumerate(Tables._fields) if _learns(inputs[name]))
 
 
-def any_learns(tables: Tables) -> bool:
-    return torch.is_grad_enabled() and any(_learns(x) for x in tables)
+def to_learn(tables: Tables) -> int:
+    """The same for a forward that is about to run."""
+    return sum(1 << n for n, x in enumerate(tables) if _learns(x)) if torch.is_grad_enabled() else 0
 
 
 def _learns(table: Tensor | None) -> bool:

@@ -18,7 +18,7 @@ from keen_attn.ops.merge import with_sink
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_padded_qkv, check_qkv
 from keen_attn.ops.repeats import repeatable
-from keen_attn.ops.scored_dispatch import any_learns, must_repeat
+from keen_attn.ops.scored_dispatch import must_repeat, to_learn
 from keen_attn.ops.scoring import ScoreMod, check_floats, compose
 from keen_attn.ops.sharded import is_sharded
 from keen_attn.options import Scoring, SoftmaxOptions
@@ -173,10 +173,12 @@ def _attend(
     tables, (expression, integers, reals, _, _, longest) = compose(
         q, k, batch, softcap, bias, score_mod, mask_mod
     )
-    scoring, learns = Scoring(expression, integers, reals, rate, size, longest), any_learns(tables)
-    if learns:
+    scoring, learning = Scoring(expression, integers, reals, rate, size, longest), to_learn(tables)
+    if learning:
         options = SoftmaxOptions(*options[:5], True, options.backend)
-    requests = dispatch.Requests(return_lse, deterministic, must_repeat(deterministic, learns))
+    requests = dispatch.Requests(
+        return_lse, deterministic, learning, must_repeat(deterministic, learning != 0)
+    )
 
     # Kernels take a sink or give an `lse`, but not both.
     own, later = (None, sink) if return_lse else (sink, None)

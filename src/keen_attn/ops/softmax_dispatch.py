@@ -34,18 +34,19 @@ class Requests(NamedTuple):
 
     return_lse: bool
     deterministic: bool
+    to_learn: int  # as the forward found it, so that a first-use check can cover the backward to come
     repeats: bool  # `must_repeat`, as the forward found it
 
 
 def _run(
-    tensors: Tensors, options: SoftmaxOptions, training: bool = True, repeats: bool = False
+    tensors: Tensors, options: SoftmaxOptions, training: bool = True, repeats: bool = False, learning: int = 0
 ) -> Launch | None:
     """Both passes choose a backend alike, so `stats` returns to its maker."""
     (q, k, cu_q, cu_k), mask = pick(tensors, "q k cu_seqlens_q cu_seqlens_k"), options.mask
     if (backward := "dout" in tensors) and torch.are_deterministic_algorithms_enabled():
         options = options._replace(centered=True)
     facts, scoring = (q.dtype, q.shape[-1], tensors["v"].shape[-1]), options.scoring
-    changes = None if scoring is None else changes_of(scoring, tensors)
+    changes = None if scoring is None else changes_of(scoring, tensors, learning)
     variant = functools.partial(kernels.variant_of, *facts, kernels.mask_of(options), changes=changes)
     more = () if scoring is None else (changes, repeats)
     device = choose(options.backend, q, kernels.unsupported, *facts, *more, variant=variant(training))
@@ -84,7 +85,9 @@ def _run_scored(
             return tensors | {"dout": torch.zeros_like(tensors["out"])}
         return tensors
 
-    launch = _run(completed(tensors), options, backward or bool(last), repeats)
+    launch = _run(
+        completed(tensors), options, backward or bool(last), repeats, last if backward else requests.to_learn
+    )
     return None if launch is None else lambda tensors: launch(completed(tensors))
 
 

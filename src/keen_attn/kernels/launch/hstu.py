@@ -30,7 +30,7 @@ def variant_of(
     changes: Changes | None = None,
 ) -> Variant:
     dtypes = dtype_name(dtype), dtype_name(dtype)
-    more = {"page_size": page_size, "beside": beside, **(changes or Changes())._asdict()}
+    more = {"page_size": page_size, "beside": beside, **(changes or Changes()).of_pass(backward)}
     return Variant("silu", dtypes, (head_dim, value_dim), mask, backward, **more)
 
 

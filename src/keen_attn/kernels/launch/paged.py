@@ -49,9 +49,9 @@ def variants_of(
     return decoding, prefill if has_prefill else None
 
 
-def prefill_device(device: Device, page_size: int) -> Device:
+def prefill_arch(arch: str, page_size: int) -> str:
     """Blackwell's own forward has no first-use check for this layout."""
-    return device if device.arch == targets.HOPPER and page_size >= _LEAST_BOX else softmax.warp_level(device)
+    return arch if arch == targets.HOPPER and page_size >= _LEAST_BOX else softmax.warp_level(arch)
 
 
 def prepare(device: Device, tensors: Tensors, options: PagedOptions) -> Launch:
@@ -71,10 +71,8 @@ def prepare(device: Device, tensors: Tensors, options: PagedOptions) -> Launch:
     looks_even = batch > 0 and len(q) % batch == 0 and len(q) <= batch * 8 and not options.deterministic
     launches, limit = [], MAX_ROWS
     if prefill is not None and len(q) > _DECODED and k.numel() and not looks_even:
-        limit = _DECODED
-        launches.append(
-            softmax.prepare(prefill_device(device, page_size), prefill, _named(tensors), own, limit, False)
-        )
+        limit, own_device = _DECODED, device._replace(arch=prefill_arch(device.arch, page_size))
+        launches.append(softmax.prepare(own_device, prefill, _named(tensors), own, limit, False))
     launches.append(softmax.prepare(device, decoding, _named(tensors), own, limit, not options.deterministic))
 
     def launch(tensors: Tensors) -> None:

@@ -18,8 +18,9 @@ from keen_attn.options import Scoring, Tensors
 _COPIED_ELEMENTS = 2**21
 
 
-def changes_of(scoring: Scoring, tensors: Tensors) -> Changes:
-    learned = tuple(slot for slot in range(MOST_TABLES) if f"dtable{slot}" in tensors)
+def changes_of(scoring: Scoring, tensors: Tensors, learning: int = 0) -> Changes:
+    """Bit N of `learning` is set if table N gets a gradient."""
+    learned = tuple(slot for slot in range(MOST_TABLES) if learning >> slot & 1)
     has = {"dropout": scoring.dropout > 0, "sink": "sink" in tensors, "lse": tensors.keys() & {"lse", "dlse"}}
     return Changes(scoring.expression, learned, tuple(name for name, wanted in has.items() if wanted))
 

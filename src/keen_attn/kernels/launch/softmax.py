@@ -25,7 +25,7 @@ from keen_attn.runtime.targets import BLACKWELL, HOPPER, WARP_LEVEL
 # Other sums feed no difference of large numbers, so they may be longer.
 _CHUNK = 4 * ANCHORED_CHUNK
 _LEAST_SCALE = 2.0**-60  # a bias is divided by the scale, and must stay within fp32
-# The decoding sweep takes a forward whose sequences have at most so many queries and at least so many keys.
+# The decoding sweep takes a forward with up to so many queries in a mean sequence, and from so many keys.
 _FEW_QUERIES, _MANY_KEYS = 4, 256
 
 
@@ -62,7 +62,7 @@ def variant_of(
 ) -> Variant:
     """One kernel serves padded and packed tensors."""
     dtypes, widths = (dtype_name(dtype), dtype_name(dtype)), (head_dim, value_dim)
-    more = (changes or Changes())._asdict()
+    more = (changes or Changes()).of_pass(backward)
     return Variant("softmax", dtypes, widths, mask, backward, True, anchored=anchored, **more)
 
 
@@ -101,15 +101,21 @@ def _sums_bytes(spec: AttentionSpec, queries: int, keys: int, verdicts: int) -> 
     return sum(-(-part // 16) * 16 for part in parts)
 
 
-def warp_level(device: Device) -> Device:
-    """The same GPU with the kernels of that family."""
-    return device._replace(arch=WARP_LEVEL) if device.arch in (HOPPER, *BLACKWELL) else device
+def warp_level(arch: str) -> str:
+    """Whose tiles a GPU takes for the kernels of that family."""
+    return WARP_LEVEL if arch in (HOPPER, *BLACKWELL) else arch
 
 
-def _decodes(variant: Variant, extent: Extent) -> bool:
-    """Judged by the mean lengths."""
-    is_few = extent.rows_q <= _FEW_QUERIES * extent.batch and extent.rows_k >= _MANY_KEYS * extent.batch
-    return is_few and variant.mask == "band" and not variant.backward and "dropout" not in variant.extras
+def may_anchor(variant: Variant) -> bool:
+    """That scheme takes every slope to be 1, and sums rounded weights, which would show in an LSE.
+
+    Nor is it exact enough for a table's gradient, in which the errors of many scores add up.
+    """
+    return not (variant.bends or variant.learned or "lse" in variant.extras)
+
+
+def may_decode(variant: Variant) -> bool:
+    return variant.mask == "band" and not variant.backward and "dropout" not in variant.extras
 
 
 def prepare(
@@ -125,14 +131,13 @@ def prepare(
     stats = None if variant.tabled else tensors.get("stats")  # which a backward will read
     if not extent.batch * extent.rows_q * (variant.page_size or extent.rows_k):
         return attention.zeros(variant)
-    can_anchor = stats is not None and stats.shape[-1] > 2 and not options.centered
-    # Its forward sums rounded weights, which would show in an LSE, and it takes every slope to be 1.
-    can_anchor = can_anchor and not (variant.expression and variant.bends or "lse" in variant.extras)
+    can_anchor = stats is not None and stats.shape[-1] > 2 and not options.centered and may_anchor(variant)
     if can_anchor and extent.is_long(min(extent.rows_q, extent.rows_k), mask):
         variant = dataclasses.replace(variant, anchored=True)
-    if stats is None and not variant.tabled and _decodes(variant, extent):
+    is_few = extent.rows_q <= _FEW_QUERIES * extent.batch and extent.rows_k >= _MANY_KEYS * extent.batch
+    if is_few and stats is None and not variant.tabled and may_decode(variant):
         variant = dataclasses.replace(variant, decodes=True)
-    device = warp_level(device) if variant.decodes else device
+    device = device._replace(arch=warp_level(device.arch)) if variant.decodes else device
     spec, scale = make_spec(variant, device.arch), options.scale_for(variant.head_dim)
     sign, long = sign_of(scale), extent.takes_long(spec, mask)
     scale = abs(scale) if sign else 1.0

@@ -21,6 +21,10 @@ class Changes(NamedTuple):
     learned: tuple[int, ...] = ()
     extras: tuple[str, ...] = ()
 
+    def of_pass(self, backward: bool) -> dict[str, Any]:
+        """A forward is the same whichever tables learn."""
+        return self._replace(learned=self.learned * backward)._asdict()
+
 
 class Settings(NamedTuple):
     """The first of the numbers that a pass with any `Changes` takes after its `Numbers`.

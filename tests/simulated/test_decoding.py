@@ -1,0 +1,45 @@
+"""The decoding sweep in the simulator, and the families' forwards over a block table."""
+
+# ruff: noqa: F811
+import pytest
+
+import sass
+from behaviour import decoding, paged_values
+from behaviour.decoding import (  # noqa: F401
+    test_decoding_sums_in_chunks,
+    test_packed_decoding_beside_a_longer_sequence_and_spare_rows,
+    test_padded_decoding,
+)
+from behaviour.paged_bad_metadata import *  # noqa: F403
+from behaviour.paged_values import (  # noqa: F401
+    test_a_request_has_the_same_bits_in_any_batch,
+    test_empty_things,
+    test_groups_of_heads,
+    test_one_partly_used_page_for_each_request,
+)
+from simulator.fixtures import simulation, site  # noqa: F401
+
+
+@pytest.mark.parametrize("simulation", ["sm_90a", "sm_120a"], indirect=True)
+def test_decoding_beside_prefills(site, simulation):
+    for band in paged_values.BANDS:
+        paged_values.test_decoding_and_prefill_in_one_call(site, band)
+    assert len(simulation.specs) == 2
+    sass.assert_all_sound(simulation)
+
+
+@pytest.mark.parametrize("simulation", ["sm_90a", "sm_80"], indirect=True)
+def test_an_e4m3_cache(site, simulation):
+    paged_values.test_every_e4m3_code_is_read_exactly(site)
+    paged_values.test_e4m3_caches(site, "tensors")
+    sass.assert_all_sound(simulation)
+
+
+@pytest.mark.parametrize("simulation", ["sm_90a"], indirect=True)
+def test_dense_mla(site, simulation):
+    paged_values.test_dense_mla(site)
+    sass.assert_all_sound(simulation)
+
+
+def test_modified_scores(site):
+    decoding.test_decoding_with_modified_scores(site)

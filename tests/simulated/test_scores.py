@@ -1,0 +1,47 @@
+"""Modified scores in the simulator. Each expression is a compilation, so `tests/gpu` has many more."""
+
+# ruff: noqa: F811
+import pytest
+
+import sass
+from behaviour import block_masks, score_mods, scored_precision
+from keen_attn.kernels.launch import attention
+from scored_problems import alibi, check, normal, packed
+from simulator.fixtures import simulation, site  # noqa: F401
+from softmax_oracle import BF16
+
+on_hopper = pytest.mark.parametrize("simulation", ["sm_90a"], indirect=True)
+
+
+@pytest.mark.parametrize("simulation", ["sm_90a", "sm_120a", "sm_100a"], indirect=True)
+def test_everything_at_once(site):
+    score_mods.test_everything_at_once(site, 64)
+
+
+@on_hopper
+def test_the_anchored_backward_with_a_sink_and_dropout(site, simulation, monkeypatch):
+    monkeypatch.setattr(attention, "_LONG_COLUMNS", 0)
+    slopes, sink = normal(site, 4, learns=False), normal(site, 4)
+    check(packed(site, dims=(128, 128)), score_mod=alibi, tables=[slopes], sink=sink, dropout_p=0.3)
+    assert all(spec.anchored for spec in simulation.specs)
+
+
+@pytest.mark.parametrize("case", ["saturated_deep", "k_offset", "logits_1e7_exact"])
+def test_hard_inputs_with_a_gradient_through_the_lse(site, case):
+    scored_precision.check_hard_case(site, "bias+lse+dropout", case, BF16)
+
+
+@pytest.mark.parametrize("family", ["functions", "integers"])
+def test_operations(site, family):
+    score_mods.test_each_operation(site, family)
+
+
+def test_the_bias_of_the_hstu_paper(site):
+    score_mods.test_the_bias_of_the_hstu_paper(site)
+
+
+@on_hopper
+def test_a_block_mask(site, simulation):
+    for size in 128, (48, 200):
+        block_masks.test_a_block_mask_by_sequence_and_head(site, size)
+    sass.assert_all_sound(simulation)
