@@ -11,7 +11,6 @@ _RESERVED = 1024  # bytes of shared memory that the driver keeps beside each blo
 class Limits(NamedTuple):
     shared_bytes: int  # of one block
     vector_adds: bool  # whether one instruction adds several fp32 values to global memory
-    converts_fp8: bool = True
 
     def residents(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many such blocks share an SM."""
@@ -20,9 +19,8 @@ class Limits(NamedTuple):
 
 
 LIMITS = {
-    **dict.fromkeys(("sm_80", "sm_87"), Limits(163 * 1024, False, False)),
-    "sm_86": Limits(99 * 1024, False, False),
-    "sm_89": Limits(99 * 1024, False),
+    **dict.fromkeys(("sm_80", "sm_87"), Limits(163 * 1024, False)),
+    **dict.fromkeys(("sm_86", "sm_89"), Limits(99 * 1024, False)),
     **dict.fromkeys((HOPPER, *BLACKWELL, "sm_110a"), Limits(227 * 1024, True)),
     **dict.fromkeys(("sm_120a", "sm_121a"), Limits(99 * 1024, True)),
 }

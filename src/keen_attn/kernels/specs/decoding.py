@@ -20,13 +20,12 @@ class DecodingSweep(Tiling):
     crew_size: int
     tile_columns: int
     residents: int
-    converts_fp8: bool
-    starts_early: bool
+    recent: bool  # whether it has Hopper's instructions, with which to widen e4m3 and to start early
     outputs: tuple[Output, ...] = ("out",)
 
     @property
     def chains(self) -> bool:  # type: ignore[override]
-        return self.starts_early
+        return self.recent
 
     @property
     def tile_rows(self) -> int:
@@ -50,7 +49,5 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
     widths = max(head_dim, 64 * crew_size), max(padded_size(variant.value_dim), 64 * crew_size)
     key_bytes = sum(widths) * (1 if variant.quantised else 2) // crew_size
     columns, residents = 32 if key_bytes <= 256 else 16, 3 if key_bytes <= 128 else 2
-    sweep = DecodingSweep(
-        crew_size, columns, residents, limits.converts_fp8 and variant.quantised, limits.vector_adds
-    )
+    sweep = DecodingSweep(crew_size, columns, residents, limits.vector_adds)
     return AttentionSpec.tuned(variant, (sweep,), widths=widths)

@@ -110,7 +110,7 @@ class Operands:
 
     def _widened(self, words: Words) -> Words:
         return (
-            [x for word in words for x in fp8.widen(word, self.sweep.converts_fp8)]
+            [x for word in words for x in fp8.widen(word, self.sweep.recent)]
             if self.spec.quantised
             else words
         )
