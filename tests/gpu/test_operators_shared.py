@@ -2,6 +2,7 @@
 
 import pytest
 
+from behaviour.flops import *  # noqa: F403
 from behaviour.second_derivatives import *  # noqa: F403
 from behaviour.tensor_kinds import *  # noqa: F403
 from sites import GPU

@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.kernels.launch.arguments import Launch
-from keen_attn.ops import repeats, sharded
+from keen_attn.ops import flops, repeats, sharded
 from keen_attn.ops.derivatives import first_order
 from keen_attn.ops.modes import has_tangent, needs_operator
 from keen_attn.ops.outputs import claim, deliver
@@ -50,6 +50,7 @@ class Operator:
             schema=f"({self.parameters.schema}) -> " + (f"({returns})" if len(outputs) > 1 else returns),
         )
         self.registered.register_fake(lambda *flat: _without_none(allocate(*self.parameters.nest(flat))))
+        flops.register(name, self.parameters.names)
 
     def __call__(self, *arguments: Any, **given: Tensor | None) -> Any:
         """`run` overwrites any outputs that are `given`, with no autograd."""
