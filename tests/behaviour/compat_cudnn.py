@@ -83,6 +83,27 @@ def test_cudnn_plans_check_their_samples(site):
         cudnn.HSTUFwdSm100(q, k, v.to("meta"), q, *cu, 70, 90).compile()
 
 
+def test_cudnn_plans_check_their_samples_memory(site):
+    problem = Problem(site, LEN_Q)
+    q, k, v, *cu = problem.inputs
+    out, dv = torch.empty(2, *q.shape).to(q)
+    with pytest.raises(ValueError, match="o_tensor must not overlap q_tensor"):
+        cudnn.HSTUFwdSm100(q, k, v, q, *cu, 70, 70).check_support()
+    with pytest.raises(ValueError, match="dk_tensor must not overlap dq_tensor"):
+        cudnn.HSTUBwdSm100(problem.dout, q, k, v, out, out, dv, *cu, 70, 70).check_support()
+    cache, *table = problem.pages(128).values()
+    with pytest.raises(ValueError, match="num_pages > 0"):
+        cudnn.HSTUFwdSm100(
+            q, k, v, out, *cu, 70, 70, (-1, 0), 1.0, None, None, cache[:0], *table
+        ).check_support()
+
+
+def test_cudnn_plans_tell_their_divisor(site):
+    q, k, v, *cu = cudnn_problem(site).inputs
+    assert cudnn.HSTUFwdSm100(q, k, v, q, *cu, 70, 90).scaling_seqlen == 70
+    assert cudnn.HSTUBwdSm100(q, q, k, v, q, k, v, *cu, 70, 90, scaling_seqlen=2.5).scaling_seqlen == 2.5
+
+
 def test_cudnn_refusals(site):
     problem = cudnn_problem(site)
     func = impose_function(problem)

@@ -12,7 +12,7 @@ from oracles.dsa import packed_ranges
 from sparse_problems import Attention
 
 
-def select(problem, cu_seqlens, topk, batch=1):
+def select(problem, cu_seqlens, topk, batch=1, function=xtuner.dsa_topk_indices):
     """The problem's queries are the last shard of the packed documents."""
 
     def ranges(rows, device):
@@ -22,7 +22,7 @@ def select(problem, cu_seqlens, topk, batch=1):
 
     operands = (x.expand(batch, *x.shape) for x in (problem.q, problem.k, problem.weights))
     context = SimpleNamespace(packed_causal_query_ranges=ranges)
-    return xtuner.dsa_topk_indices(*operands, context, index_head_dim=128, index_topk=topk)
+    return function(*operands, context, index_head_dim=128, index_topk=topk)
 
 
 @pytest.mark.parametrize(("topk", "width"), [(16, 16), (2048, 150)])
@@ -31,6 +31,9 @@ def test_xtuner_indexer(site, topk, width):
     ids = select(problem, [0, 80, 150], topk)
     assert ids.shape == (100, 1, width)
     problem.verify(ids[:, 0])
+    assert torch.equal(
+        select(problem, [0, 80, 150], topk, function=xtuner.get_dsa_topk_indices("tilelang")), ids
+    )
 
 
 def test_xtuner_indexer_without_keys(site):
@@ -38,22 +41,39 @@ def test_xtuner_indexer_without_keys(site):
     assert (ids.shape, ids.dtype) == ((0, 1, 0), torch.int32)
 
 
-@pytest.mark.parametrize("defaults", [False, True])
-def test_xtuner_sparse_mla(site, defaults):
-    problem = Attention(site).skip_some().replace(sink=None, scale=0.05)
-    if defaults:
-        shapes = {"q": (20, 16, 576), "kv": (150, 576), "dout": (20, 16, 512)}
-        wide = {name: problem.normal(torch.bfloat16, *shape) for name, shape in shapes.items()}
-        problem = problem.replace(**wide, value_dim=512, scale=576**-0.5)
-
+def verify_sparse(problem, function, *rest):
     def adapted(q, kv, ids, scale, value_dim, backend):
-        result = xtuner.sparse_mla(
-            q, kv[:, None], ids[:, None], *([None] if defaults else [scale, value_dim])
-        )
+        result = function(q, kv[:, None], ids[:, None], *rest)
         assert result._fields == ("raw_output", "softmax_lse")
         return result
 
     problem.verify(problem.autograd(adapted))
+
+
+def with_defaults(site, head_dim, value_dim):
+    problem = Attention(site).skip_some()
+    shapes = {"q": (20, 16, head_dim), "kv": (150, head_dim), "dout": (20, 16, value_dim)}
+    wide = {name: problem.normal(torch.bfloat16, *shape) for name, shape in shapes.items()}
+    return problem.replace(**wide, sink=None, value_dim=value_dim, scale=head_dim**-0.5)
+
+
+def test_xtuner_sparse_mla(site):
+    problem = Attention(site).skip_some().replace(sink=None, scale=0.05)
+    verify_sparse(problem, xtuner.sparse_mla, 0.05, problem.dout.shape[2])
+
+
+@pytest.mark.parametrize(("backend", "value_dim"), [("torch", 576), ("tilelang", 512), ("cudnn_dsa", 512)])
+def test_xtuner_backends_have_their_own_default_width(site, backend, value_dim):
+    head_dim = 512 if backend == "torch" and site.backend == "cute" else 576  # no kernel has 576 values
+    problem = with_defaults(site, head_dim, min(head_dim, value_dim))
+    verify_sparse(problem, xtuner.get_sparse_mla(backend), None)
+
+
+def test_xtuner_warns_of_a_width_that_nobody_chose(site, fresh_compiler):
+    compiled = torch.compile(xtuner.sparse_mla, fullgraph=True, backend="eager")
+    for function in (xtuner.sparse_mla, compiled):
+        with pytest.warns(FutureWarning, match="returns 512 columns"):
+            verify_sparse(with_defaults(site, 576, 512), function, None)
 
 
 def test_xtuner_refusals(site):
@@ -65,3 +85,6 @@ def test_xtuner_refusals(site):
         xtuner.sparse_mla(problem.q, kv, ids, 0.1)
     with pytest.raises(ValueError, match=r"indices must have shape \[Q, 1, topk\]"):
         xtuner.sparse_mla(problem.q, kv[:, :1], ids, 0.1)
+    for get in (xtuner.get_sparse_mla, xtuner.get_dsa_topk_indices):
+        with pytest.raises(ValueError, match="backend must be one of xtuner's.* got 'triton'"):
+            get("triton")

@@ -9,7 +9,9 @@ from torch import Tensor
 from keen_attn.compat._shared import check_window, function_mask
 from keen_attn.ops import hstu
 from keen_attn.ops.arguments import FLOATS, check_int, check_tensor
+from keen_attn.ops.modes import needs_operator
 from keen_attn.ops.operands import K_AXES, Q_AXES
+from keen_attn.runtime.overlap import check_disjoint
 from keen_attn.runtime.streams import run_on
 
 __all__ = ["HSTUBwdSm100", "HSTUFwdSm100", "hstu_attention_backward", "hstu_attention_forward"]
@@ -19,6 +21,7 @@ _Stream = torch.cuda.Stream | SupportsInt | None
 _Settings = dict[str, Any]  # the operators' keywords that hold no tensor
 
 _LEGACY_STREAMS, _PER_THREAD_STREAM = (0, 1), 2  # the driver's reserved handles
+_OUTPUTS = ("o", "dq", "dk", "dv")
 
 
 class _Results(dict):
@@ -97,6 +100,11 @@ class _Plan:
         self._given = {name: x is not None for name, x in samples.items()}
         self._compiled = False
 
+    @property
+    def scaling_seqlen(self) -> float:
+        """The divisor, with its default filled in."""
+        return float(self._settings["scaling_seqlen"])
+
     def check_support(self) -> bool:
         """Return True, or raise what a call on the samples would. Nothing is launched."""
         if not self._compiled:
@@ -107,7 +115,19 @@ class _Plan:
                     raise ValueError(f"the sample of {name} must be on {device} with q, got {x.device}")
                 shapes[name] = torch.empty_like(x, device="meta") if isinstance(x, Tensor) else x
             self._run(self._settings, **shapes)
+            self._check_memory()
         return True
+
+    def _check_memory(self) -> None:
+        """What the samples' shapes on the meta device cannot show."""
+        samples = {f"{name}_tensor": x for name, x in self._samples.items() if x is not None}
+        if "paged_kv_tensor" in samples and samples["paged_kv_tensor"].shape[0] == 0:
+            raise ValueError("paged_kv_tensor must have num_pages > 0, got none")
+        if not needs_operator(*samples.values()):
+            outputs = {
+                name: samples.pop(name) for name in [*samples] if name.removesuffix("_tensor") in _OUTPUTS
+            }
+            check_disjoint(outputs, samples)
 
     def compile(self) -> None:
         """Load the kernel, by a call on empty sequences that leaves the samples as they are."""
@@ -116,7 +136,7 @@ class _Plan:
         self.check_support()
         arguments = dict(self._samples)
         for name, x in self._samples.items():
-            if name in ("o", "dq", "dk", "dv"):
+            if name in _OUTPUTS:
                 arguments[name] = None
             elif name in ("cu_seqlens_q", "cu_seqlens_k", "page_indptrs") and x is not None:
                 arguments[name] = torch.zeros_like(x)
