@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if find_spec("transformers") is None:
     raise ModuleNotFoundError(
-        f"{__name__} needs transformers: pip install 'keen-attn[transformers]'", name="transformers"
+        f"{__name__} needs transformers: pip install 'transformers>=5.17,<6'", name="transformers"
     )
 
 from keen_attn.integrations.transformers.attention import register
