@@ -20,12 +20,15 @@ __all__ = [
     "dsa_indexer_loss",
     "dsa_topk",
     "dsa_topk_paged",
+    "dsa_warmup_loss",
     "hstu_attention",
     "hstu_attention_backward",
     "hstu_attention_forward",
     "hstu_attention_paged",
     "merge_attention",
     "override_sdpa",
+    "pooled_ranges",
+    "range_ids",
     "scaled_dot_product_attention",
     "sparse_mla",
     "sparse_mla_paged",
@@ -43,12 +46,15 @@ _HOMES = {
     "dsa_indexer_loss": "ops.indexer_loss",
     "dsa_topk": "ops.indexer",
     "dsa_topk_paged": "ops.dsa_paged",
+    "dsa_warmup_loss": "ops.indexer_loss",
     "hstu_attention": "ops.hstu",
     "hstu_attention_backward": "ops.hstu",
     "hstu_attention_forward": "ops.hstu",
     "hstu_attention_paged": "ops.hstu",
     "merge_attention": "ops.merge",
     "override_sdpa": "integrations.sdpa",
+    "pooled_ranges": "ops.pooled",
+    "range_ids": "ops.pooled",
     "scaled_dot_product_attention": "ops.sdpa",
     "sparse_mla": "ops.sparse",
     "sparse_mla_paged": "ops.dsa_paged",
@@ -67,9 +73,10 @@ if TYPE_CHECKING:
         hstu_attention_paged,
     )
     from keen_attn.ops.indexer import dsa_topk
-    from keen_attn.ops.indexer_loss import dsa_indexer_loss
+    from keen_attn.ops.indexer_loss import dsa_indexer_loss, dsa_warmup_loss
     from keen_attn.ops.merge import merge_attention
     from keen_attn.ops.paged import attention_paged
+    from keen_attn.ops.pooled import pooled_ranges, range_ids
     from keen_attn.ops.ranges import causal_ranges
     from keen_attn.ops.sdpa import scaled_dot_product_attention
     from keen_attn.ops.softmax import attention, attention_packed

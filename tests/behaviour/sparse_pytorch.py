@@ -130,8 +130,7 @@ def test_dispatch_modes_see_one_operator_a_pass(site, kind):
     with Recorder():
         results = problem.autograd()
     ours = [name for name in names if name.startswith("keen_attn::") or "mm" in name]
-    version = 2 if kind is Attention else 1
-    assert ours == [f"keen_attn::{kind.function}_{name}_v{version}" for name in ("forward", "backward")]
+    assert ours == [f"keen_attn::{kind.function}_{name}_v2" for name in ("forward", "backward")]
     problem.verify(results)
 
 

@@ -5,6 +5,8 @@ backward needs nothing of the attention.
 """
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from keen_attn.eager.precision import accumulating
 from keen_attn.eager.selection import blocks, new_total, working_dtype
@@ -12,7 +14,7 @@ from keen_attn.options import LossOptions, Tensors, pick
 
 
 def forward(tensors: Tensors, options: LossOptions) -> None:
-    index_q, index_k, weights, q, kv, ids = pick(tensors, "index_q index_k weights q kv ids")
+    index_q, index_k, weights, q, kv, ids, extra = pick(tensors, "index_q index_k weights q kv ids extra_lse")
     (loss, slopes), index_scale, attn_scale = (
         pick(tensors, "losses slopes"),
         options.index_scale,
@@ -23,13 +25,22 @@ def forward(tensors: Tensors, options: LossOptions) -> None:
         if slopes is not None:
             slopes.zero_()
         for block in blocks(ids, len(kv), working_dtype(q, least), index_q, q):
-            target = block.attend(q, block.gather(kv), attn_scale)[0].mean(1)
+            heads, lse = block.attend(q, block.gather(kv), attn_scale)
+            if extra is None:
+                target = heads.mean(1)
+            else:
+                target = heads.mul_(log_shares(lse, extra[block.rows]).exp_()).sum(1)
             active = (block.take(index_q) @ block.gather(index_k).mT).relu_()
             log_guess = block.log_softmax(block.take(weights)[:, None] @ active, index_scale)[0][:, 0]
             terms = torch.xlogy(target, target).sub_(target * log_guess)
             loss[block.rows] = terms.masked_fill_(block.skipped, 0).sum(1)
             if slopes is not None:
                 slopes[block.rows] = log_guess.exp_().sub_(target).masked_fill_(block.skipped, 0)
+
+
+def log_shares(lse: Tensor, extra_lse: Tensor) -> Tensor:
+    """`[rows, H, 1]`: each head's part in the target. Logs keep it however far `extra_lse` leads."""
+    return F.logsigmoid(lse - extra_lse[..., None].to(lse.dtype)).log_softmax(1)
 
 
 def backward(tensors: Tensors, index_scale: float, deterministic: bool) -> None:
