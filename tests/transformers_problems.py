@@ -37,8 +37,12 @@ FAMILIES = {
 }
 
 
+def configure(family, **changes):
+    return transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | changes)
+
+
 def build(family, implementation="sdpa", **changes):
-    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
+    config = configure(family, **changes)
     kind = transformers.AutoModelForMaskedLM if "bert" in family else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     return kind.from_config(config, attn_implementation=implementation)

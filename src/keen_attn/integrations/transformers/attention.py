@@ -9,6 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.integrations.transformers import batching, packing
+from keen_attn.integrations.transformers.families import refuse_separate_values
 from keen_attn.integrations.transformers.masks import describe
 from keen_attn.integrations.transformers.options import refuse_others
 from keen_attn.integrations.transformers.packing import NAME
@@ -65,6 +66,8 @@ def _forward(
         shared["deterministic"] = bool(deterministic)
         out = batching.attend(shared, module, query, key, value, cu_seq_lens_q, cu_seq_lens_k, **others)
         return out, None
+    if others.get("indices") is not None or others.get("block_indices") is not None:
+        refuse_separate_values(module)
     refuse_others(others)
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)

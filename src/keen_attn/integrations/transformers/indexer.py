@@ -1,6 +1,6 @@
 """The forward of a DSA model's indexer, on `ka.dsa_topk`."""
 
-import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keen_attn.integrations.transformers import caches
-from keen_attn.integrations.transformers.packing import restarts
-from keen_attn.integrations.transformers.visibility import Visibility, without_padding
-from keen_attn.ops.backends import Backend
-from keen_attn.ops.indexer import dsa_topk
+from keen_attn.integrations.transformers.choice import Lesson, Scorer, Settings, learning
+from keen_attn.integrations.transformers.families import Family
+from keen_attn.integrations.transformers.pools import Pooling, Pools, pool
+from keen_attn.integrations.transformers.slots import Slots, compacted, look_up, rows_at, through_batch
+from keen_attn.ops.pooled import range_ids
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, each [B or 1, S, size], with equal halves
 
@@ -19,92 +20,128 @@ Angles = tuple[Tensor, Tensor]  # cos and sin, each [B or 1, S, size], with equa
 def rotate(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     """RoPE of `[B, S, H, size]`. A pair is two neighbours, or one feature of each half. It ends up split."""
     half = x.shape[-1] // 2
+    if half == 0:
+        return x
     cos, sin = (part[:, :, None, :half] for part in angles)
     a, b = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
-    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
 
 
-def counts_tokens(indexer: Any) -> bool:
-    """Whether this release of transformers masks DSA layers with running counts of the valid tokens."""
-    return any(
-        hasattr(sys.modules[kind.__module__], "prepare_indexer_keys") for kind in type(indexer).__mro__
-    )
-
-
-@torch.no_grad()
 def forward(
     indexer: Any,
-    interleaved: bool,
-    backend: Backend,
-    hidden_states: Tensor,
-    q_latent: Tensor,
+    family: Family,
+    settings: Settings,
+    x: Tensor,
+    q_input: Tensor,
     angles: Angles,
-    mask: Visibility | Tensor,
+    slots: Slots,
     cache: Any,
     positions: Tensor | None,
-) -> Tensor:
-    """int32 `[B, S, topk]`: the places of each query's keys in its sequence, ascending, then -1."""
-    size = indexer.qk_rope_head_dim
-    q = indexer.wq_b(q_latent).unflatten(-1, (-1, indexer.head_dim))
-    k = indexer.k_norm(indexer.wk(hidden_states))[:, :, None]
-    q, k = (torch.cat([rotate(x[..., :size], angles, interleaved), x[..., size:]], -1) for x in (q, k))
-    weights = indexer.weights_proj(hidden_states.to(indexer.weights_proj.weight.dtype)).float()
-    weights = weights * (indexer.softmax_scale * indexer.n_heads**-0.5)
+    lesson: Lesson | None,
+) -> Any:
+    """int32 `[B, S, topk]`: the places of each query's keys in its sequence, or -1. None in the warm-up.
 
-    if isinstance(mask, Visibility):
-        k, bounds, places = _by_ranges(k[:, :, 0], mask, cache, indexer.layer_idx)
-    else:
-        k, bounds, places = _by_counts(k[:, :, 0], mask, positions, cache, indexer.layer_idx)
-    batch, keys, _ = k.shape
-    first = torch.arange(batch, device=k.device)[:, None] * keys
-    starts, ends = ((bounds[..., side] + first).flatten() for side in (0, 1))
-    topk = min(indexer.index_topk, keys)
-    ids = dsa_topk(
-        q.flatten(0, 1), k.flatten(0, 1), weights.flatten(0, 1), starts, ends, topk, backend=backend
+    With a lesson, the result is that and the loss.
+    """
+    with learning(lesson):
+        x = x.detach()
+        q, k, weights = _project(indexer, family, x, q_input.detach(), angles, positions)
+        if family.pooled:
+            states = torch.cat([k, F.linear(x, indexer.index_kpool_compress_gate)], -1)
+            merge = partial(_merge, indexer.index_kpool_compress_ape)
+            how = Pooling(indexer.index_kpool, False, merge, settings.group, indexer.layer_idx, "indexer")
+            ids, loss = _among_pools(
+                indexer, settings, q, pool(states, slots, cache, how), weights, slots, lesson
+            )
+        else:
+            scorer = Scorer(q, _all_keys(k, slots, cache, indexer.layer_idx), weights, slots.bounds)
+            ids, loss = _among_tokens(indexer, settings, scorer, slots, lesson)
+    return ids if lesson is None else (ids, loss)
+
+
+def _project(
+    indexer: Any, family: Family, x: Tensor, q_input: Tensor, angles: Angles, positions: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if family.index_norm is not None:
+        q_input = getattr(indexer, family.index_norm)(q_input)
+    q = indexer.wq_b(q_input).unflatten(-1, (-1, indexer.head_dim))
+    if family.by_position:
+        q = indexer.softmax_scaling(q, positions, head_dim_first=False)
+    k = indexer.k_norm(indexer.wk(x).to(indexer.k_norm.weight.dtype)).to(x.dtype)
+
+    size = indexer.qk_rope_head_dim if getattr(indexer, "use_rope", True) else 0
+    first = indexer.head_dim - size if family.index_rope_last else 0
+
+    def turned(heads: Tensor) -> Tensor:
+        part = rotate(heads[..., first : first + size], angles, family.index_interleaved)
+        return torch.cat([heads[..., :first], part, heads[..., first + size :]], -1)
+
+    weights = indexer.weights_proj(x.to(indexer.weights_proj.weight.dtype)).float()
+    return (
+        turned(q),
+        turned(k[:, :, None])[:, :, 0],
+        weights * (indexer.softmax_scale * indexer.n_heads**-0.5),
     )
 
-    if places is None:
-        places = torch.arange(keys, device=k.device).expand(batch, keys)
-    table = F.pad(places.flatten().int(), (1, 0), value=-1)
-    return table.index_select(0, ids.flatten() + 1).view(batch, q.shape[1], topk)
+
+def _all_keys(k: Tensor, slots: Slots, cache: Any, layer: int) -> Tensor:
+    """Every key so far, in the order of the slots."""
+    if slots.counts is None:
+        k = k if cache is None else caches.update_indexer(cache, layer, k)
+        return caches.with_room(k) if slots.places is None else slots.gather(k)
+    queries, k = k.shape[1], compacted(k, slots.counts)
+    return (
+        k
+        if cache is None
+        else caches.with_room(caches.update_compressed(cache, layer, k, slots.counts, queries))
+    )
 
 
-# Both functions below return every key so far with the padding moved to the end, each query's bounds among
-# those, and the place in the sequence that each came from, or None if none moved.
+def _among_tokens(
+    indexer: Any, settings: Settings, scorer: Scorer, slots: Slots, lesson: Lesson | None
+) -> tuple[Tensor | None, Tensor | None]:
+    backend, (batch, keys, _) = settings.indexer_backend, scorer.k.shape
+    ids = None if settings.stage == "warmup" else scorer.choose(indexer.index_topk, backend)
+    loss = None if lesson is None else scorer.loss(lesson, ids, slots.real, backend)
+    if ids is None:
+        return None, loss
+    if slots.places is None:
+        return look_up(torch.arange(keys, device=ids.device).expand(batch, keys), ids), loss
+    return look_up(F.pad(slots.places, (0, keys - slots.places.shape[1])), ids), loss
 
 
-def _by_ranges(k: Tensor, seen: Visibility, cache: Any, layer: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    queries = k.shape[1]
-    if cache is not None:
-        k = caches.update_indexer(cache, layer, k)
-    seen = seen.to(k.device)
-    bounds = seen.ranges(queries, k.shape[1], k.device)
-    if seen.valid is None:
-        return caches.with_room(k), bounds, None
-    bounds, places = without_padding(bounds, seen.valid)
-    return k.gather(1, places[..., None].expand_as(k)), bounds, places
+def _merge(bias: Tensor, groups: Tensor, positions: Tensor) -> Tensor:
+    k, gates = groups.chunk(2, -1)
+    return (k * (gates.float() + bias.float()).softmax(2).to(k.dtype)).sum(2)
 
 
-def _by_counts(
-    k: Tensor, mask: Tensor, positions: Tensor | None, cache: Any, layer: int
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`mask[b]` counts up through negative numbers to a 0 before the first token, and then rises by 1 at a
-    token, by 0 at padding and by more where a packed document begins. A key's slot is its count less 1.
-    The counts know only of documents that offsets give, so `positions` may begin more.
-    """
-    batch, queries, size = k.shape
-    counts = mask if mask.ndim == 2 else mask[None]
-    past, own = counts[:, -queries - 1 : -queries], counts[:, -queries:]
-    rises = own - counts[:, -queries - 1 : -1]
-
-    room = queries if mask.ndim == 2 else mask.shape[0] - 1
-    slots = torch.where(rises > 0, own - past - 1, room)  # padding goes to a spare one
-    k = k.new_zeros(batch, room + 1, size).scatter(1, slots[..., None].expand_as(k), k)[:, :room]
-    if cache is not None:
-        k = caches.with_room(caches.update_compressed(cache, layer, k, mask, queries))
-
-    begins = rises > 1 if positions is None else (rises > 1) | restarts(positions.to(k.device), rises > 0)
-    starts = torch.where(begins, own - 1, 0).cummax(1).values
-    bounds = torch.stack([starts, torch.where(rises > 0, own, starts)], -1)
-    every_slot = torch.arange(k.shape[1], device=k.device).repeat(batch, 1)
-    return k, bounds, torch.searchsorted(counts.contiguous(), every_slot, right=True) + counts[:, :1] - 1
+def _among_pools(
+    indexer: Any,
+    settings: Settings,
+    q: Tensor,
+    pools: Pools,
+    weights: Tensor,
+    slots: Slots,
+    lesson: Lesson | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """A chosen pool brings all its tokens. In the loss each of them has its pool's key."""
+    assert slots.places is not None
+    size, backend, ids, loss = indexer.index_kpool, settings.indexer_backend, None, None
+    steps = torch.arange(size, dtype=torch.int32, device=q.device)
+    members = (pools.firsts[..., None] + steps).flatten(1)
+    if settings.stage != "warmup":
+        chosen = Scorer(q, pools.keys, weights, pools.bounds).choose(indexer.index_topk // size, backend)
+        ids = (chosen[..., None] * size + steps).flatten(2).clamp(min=-1)
+    if lesson is not None:
+        scorer = Scorer(q, pools.keys.repeat_interleave(size, 1), weights, pools.bounds * size)
+        loss = scorer.loss(
+            Lesson(lesson.q, rows_at(lesson.k, members), lesson.scale), ids, slots.real, backend
+        )
+    if ids is None:
+        return None, loss
+    ids = look_up(rows_at(slots.places, members), ids)
+    if indexer.index_kpool_always_select_tail:
+        starts, ends = slots.bounds.flatten(0, 1).unbind(1)
+        tail = range_ids(ends - (ends - starts) % size, ends, size - 1).unflatten(0, q.shape[:2])
+        ids = torch.cat([look_up(slots.places, through_batch(tail, slots.places.shape[1])), ids], -1)
+    return ids, loss

@@ -8,9 +8,9 @@ from keen_attn.errors import UnsupportedError
 # and the offsets say already.
 _BYSTANDERS = frozenset(
     """
-    cache_position interpolate_pos_encoding labels logits_to_keep max_length_k max_length_q mm_token_type_ids
-    num_items_in_batch output_hidden_states output_router_logits position_ids return_dict seq_idx shift_labels
-    token_type_ids use_cache
+    cache_position indexer_losses input_ids interpolate_pos_encoding labels logits_to_keep max_length_k
+    max_length_q mm_token_type_ids num_items_in_batch output_hidden_states output_router_logits position_ids
+    return_dict seq_idx shift_labels token_type_ids use_cache
     """.split()
 )
 

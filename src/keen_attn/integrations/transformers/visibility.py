@@ -15,7 +15,8 @@ from keen_attn.ops.ranges import causal_ranges
 
 _NO_TENSOR = (
     'this model computes with its attention mask, and attn_implementation="keen" builds none. '
-    'Call use_sparse_kernels on a DSA model, and load any other with attn_implementation="sdpa" or "eager"'
+    "Call use_sparse_kernels on a DSA model with latent attention, and load any other with "
+    'attn_implementation="sdpa" or "eager"'
 )
 
 
