@@ -7,7 +7,8 @@ import torch.nn.functional as F
 import keen_attn as ka
 from compat_tools import differentiate, impose_function
 from hstu_problems import LIMITS, Problem, assert_accurate
-from keen_attn.compat import fbgemm, meta
+from keen_attn.compat import _row_masks, _shared, fbgemm, meta
+from oracles.hstu import intervals_mask, nvidia_mask
 
 LENGTHS = [70, 18, 133]
 
@@ -29,6 +30,82 @@ def test_meta_masks(site, targets, contexts, reach, exempt):
     problem.verify(
         *differentiate(problem, lambda *qkv: meta.hstu_mha(100, 0.125, *qkv, problem.cu_q, **keywords))
     )
+
+
+def impose(problem, mask):
+    """Give the problem one of the oracle's masks, as an interval for each key."""
+    bounds = problem.cu_q.new_zeros(len(problem.q), max(problem.len_k), 2)
+    for b, (len_q, len_k) in enumerate(zip(problem.len_q, problem.len_k, strict=True)):
+        rows, j = slice(*problem.cu_q[b : b + 2].tolist()), torch.arange(len_k, device=bounds.device)
+        seen = mask(b, rows, torch.arange(len_k - len_q, len_k, device=bounds.device)[:, None], j[None])
+        bounds[rows, :len_k] = torch.stack([j.expand_as(seen), j + seen], 2)
+    problem.options["mask"] = ka.Intervals(bounds)
+
+
+@pytest.mark.parametrize(
+    ("targets", "contexts", "reach", "exempt"),
+    [(0, 0, 0, 0), (0, 0, 11, 0), (0, 0, 11, 6), (1, 0, 0, 0), (0, 3, 0, 0), (1, 3, 11, 0), (1, 1, 11, 6)],
+)
+def test_meta_without_causality(site, targets, contexts, reach, exempt):
+    keywords = meta_keywords(site, targets, contexts, reach) | {"min_full_attn_seq_len": exempt}
+
+    def mask(b, rows, p, j):
+        shift = max(contexts - 1, 0)
+        last = j.shape[1] - shift - (int(keywords["num_targets"][b]) if targets else 0)
+        own, other = ((x - shift).clamp(0, last) for x in (p, j))
+        near = ((own - other).abs() <= (reach or 999)) | ((own >= last - exempt) & (exempt > 0))
+        return (p == j) | ((own != other) & near) | ((p < contexts) & (other < last))
+
+    problem = Problem(site, LENGTHS, mask="full", before=2, spare=(3, 3))
+    impose(problem, mask)
+    problem.verify(
+        *differentiate(problem, lambda *qkv: meta.hstu_mha(100, 0.125, *qkv, problem.cu_q, False, **keywords))
+    )
+
+
+def test_masks_made_of_intervals_notice_bad_counts(site, monkeypatch):
+    problem = Problem(site, LENGTHS)
+    arguments, counts = (100, 0.125, *problem.inputs[:4], False), problem.cu_q.new_tensor([9, 19, 20])
+    with monkeypatch.context() as patch:
+        patch.setattr(_row_masks, "may_read", lambda x: False)  # as on a GPU
+        spoiled = meta.hstu_mha(*arguments, num_targets=counts).isnan().flatten(1)
+    assert spoiled[70:88].all() and not spoiled[:70].any() and not spoiled[88:].any()
+    monkeypatch.setenv("KEEN_ATTN_CHECK", "1")
+    with pytest.raises(ValueError, match="must not exceed a sequence's keys, got 0 . 19"):
+        meta.hstu_mha(*arguments, num_targets=counts)
+
+
+class Layer(torch.nn.Module):
+    """It reads its longest length from a tensor, as recommenders do."""
+
+    def __init__(self, attend):
+        super().__init__()
+        self.attend = attend
+
+    def forward(self, q, k, v, offsets):
+        return self.attend(q, k, v, offsets, offsets.diff().max().item())
+
+
+LAYERS = {
+    "meta": lambda q, k, v, cu, n: meta.hstu_mha(n, 0.125, q, k, v, cu, max_attn_len=20),
+    "fbgemm": lambda q, k, v, cu, n: fbgemm.hstu_attn_varlen_func(
+        q, k, v, cu, cu, None, None, n, n, n, window_size=(20, 0), alpha=0.125
+    ),
+    "packed": lambda q, k, v, cu, n: fbgemm.hstu_attn_qkvpacked_func(
+        torch.stack([q, k, v], 1), cu, cu, None, None, n, n, -1, None, None, 1, (20, 0), 0.125
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("tracer", ["export", "symbolic_trace"])
+def test_tracers_leave_the_longest_length_open(site, name, tracer):
+    layer, sample = Layer(LAYERS[name]), Problem(site, [100, 100, 21]).inputs[:4]
+    traced = (
+        torch.export.export(layer, sample).module() if tracer == "export" else torch.fx.symbolic_trace(layer)
+    )
+    problem = Problem(site, LENGTHS, mask={"window": (20, 0)}, scaling_seqlen=133)
+    problem.verify(*differentiate(problem, lambda *qkv: traced(*qkv, problem.cu_q)))
 
 
 @pytest.mark.parametrize("by_row", [False, True])
@@ -59,8 +136,8 @@ def test_meta_compiles_whole(site, fresh_compiler):
 def test_meta_refusals(site):
     problem = Problem(site, LENGTHS)
     arguments = 100, 0.125, *problem.inputs[:4]
-    with pytest.raises(ka.UnsupportedError, match="causal=False.*dropout_pr"):
-        meta.hstu_mha(*arguments, False, 0.1)
+    with pytest.raises(ka.UnsupportedError, match="dropout_pr"):
+        meta.hstu_mha(*arguments, True, 0.1)
     problem.verify(meta.hstu_mha(*arguments, True, 0.1, False))  # no dropout outside training
     with pytest.raises(ValueError, match=r"attn_scale must have shape \[\] or \[Tq\] = \[221\], got \[3\]"):
         meta.hstu_mha(*arguments, attn_scale=torch.ones(3))
@@ -128,7 +205,7 @@ def test_fbgemm_rab_must_cover_each_sequence(site, len_q, len_k, monkeypatch):
     problem = Problem(site, len_q, len_k)
     arguments, rab = (*problem.inputs, None, None, 40, 40), problem.q.new_ones(2, 1, 40, 40)
     with monkeypatch.context() as patch:
-        patch.setattr(fbgemm, "_may_read", lambda x: False)  # as on a GPU
+        patch.setattr(_shared, "may_read", lambda x: False)  # as on a GPU
         out = fbgemm.hstu_attn_varlen_func(*arguments, rab=rab)
     assert out[:20].isfinite().all() and out[20:].isnan().all()
     monkeypatch.setenv("KEEN_ATTN_CHECK", "1")
@@ -142,6 +219,63 @@ def test_fbgemm_function_mask_compiles_whole(site, fresh_compiler):
     compiled = torch.compile(fbgemm.hstu_attn_varlen_func, fullgraph=True, dynamic=True, backend="eager")
     rest = problem.cu_q, problem.cu_k, None, None, 133, 133, 100
     problem.verify(*differentiate(problem, lambda *qkv: compiled(*qkv, *rest, alpha=0.125, func=func)))
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (20, 3)], ids=str)
+def test_fbgemm_function_mask_of_equal_heads_in_a_window(site, window, monkeypatch):
+    problem = Problem(site, LENGTHS, mask={"window": window})
+    func, rest = impose_function(problem, 3).repeat(2, 1, 1), (100, None, None, 1, window, 0.125)
+    problem.verify(*differentiate(problem, lambda *qkv: varlen(problem, *qkv, *rest, func=func)))
+    monkeypatch.setenv("KEEN_ATTN_CHECK", "1")
+    func[1, 0, 7] += 1
+    with pytest.raises(ka.UnsupportedError, match="func whose heads differ"):
+        varlen(problem, *problem.inputs[:3], *rest, func=func)
+
+
+@pytest.mark.parametrize("len_q", [LENGTHS, [69, 30, 60]], ids=str)
+@pytest.mark.parametrize("name", ["targets", "groups"])
+def test_fbgemm_function_mask_restricts_all_but_contexts(site, name, len_q):
+    problem = Problem(site, len_q, LENGTHS, name)
+    targets, contexts, group_size, *_ = problem.options["mask"]
+    func, contexts = impose_function(problem, 3), contexts if name == "groups" else None
+    causal, allowed = (
+        nvidia_mask(contexts, targets, group_size),
+        intervals_mask(problem.options["mask"].bounds),
+    )
+
+    def mask(b, rows, p, j):
+        return causal(b, rows, p, j) & (
+            allowed(b, rows, p, j) | (p < (0 if contexts is None else contexts[b]))
+        )
+
+    impose(problem, mask)
+    rest = 100, contexts, targets, group_size, (-1, 0), 0.125
+    problem.verify(*differentiate(problem, lambda *qkv: varlen(problem, *qkv, *rest, func=func)))
+
+
+@pytest.mark.parametrize("has_rab", [False, True])
+def test_fbgemm_unused_rows_may_hold_anything(site, has_rab):
+    problem = Problem(site, [30, 18, 60], LENGTHS, "causal" if has_rab else "groups")
+    cu_q, cu_k = (cu + 5 * torch.arange(4, device=site.device) for cu in (problem.cu_q, problem.cu_k))
+    targets, contexts, group_size, *_ = problem.options.get("mask", (None, None, 1))
+    rab = torch.randn(3, 2, 133, 133, generator=torch.Generator().manual_seed(0)).to(problem.q)
+    used = problem.cu_q.diff(), problem.cu_k.diff()
+
+    def call(q, k, v):
+        spread = (
+            torch.cat([F.pad(part, (0, 0, 0, 0, 0, 5), value=torch.nan) for part in x.split(lengths)])
+            for x, lengths in ((q, problem.len_q), (k, LENGTHS), (v, LENGTHS))
+        )
+        rest = 60, 133, 100, contexts, targets, group_size, (-1, 0), 0.125, rab if has_rab else None
+        parts = fbgemm.hstu_attn_varlen_func(*spread, cu_q, cu_k, *used, *rest).split([35, 23, 65])
+        assert not any(part[-5:].any() for part in parts)
+        return torch.cat([part[:-5] for part in parts])
+
+    results = differentiate(problem, call)
+    if has_rab:
+        problem.compare(results[:1], [with_rab(problem, *(x.double() for x in (*problem.inputs[:3], rab)))])
+    else:
+        problem.verify(*results)
 
 
 @pytest.mark.parametrize("beside", [False, True])
@@ -167,8 +301,8 @@ def test_fbgemm_pages(site, beside, monkeypatch):
 def test_fbgemm_refusals(site):
     problem = Problem(site, LENGTHS)
     used = problem.cu_q.diff()
-    with pytest.raises(ka.UnsupportedError, match="seqused_q.*seqused_k.*quant_mode"):
-        fbgemm.hstu_attn_varlen_func(*problem.inputs, used, used, 133, 133, quant_mode=0)
+    with pytest.raises(ka.UnsupportedError, match="seqused_k with kv_cache.*quant_mode"):
+        fbgemm.hstu_attn_varlen_func(*problem.inputs, used, used, 133, 133, kv_cache=problem.k, quant_mode=0)
     for error, message, keywords in [
         (ValueError, r"num_targets need window_size=\(-1, 0\)", {"num_targets": used}),
         (ValueError, "has_drab=True needs a rab", {"has_drab": True}),

@@ -81,13 +81,6 @@ def _check_slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     return slopes.detach().expand(batch, heads)  # the original gives them no gradient
 
 
-def unstack(name: str, x: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
-    """The operands that are stacked along the third axis from the end, whose name is their count."""
-    if check_tensor(name, x, axes, FLOATS)[-3] != int(axes[-3]):
-        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(x.shape)}")
-    return x.unbind(-3)
-
-
 def padded(
     q: Tensor, k: Tensor, v: Tensor, scores: Scores, dropout_p: float, deterministic: bool, return_lse: bool
 ) -> Results:

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from keen_attn.compat._flash import PADDED_Q, Results, Scores
 from keen_attn.compat._flash_pages import Cache
 from keen_attn.compat._flash_rotary import Rotary
-from keen_attn.compat._shared import UNMASKED, first_wrong, may_read
+from keen_attn.compat._shared import UNMASKED, first_wrong, may_read, places_in
 from keen_attn.ops.arguments import FLOATS, INTEGERS, check_int, check_offsets, check_shaped, check_tensor
 from keen_attn.ops.metadata import check_rising
 from keen_attn.ops.modes import needs_operator
@@ -33,11 +33,7 @@ class Tokens(NamedTuple):
         return self.offsets.shape[0] - 1
 
     def places(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's sequence and its place in that, and whether it is in one at all."""
-        rows = torch.arange(self.rows.shape[0], device=self.rows.device)
-        after = torch.searchsorted(self.offsets.long().contiguous(), rows, right=True)
-        sequences = (after - 1).clamp(0, self.batch - 1)
-        return sequences, rows - self.offsets[sequences], after - 1 == sequences
+        return places_in(self.offsets, self.rows.shape[0])
 
 
 def queries_of(q: Tensor, cu_seqlens_q: Tensor | None) -> Tokens:

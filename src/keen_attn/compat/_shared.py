@@ -1,8 +1,9 @@
-"""What several adapters share: refusals, and NVIDIA's way of writing a mask as a function."""
+"""What several adapters share: refusals, checks, and NVIDIA's way of writing a mask as a function."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.masks import Intervals
@@ -35,6 +36,37 @@ def first_wrong(wrong: Tensor) -> int | None:
     return int(wrong.nonzero()[0]) if may_read(wrong) and wrong.any() else None
 
 
+def unstack(name: str, x: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """The operands that are stacked along the third axis from the end, whose name is their count."""
+    if check_tensor(name, x, axes, FLOATS)[-3] != int(axes[-3]):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(x.shape)}")
+    return x.unbind(-3)
+
+
+def places_in(offsets: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each of `count` packed rows: its sequence, its place in that, and whether it is in one at all."""
+    rows = torch.arange(count, device=offsets.device)
+    after = torch.searchsorted(offsets.long().contiguous(), rows, right=True)
+    sequences = (after - 1).clamp(0, offsets.shape[0] - 2)
+    return sequences, rows - offsets[sequences], after - 1 == sequences
+
+
+def surely(condition: bool) -> bool:
+    """False where a tracer cannot tell, as for a length from `item()`."""
+    if not is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # which takes a while to import
+
+    return guard_or_false(condition)
+
+
+def check_length(name: str, length: int, least: int) -> int:
+    """Where a tracer does not know the length, the graph checks it."""
+    if is_compiling() and isinstance(length, (int, torch.SymInt)) and not surely(length < least):
+        torch._check(length >= least)
+    return check_int(name, length, least, cap=None)
+
+
 def check_window(window_size: tuple[int, int], longest: int) -> tuple[int, int]:
     """Return `window_size` with -1 for a side that reaches past the longest sequence."""
     if not isinstance(window_size, (tuple, list)):
@@ -42,20 +74,21 @@ def check_window(window_size: tuple[int, int], longest: int) -> tuple[int, int]:
     if len(window_size) != 2:
         raise ValueError(f"window_size must be a pair (left, right), got {len(window_size)} values")
     left, right = (check_int(f"window_size[{side}]", window_size[side], -1) for side in (0, 1))
-    return -1 if left >= longest else left, -1 if right >= longest else right
+    return -1 if surely(left >= longest) else left, -1 if surely(right >= longest) else right
 
 
-def function_mask(name: str, func: Tensor | None, q: Tensor, window: tuple[int, int]) -> Intervals | None:
+def function_mask(name: str, func: Tensor | None, q: Tensor) -> Intervals | None:
     """The mask under which query `t` sees `[0, F0)`, `[F1, F2)` and so on, where `F = func[0, :, t]`."""
     if func is None:
         return None
-    rows = check_tensor("q", q, Q_AXES, FLOATS)[0]
-    heads, ends, length = check_tensor(name, func, ("1", "n", "Tq or more"), INTEGERS, q.device)
-    refuse({f"mask for each head ({name}.shape[0] above 1)": heads > 1})
-    if heads != 1 or ends % 2 != 1 or length < rows:
+    rows, heads, _ = check_tensor("q", q, Q_AXES, FLOATS)
+    copies, ends, length = check_tensor(name, func, ("1 or H", "n", "Tq or more"), INTEGERS, q.device)
+    if (copies != 1 and copies != heads) or ends % 2 != 1 or length < rows:
         raise ValueError(
-            f"{name} must have shape [1, n, T] with n odd and T at least Tq = {rows}, got {list(func.shape)}"
+            f"{name} must have shape [1 or H, n, T] with H = {heads}, n odd and T at least Tq = {rows}, "
+            f"got {list(func.shape)}"
         )
-    if window != UNMASKED:
-        raise ValueError(f"{name} is the whole mask, so window_size must be {UNMASKED}, got {window}")
-    return Intervals(F.pad(func[0, :, :rows].T, (1, 0)).unflatten(1, (ends // 2 + 1, 2)))
+    func = func[:, :, :rows]
+    differs = copies > 1 and may_read(func) and bool((func != func[:1]).any())
+    refuse({f"mask for each head (a {name} whose heads differ)": differs})
+    return Intervals(F.pad(func[0].T, (1, 0)).unflatten(1, (ends // 2 + 1, 2)))

@@ -22,6 +22,14 @@ def split_offsets(
     return _interleaved(cu_q, used_q, cu_q[1:]), _interleaved(cu_k, used_k, used_k)
 
 
+def split_counts(name: str, counts: Tensor | None, offsets: Tensor) -> Tensor | None:
+    """The counts of a mask, which go to the used rows. `offsets` are from `split_offsets`."""
+    if counts is None:
+        return None
+    check_shaped(name, counts, ("B",), (offsets.shape[0] // PARTS,), offsets, INTEGERS)
+    return torch.nn.functional.pad(counts[:, None], (0, PARTS - 1)).flatten()
+
+
 def _used_ends(side: str, offsets: Tensor, used: Tensor | None) -> Tensor:
     if used is None:
         return offsets[1:]

@@ -6,7 +6,8 @@ from typing import Any, SupportsInt
 import torch
 from torch import Tensor
 
-from keen_attn.compat._shared import check_window, function_mask
+from keen_attn.compat._shared import UNMASKED, check_window, function_mask, refuse
+from keen_attn.masks import Intervals
 from keen_attn.ops import hstu
 from keen_attn.ops.arguments import FLOATS, check_int, check_tensor
 from keen_attn.ops.modes import needs_operator
@@ -295,6 +296,14 @@ def _settings(
     return {"scaling_seqlen": divisor, "alpha": alpha, "window": window, "deterministic": deterministic}
 
 
+def _mask(func: Tensor | None, q: Tensor, window: tuple[int, int]) -> Intervals | None:
+    has_heads = isinstance(func, Tensor) and func.ndim == 3 and func.shape[0] > 1
+    refuse({"mask for each head (func_tensor.shape[0] above 1)": has_heads})
+    if func is not None and window != UNMASKED:
+        raise ValueError(f"func_tensor is the whole mask, so window_size must be {UNMASKED}, got {window}")
+    return function_mask("func_tensor", func, q)
+
+
 def _torch_stream(stream: _Stream, q: Tensor) -> Any:
     # `run_on` refuses what is returned unchanged here and is no stream for `q`.
     if stream is None or isinstance(stream, torch.Stream) or not isinstance(stream, SupportsInt):
@@ -325,7 +334,7 @@ def _forward(
 ) -> Tensor:
     if stream is not None:  # here, so that `func` is read on the stream too
         return run_on(_forward, locals())
-    keywords = {**settings, "mask": function_mask("func_tensor", func, q, settings["window"])}
+    keywords = {**settings, "mask": _mask(func, q, settings["window"])}
     if paged_kv is None and page_ids is None and page_indptrs is None:
         return hstu.hstu_attention_forward(q, k, v, cu_seqlens_q, cu_seqlens_k, out=o, **keywords)
     if paged_kv is None or page_ids is None or page_indptrs is None:
@@ -353,7 +362,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if stream is not None:
         return run_on(_backward, locals())
-    keywords = {**settings, "mask": function_mask("func_tensor", func, q, settings["window"])}
+    keywords = {**settings, "mask": _mask(func, q, settings["window"])}
     return hstu.hstu_attention_backward(
         do, q, k, v, cu_seqlens_q, cu_seqlens_k, dq=dq, dk=dk, dv=dv, **keywords
     )

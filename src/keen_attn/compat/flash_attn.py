@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from keen_attn.compat import _flash, _flash_cached
-from keen_attn.compat._flash import Results, Scores, unstack
+from keen_attn.compat._flash import Results, Scores
 from keen_attn.compat._flash_pages import check_cache
 from keen_attn.compat._flash_rotary import check_rotary
-from keen_attn.compat._shared import learns, refuse
+from keen_attn.compat._shared import learns, refuse, unstack
 from keen_attn.errors import UnsupportedError
 from keen_attn.ops.arguments import check_flag, check_offsets
 from keen_attn.ops.dropout import check_dropout

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from keen_attn.compat import _flash, _flash_cached
-from keen_attn.compat._flash import PADDED_Q, Scores, unstack
+from keen_attn.compat._flash import PADDED_Q, Scores
 from keen_attn.compat._flash_pages import check_cache
 from keen_attn.compat._flash_rotary import check_rotary
-from keen_attn.compat._shared import refuse
+from keen_attn.compat._shared import refuse, unstack
 from keen_attn.compat._used_rows import split_offsets
 from keen_attn.ops.arguments import FLOATS, check_flag, check_int, check_shaped, check_tensor
 from keen_attn.ops.operands import Q_AXES, check_qkv

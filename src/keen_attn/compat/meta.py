@@ -4,13 +4,18 @@
 is accepted.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from keen_attn.compat._shared import refuse
+from keen_attn.compat._row_masks import both_ways, rows_of
+from keen_attn.compat._shared import check_length, refuse
 from keen_attn.masks import Targets
 from keen_attn.ops.arguments import FLOATS, check_int, check_offsets, check_real, check_tensor
 from keen_attn.ops.hstu import hstu_attention
+from keen_attn.ops.modes import as_node
 from keen_attn.ops.operands import Q_AXES
 
 __all__ = ["delta_hstu_mha", "hstu_mha"]
@@ -35,18 +40,15 @@ def hstu_mha(
     kernel: object = None,
     enable_tma: bool = False,
 ) -> Tensor:
-    """Causal HSTU self-attention, with autograd.
+    """HSTU self-attention, with autograd.
 
     The result is divided by `max_seq_len`, or else multiplied by `attn_scale`: one number, or one a row.
     """
+    if isinstance(q, Proxy):
+        return as_node(hstu_mha, q, locals())
     if not 0 <= check_real("dropout_pr", dropout_pr) <= 1:
         raise ValueError(f"dropout_pr must be between 0 and 1, got {dropout_pr}")
-    refuse(
-        {
-            "form of Meta's mask without causality (causal=False)": not causal,
-            "dropout in HSTU attention (dropout_pr above 0 in training)": training and dropout_pr > 0,
-        }
-    )
+    refuse({"dropout in HSTU attention (dropout_pr above 0 in training)": training and dropout_pr > 0})
     if attn_scale is not None:
         rows = check_tensor("q", q, Q_AXES, FLOATS)[0]
         axes = () if isinstance(attn_scale, Tensor) and attn_scale.ndim == 0 else ("Tq",)
@@ -56,7 +58,7 @@ def hstu_mha(
             )
     check_offsets("seq_offsets", seq_offsets)
     mask = _targets(num_targets, contextual_seq_len, max_attn_len, min_full_attn_seq_len)
-    out = _attend(max_seq_len, alpha, q, k, v, seq_offsets, seq_offsets, mask)
+    out = _attend(max_seq_len, alpha, q, k, v, seq_offsets, seq_offsets, mask, causal)
     if attn_scale is None:
         return out
     # Dividing first and undoing it here keeps a long row's sum inside fp16's range.
@@ -78,6 +80,8 @@ def delta_hstu_mha(
     enable_tma: bool = False,
 ) -> Tensor:
     """`hstu_mha` for the last rows of each sequence. `delta_q` holds the same number for each."""
+    if isinstance(delta_q, Proxy):
+        return as_node(delta_hstu_mha, delta_q, locals())
     rows = check_tensor("delta_q", delta_q, Q_AXES, FLOATS)[0]
     batch = check_offsets("seq_offsets", seq_offsets, delta_q.device)
     each = rows // max(batch, 1)
@@ -85,7 +89,7 @@ def delta_hstu_mha(
         raise ValueError(f"delta_q must have equally many rows for each of the {batch} sequences, got {rows}")
     cu_q = torch.arange(batch + 1, device=delta_q.device) * each
     mask = _targets(num_targets, contextual_seq_len, max_attn_len, 0)
-    return _attend(max_seq_len, alpha, delta_q, k, v, cu_q, seq_offsets, mask)
+    return _attend(max_seq_len, alpha, delta_q, k, v, cu_q, seq_offsets, mask, True)
 
 
 def _targets(num_targets: Tensor | None, contexts: int, reach: int, exempt: int) -> Targets:
@@ -98,10 +102,22 @@ def _targets(num_targets: Tensor | None, contexts: int, reach: int, exempt: int)
 
 
 def _attend(
-    max_seq_len: int, alpha: float, q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, mask: Targets
+    max_seq_len: int,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    mask: Targets,
+    causal: bool,
 ) -> Tensor:
-    divisor = check_int("max_seq_len", max_seq_len, 1, cap=None)
+    divisor = check_length("max_seq_len", max_seq_len, 1)
+    attend = partial(hstu_attention, q, k, v, cu_q, cu_k, scaling_seqlen=divisor, alpha=alpha)
     if mask.num_targets is None and mask.num_contexts == 0 and mask.min_full_attn_len == 0:
-        band = mask.max_attn_len or None, 0  # the same keys, from the simpler kernel
-        return hstu_attention(q, k, v, cu_q, cu_k, scaling_seqlen=divisor, alpha=alpha, window=band)
-    return hstu_attention(q, k, v, cu_q, cu_k, scaling_seqlen=divisor, alpha=alpha, mask=mask)
+        reach = mask.max_attn_len or None
+        return attend(window=(reach, 0 if causal else reach))  # the same keys, from the simpler kernel
+    if causal:
+        return attend(mask=mask)
+    rows = rows_of(mask, q, k, cu_q, cu_k)
+    return rows.spoil(attend(mask=both_ways(rows)))

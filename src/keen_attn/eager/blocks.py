@@ -161,7 +161,7 @@ def _intervals(group: Group, mask: FlatMask) -> tuple[Tensor, Tensor]:
             x[group.sequences].long()[:, None] if isinstance(x, Tensor) else torch.full_like(len_k, x)
             for x in (mask.num_targets, mask.num_contexts)
         )
-        rule = _windowed_targets if mask.max_attn_len else _grouped_targets
+        rule = _windowed_targets if mask.max_attn_len else grouped_targets
         start, end, own_start = rule(p, len_k - targets, contexts, mask)
         starts, ends = torch.stack([start, own_start], 2), torch.stack([end, p + 1], 2)
         ends = ends * (p >= 0)[..., None]  # a row before the first key is no context
@@ -178,7 +178,7 @@ def _intervals(group: Group, mask: FlatMask) -> tuple[Tensor, Tensor]:
 # Both rules show a row at `p` the keys [start, end) and [own_start, p]. `first` is the first target.
 
 
-def _grouped_targets(p: Tensor, first: Tensor, contexts: Tensor, mask: FlatMask) -> tuple[Tensor, ...]:
+def grouped_targets(p: Tensor, first: Tensor, contexts: Tensor, mask: FlatMask) -> tuple[Tensor, ...]:
     end = torch.where(p < contexts, first, torch.minimum(p + 1, first))
     own_start = torch.where(p < first, p + 1, p - (p - first) % mask.group_size)
     return torch.zeros_like(p), end, own_start

@@ -92,8 +92,8 @@ def check_int(name: str, x: Any, least: int, cap: int | None = LONGEST) -> int:
 
 def check_real(name: str, x: Any, positive: bool = False) -> float:
     """Return `x` as a finite Python number. An int stays one, so that a symbolic length stays symbolic."""
-    if type(x) is not int:
-        if type(x) is not float and not isinstance(x, (torch.SymInt, torch.SymFloat)):
+    if type(x) is not int and not isinstance(x, torch.SymInt):
+        if type(x) is not float and not isinstance(x, torch.SymFloat):
             if isinstance(x, bool) or not isinstance(x, Real):
                 raise TypeError(f"{name} must be a number, got {type(x).__name__}")
             x = float(x)

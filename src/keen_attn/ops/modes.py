@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.fx import Proxy
 
 from keen_attn.errors import UnsupportedError
 
@@ -57,6 +58,11 @@ def constant_to_dynamo(function: _F) -> _F:
 def is_exporting() -> bool:
     """The Dynamo of torch 2.11 would answer yes under `torch.compile` too, if it saw the question."""
     return torch.compiler.is_exporting()
+
+
+def as_node(function: Callable[..., Any], proxy: Proxy, arguments: dict[str, Any]) -> Any:
+    """Under `torch.fx.symbolic_trace`, record a whole call, whose checks need real shapes."""
+    return proxy.tracer.create_proxy("call_function", function, (), dict(arguments))
 
 
 def has_tangent(*tensors: Tensor | None) -> bool:
