@@ -3,26 +3,15 @@
 A history is a list of events with distinct items, oldest first. Items are numbered from 0 with no gaps.
 """
 
-import codecs
-import csv
 import random
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple
 
 SHORTEST = 3  # an input, an item to train on, and an item to hold out
 FORMS = "MovieLens ratings: u.data, ratings.dat, ratings.csv or RecBole's .inter"
-
-# In the order of the forms that have no header, with the names that the others use.
-COLUMNS = {
-    "user": ("userid", "user"),
-    "item": ("movieid", "itemid", "movie", "item"),
-    "rating": ("rating",),
-    "timestamp": ("timestamp",),
-}
 
 
 class Event(NamedTuple):
@@ -35,15 +24,20 @@ History = list[Event]
 
 def read_movielens(path: Path) -> list[History]:
     """Every rating counts as an interaction. Ratings of the same second keep the file's order."""
+    import ratings_file  # generated data needs none of its libraries
+
     events = defaultdict(list)
     try:
-        for user, item, time in _ratings(path):
-            events[user].append(Event(item, time))
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}. Give a file of {FORMS}") from None
-    except (UnicodeError, csv.Error):
-        raise ValueError(f"{path} is not a text file of {FORMS}. If it is an archive, unpack it") from None
-    histories = _tidy(sorted(events[user], key=lambda event: event.time) for user in sorted(events))
+        for user, item, time in ratings_file.read(path):
+            events[user].append((time, item))
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}. Give a file of {FORMS}") from None
+    items = _in_order({item for _, item in chain(*events.values())})
+    numbers = {item: number for number, item in enumerate(items)}
+    histories = _tidy(
+        [Event(numbers[item], time) for time, item in sorted(events[user], key=lambda event: event[0])]
+        for user in _in_order(events)
+    )
     if not histories:
         raise ValueError(f"{path} has no user who rated {SHORTEST} or more items")
     return histories
@@ -88,57 +82,6 @@ def _tidy(histories: Iterable[History]) -> list[History]:
     return [[Event(numbers[item], time) for item, time in history.items()] for history in kept]
 
 
-def _ratings(path: Path) -> Iterator[tuple[int, int, int]]:
-    """Yield (user, item, timestamp) for each line."""
-    rows = _rows(path)
-    number, first = next(rows, (0, []))
-    if not first:
-        raise ValueError(f"{path} is empty. It should hold {FORMS}")
-    if first[0].isdigit():
-        width, places = len(COLUMNS), dict(zip(COLUMNS, range(4), strict=True))
-        rows = chain([(number, first)], rows)
-    else:
-        # RecBole writes "user_id:token".
-        names = [re.sub(r":.*|[\s_-]", "", name).lower() for name in first]
-        width, places = len(names), {}
-        for column, spellings in COLUMNS.items():
-            found = [place for place, name in enumerate(names) if name in spellings]
-            if len(found) != 1:
-                raise ValueError(
-                    f"{path}, line {number}: the header needs one {spellings[0]} column, "
-                    f"but is {first[:8]}. The file should hold {FORMS}"
-                )
-            places[column] = found[0]
-    del places["rating"]
-    for number, fields in rows:
-        if len(fields) != width:
-            raise ValueError(
-                f"{path}, line {number}: expected {width} fields with a user, item, rating and timestamp, "
-                f"got {len(fields)}. The file should hold {FORMS}"
-            )
-        for column, place in places.items():
-            # A spreadsheet's 8.81E+08 has lost the order of events, so it is refused too.
-            if not re.fullmatch(r"\d+(\.0*)?", fields[place]):
-                raise ValueError(
-                    f"{path}, line {number}: the {column} must be a whole number in plain digits, "
-                    f"got {fields[place]!r}"
-                )
-        user, item, time = (int(fields[place].partition(".")[0]) for place in places.values())
-        if time >= 2**63:
-            raise ValueError(f"{path}, line {number}: the timestamp must be below 2 ** 63, got {time}")
-        yield user, item, time
-
-
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield the number and the fields of each line that has any."""
-    with path.open("rb") as raw:
-        utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with path.open(encoding="utf-16" if utf16 else "utf-8-sig") as file:
-        first = next((line for line in file if line.strip()), "")
-        file.seek(0)
-        delimiter = max("\t,;", key=first.count)
-        reader = csv.reader((line.replace("::", delimiter) for line in file), delimiter=delimiter)
-        for row in reader:
-            fields = [field.strip() for field in row]
-            if any(fields):
-                yield reader.line_num, fields
+def _in_order(ids: Iterable[str]) -> list[str]:
+    """Numbers come out ascending."""
+    return sorted(ids, key=lambda text: (len(text), text))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import datetime, timezone
 from functools import partial
 
 import pytest
@@ -40,6 +41,18 @@ FORMS = {
     "windows.csv": (CSV + ",,,\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "utf16.txt": CSV.replace(",", "\t").encode("utf-16"),
     "reordered.csv": lines('{3}.0;"{1}";{2},5; {0}', "Timestamp;Movie ID;Rating;User ID\n").encode(),
+    "excel.csv": ("sep=;\n" + CSV.replace(",", ";")).encode(),
+    "titled.csv": ("Ratings of 2024\n\n" + CSV).encode(),
+    "floats.csv": lines("{}.0,{}.0,{}.0,{}.0").encode(),
+    "spaces.data": lines("{} {} {} {}").encode(),
+    "trailing.data": lines("{}\t{}\t{}\t{}\t").encode(),
+    "latin1.csv": lines('{},{},{},{},"Été, Un"', "userId,movieId,rating,timestamp,title\n").encode("latin-1"),
+    "unrated.csv": lines("{0},{1},{3}", "user_id,item_id,unix_timestamp\n").encode(),
+    "named.csv": lines("A{},B{},{},{}").encode(),
+    "dates.csv": "".join(
+        f"{user},{item},{rating},{datetime.fromtimestamp(time, timezone.utc):%Y-%m-%d %H:%M:%S}\n"
+        for user, item, rating, time in RATINGS
+    ).encode(),
 }
 
 
@@ -56,10 +69,16 @@ def test_reads_each_form(tmp_path, name):
         (b"", "is empty"),
         (b"PK\x03\x04\xff\xfe\x80", "unpack it"),
         (b"userId,movieId,rating,timestamp\n", "no user who rated 3"),
-        (b"userId,movieId,tag,timestamp\n1,2,funny,3\n", "line 1: the header needs one rating column"),
+        (b"userId,movieId,tag,timestamp\n1,2,funny,3\n", "line 1: the header is that of tags"),
+        (b"userId,movieId,rating\n1,2,3\n", "line 1: the header needs one timestamp column"),
+        (b"user,item,rating,time\n1,2,3,4\n1,3,3,5,9\n", "line 3: expected the header's 4 fields, got 5"),
+        (b"user,item,rating,time\n1,2,3,4\n1,,3,5\n", "line 3: the item is missing"),
+        (b"1,2,3,4\n#N/A,3,3,5\n", "line 2: the user is missing, got '#N/A'"),
+        (b"1,11,1171924865,1\n1,5,1149081935,1\n", "line 1: without a header, the order of columns must be"),
+        (b"1,2,3,01/02/2024\n1,3,3,02/02/2024\n", "a date such as 2024-01-31 18:05:00, got '01/02/2024'"),
         (b"1::Toy Story (1995)::Animation\n", "line 1: expected 4 fields"),
         (b"1\t2\t3\t4\n\n1\t3\t3\n", "line 3: expected 4 fields"),
-        (b"1,2,3,8.81E+08\n", "line 1: the timestamp must be a whole number in plain digits, got '8.81E+08'"),
+        (b"1,2,3,8.81E+08\n", "line 1: the timestamp must be a whole number in plain digits"),
         (b"1,2,3,9223372036854775808\n", "line 1: the timestamp must be below 2 ** 63"),
     ],
 )
