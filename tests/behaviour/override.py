@@ -46,6 +46,18 @@ def test_half_multihead_attention_takes_an_fp32_causal_mask(site, passes):
         assert (got - want).norm() <= LIMITS[torch.float16] * want.norm()
 
 
+@pytest.mark.parametrize(("rows", "keys"), [(40, 40), (30, 70), (70, 30)])
+def test_a_boolean_mask_goes_with_causality(site, rows, keys):
+    problem = Padded(site, 2, rows, keys, mask="boolean")
+    given = problem.options["mask"]
+    problem.options["mask"] = given.tril()
+    with ka.override_sdpa(backend=site.backend):
+        results = problem.autograd(
+            lambda *qkv, **_: F.scaled_dot_product_attention(*qkv, given, is_causal=True)
+        )
+    problem.compare(results, problem.expected())
+
+
 def test_compiled_code_follows_the_switch(site, passes, fresh_compiler):
     problem = Padded(site, 2, 70)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")

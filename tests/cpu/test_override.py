@@ -145,3 +145,19 @@ def test_the_default_backend_compiles_whole(passes, fresh_compiler):  # noqa: F8
     with ka.override_sdpa():
         problem.verify(torch.compile(layer, fullgraph=True, backend="eager")(problem.q, problem.k, problem.v))
     assert passes == ["forward"]
+
+
+def test_symbolic_trace_records_pytorchs_function():
+    with ka.override_sdpa():
+        graph = torch.fx.symbolic_trace(lambda q, k, v: layer(q, k, v))
+    assert [node.target for node in graph.graph.nodes if node.op == "call_function"] == [STOCK]
+    q = torch.randn(1, 2, 5, 8)
+    assert torch.equal(graph(q, q, q), layer(q, q, q))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+def test_torchscript_compiles_pytorchs_function():
+    module, x = torch.nn.MultiheadAttention(16, 2), torch.randn(5, 1, 16)
+    with ka.override_sdpa():
+        scripted = torch.jit.script(module)
+    torch.testing.assert_close(*(each(x, x, x, need_weights=False)[0] for each in (scripted, module)))

@@ -42,7 +42,6 @@ def arguments(**changes):
         ),
         ({"attn_mask": BIAS.T}, ValueError, "attn_mask must broadcast"),
         ({"attn_mask": BIAS[None, None, None] > 0}, ValueError, "attn_mask must broadcast"),
-        ({"attn_mask": BIAS > 0, "is_causal": True}, ValueError, "must be None when is_causal=True"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, got 1.5"),
         ({"dropout_p": None}, TypeError, "dropout_p must be a number"),
         ({"is_causal": 1}, TypeError, "is_causal must be a bool"),

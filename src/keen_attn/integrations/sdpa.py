@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.fx import Proxy
+from torch.jit._builtins import _register_builtin
 
 from keen_attn.errors import warn_once
 from keen_attn.kernels.launch import softmax as kernels
@@ -86,10 +88,13 @@ def _replacement(precision: Precision, backend: Backend) -> _Function:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
+        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        for x in arguments:
+            if isinstance(x, Proxy):  # passes over such a graph know only PyTorch's function
+                return pytorch_attention(*arguments)
         check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
         if not is_compiling() and _inside_autograd_function():
             _hold_for_recomputation(precision, backend)
-        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         if context_parallel.active():
             return context_parallel.attention(attend, *arguments)
         return attend(*arguments)
@@ -103,6 +108,8 @@ def _replacement(precision: Precision, backend: Backend) -> _Function:
             return pytorch_attention(*arguments)
         return local_attention(*arguments, precision, backend)  # type: ignore[call-arg]
 
+    # TorchScript cannot compile this function, and takes PyTorch's for it.
+    _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     return scaled_dot_product_attention
 
 

@@ -45,7 +45,7 @@ def scaled_dot_product_attention(
         attn_mask: broadcasts to `[..., L, S]`. A bool mask is True where a key is seen. One of any float
             dtype is added to the scores, and gets a gradient if it requires one. It may be a `CausalBias`.
         dropout_p: the share of weights to drop, as in `attention`. A seed drops other weights than PyTorch's.
-        is_causal: query `i` sees keys up to `i`, whatever the lengths. It goes with no mask but a float one.
+        is_causal: query `i` sees keys up to `i`, whatever the lengths. A mask restricts that further.
         scale: multiplies the scores. Defaults to `E ** -0.5`.
         enable_gqa: dimension -3 holds heads, and those of `key` and `value` need only divide `query`'s.
         precision: as in `attention`.
@@ -91,7 +91,7 @@ def local_attention(
         check_options(scale, precision, False, backend)
         _permit_handover(reasons, query, value, backend)
     else:
-        leading = check_operands(query, key, value, mask, is_causal, enable_gqa)
+        leading = check_operands(query, key, value, mask, enable_gqa)
         if query.shape[-1] != 0 and value.shape[-1] != 0 and (not leading or leading[-1] != 0):
             options = {"dropout_p": dropout_p, "scale": scale, "precision": precision, "backend": backend}
             return _attend(query, key, value, mask, is_causal, lower_right, leading, options)

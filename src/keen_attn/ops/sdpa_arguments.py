@@ -47,7 +47,7 @@ def check_types(
 
 
 def check_operands(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, is_causal: bool, enable_gqa: bool
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, enable_gqa: bool
 ) -> list[int]:
     """Check a call that this library runs. Return the output's dimensions before the last two."""
     dtype, device = query.dtype, query.device
@@ -83,8 +83,6 @@ def check_operands(
 
     of_scores = _broadcast("key", key, of_key, of_query)
     if attn_mask is not None:
-        if is_causal and attn_mask.dtype == torch.bool:
-            raise OperandValueError("attn_mask must be None when is_causal=True, or else have a float dtype")
         scores = [*of_scores, rows, keys]
         if not broadcasts_to(attn_mask.shape, scores):
             raise OperandValueError(
