@@ -1,5 +1,6 @@
 """`attn_implementation="keen"`: the attention interface of transformers as a call of `ka.attention`."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.integrations.transformers import batching, packing
+from keen_attn.integrations.transformers import adapting, batching, packing
 from keen_attn.integrations.transformers.families import refuse_separate_values
 from keen_attn.integrations.transformers.masks import describe
-from keen_attn.integrations.transformers.options import refuse_others
+from keen_attn.integrations.transformers.options import ignore, refuse_others
 from keen_attn.integrations.transformers.packing import NAME
 from keen_attn.integrations.transformers.visibility import Visibility, band, without_padding
 from keen_attn.masks import Intervals
@@ -19,22 +20,28 @@ from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.sdpa import local_attention, unexpanded
-from keen_attn.ops.softmax import Precision, attention, check_options
+from keen_attn.ops.softmax import Precision, attention, attention_packed, check_options
 
 
-def register(*, backend: Backend = "auto", precision: Precision = "high") -> None:
+def register(
+    *, backend: Backend = "auto", precision: Precision = "high", ignore_keywords: Iterable[str] = ()
+) -> None:
     """Make `attn_implementation="keen"` available. A later call changes the options for every model.
 
     Args:
         backend: as in `ka.attention`. `"auto"` also hands fp32 on a GPU to PyTorch's SDPA, unless it has a
             soft cap or sinks. `"cute"` is strict: a call runs a kernel or raises `ka.UnsupportedError`.
         precision: as in `ka.attention`.
+        ignore_keywords: keywords that a model hands to its layers, and that mean nothing to attention. Any
+            other that keen-attn does not know raises, since it might change the scores.
     """
     check_options(None, precision, False, backend)
+    ignore(ignore_keywords)
     AttentionInterface.register(NAME, partial(_forward, backend, precision))
     AttentionMaskInterface.register(NAME, describe)
     packing.watch_positions()
     batching.admit()
+    adapting.watch_models()
 
 
 def _forward(
@@ -57,18 +64,25 @@ def _forward(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
+    patch_offsets: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """`[B, H, S, D]` operands give `[B, S, H, Dv]`. A mask, if there is one, holds causality and window."""
     if "write_index" in others:
         refuse_others({"position_bias": position_bias, "dropout": dropout != 0})
-        shared = {"scale": scaling, "softcap": softcap, "sink": s_aux, "backend": backend}
+        shared: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink": s_aux, "backend": backend}
         shared["deterministic"] = bool(deterministic)
         out = batching.attend(shared, module, query, key, value, cu_seq_lens_q, cu_seq_lens_k, **others)
         return out, None
     if others.get("indices") is not None or others.get("block_indices") is not None:
         refuse_separate_values(module)
     refuse_others(others)
+    if patch_offsets is not None:
+        shared = {"scale": scaling, "dropout_p": dropout, "precision": precision, "backend": backend}
+        q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+        return attention_packed(q, k, v, patch_offsets, deterministic=bool(deterministic), **shared)[
+            None
+        ], None
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, which the whole batch shares

@@ -102,10 +102,20 @@ class Visibility:
             bounds = torch.stack([starts, own.expand_as(starts) + 1], -1)
         return self._with(intersect(bounds, documents), self.valid)
 
-    def __getitem__(self, index: object) -> NoReturn:
+    def __getitem__(self, index: object) -> "Visibility":
+        """Only `[:, :, -n:, :]`, the last queries. They still line up with the last keys."""
+        parts: Any = index if isinstance(index, tuple) and len(index) == 4 else (None,)
+        for axis, part in enumerate(parts):
+            if not isinstance(part, slice) or part.stop is not None or part.step is not None:
+                raise UnsupportedError(_NO_TENSOR)
+            if part.start is not None and (axis != 2 or part.start > 0):
+                raise UnsupportedError(_NO_TENSOR)
+        return self if self.bounds is None else self._with(self.bounds[:, parts[2]], self.valid)
+
+    def __add__(self, other: object) -> NoReturn:
         raise UnsupportedError(_NO_TENSOR)
 
-    __add__ = __radd__ = __and__ = __rand__ = __mul__ = __rmul__ = __rsub__ = __getitem__
+    __radd__ = __and__ = __rand__ = __mul__ = __rmul__ = __rsub__ = __add__
 
     @property
     def shape(self) -> NoReturn:
