@@ -28,8 +28,9 @@ def each(pages):
 
 @each([page for page in PAGES if blocks(page, "python")])
 def test_python_examples_run_in_order(page, monkeypatch):
-    if any("import transformers" in block for block in blocks(page, "python")):
-        pytest.importorskip("transformers")
+    for extra in ("diffusers", "transformers"):
+        if any(f"import {extra}" in block for block in blocks(page, "python")):
+            pytest.importorskip(extra)
     logger = logging.getLogger("keen_attn")
     monkeypatch.setattr(logger, "setLevel", logging.Logger("example").setLevel)
     namespace = {}
