@@ -1,11 +1,15 @@
-"""Train a small language model with DeepSeek sparse attention (DSA) to predict the next byte of a text.
+"""Turn a small dense language model into one with DeepSeek sparse attention (DSA). It predicts bytes.
 
 In each layer an indexer picks a few keys for every token, and attention reads only those. The choice has no
-gradient, so the indexer has a loss of its own: it learns to rank the keys as the attention does. Both losses
-are reported on held-out documents: before training, after it, and with the untrained indexers put back.
+gradient, so the indexer has a loss of its own: it learns to rank the keys as the attention does. The model
+first trains densely. In the warm-up it is frozen, and the indexers learn from it. Then all trains sparsely.
+
+After each stage, held-out documents give the loss with dense and with sparse attention, and the share of the
+dense attention's mass that the chosen keys hold.
 """
 
 import argparse
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +24,8 @@ import training
 from documents import Batch
 from training import count
 
+Ranges = tuple[Tensor, Tensor]
+
 
 class Sizes(NamedTuple):
     width: int
@@ -31,6 +37,7 @@ class Sizes(NamedTuple):
 
 
 SIZES = {"cpu": Sizes(64, 4, 24, 16, 4, 32), "cuda": Sizes(256, 16, 512, 64, 16, 128)}
+STAGES = {"dense": 0.5, "warm-up": 0.2, "sparse": 0.3}  # each with its share of the steps
 
 
 def rotate(x: Tensor, positions: Tensor, columns: int) -> Tensor:
@@ -65,21 +72,38 @@ class SparseAttention(nn.Module):
         self.sink = nn.Parameter(torch.zeros(sizes.heads))
         self.output = nn.Linear(sizes.heads * sizes.value_dim, sizes.width)
 
-    def forward(self, x: Tensor, positions: Tensor, ranges: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        """The layer's output, and its indexer's loss for each token."""
-        # Detached, so that the indexer's loss trains the indexer alone.
-        indexer = *self.index_heads(x.detach(), positions), self.index_weights(x.detach())
-        ids = ka.dsa_topk(*indexer, *ranges, self.topk, backend=self.backend)
+    def forward(self, x: Tensor, batch: Batch, ranges: Ranges, stage: str) -> tuple[Tensor, Tensor]:
+        """The layer's output, and a number for each token.
 
-        q, kv = self.heads(x, positions)
-        scale, index_scale = self.heads.dim**-0.5, self.index_heads.dim**-0.5
-        out, _ = ka.sparse_mla(
-            q, kv, ids, scale=scale, value_dim=self.value_dim, sink=self.sink, backend=self.backend
-        )
-        loss = ka.dsa_indexer_loss(
-            *indexer, q, kv, ids, index_scale=index_scale, attn_scale=scale, backend=self.backend
-        )
-        return self.output(out.flatten(1)), loss
+        That is the indexer's loss, which is 0 in the dense stage. Under "mass" the layer attends densely, and
+        the number is the share of that attention which falls on the chosen keys.
+        """
+        q, kv = self.heads(x, batch.positions)
+        scale = self.heads.dim**-0.5
+        shared = {"scale": scale, "sink": self.sink}
+        # Neither the warm-up's loss nor dense attention with heads of 576 has a kernel.
+        dense_backend = "auto" if self.backend == "cute" else self.backend
+        if stage != "sparse":
+            operands = q, kv[:, None], kv[:, None, : self.value_dim], batch.offsets
+            out, dense_lse = ka.attention_packed(
+                *operands, causal=True, return_lse=True, **shared, backend=dense_backend
+            )
+        if stage == "dense":
+            return self.output(out.flatten(1)), x.new_zeros(len(x))
+
+        # Detached, so that the indexer's loss trains the indexer alone.
+        indexer = *self.index_heads(x.detach(), batch.positions), self.index_weights(x.detach())
+        scales = {"index_scale": self.index_heads.dim**-0.5, "attn_scale": scale}
+        if stage == "warm-up":
+            loss = ka.dsa_warmup_loss(*indexer, q, kv, *ranges, **scales, backend=dense_backend)
+            return self.output(out.flatten(1)), loss
+
+        ids = ka.dsa_topk(*indexer, *ranges, self.topk, backend=self.backend)
+        sparse_out, lse = ka.sparse_mla(q, kv, ids, value_dim=self.value_dim, **shared, backend=self.backend)
+        if stage == "mass":
+            return self.output(out.flatten(1)), (lse - dense_lse).exp().mean(1)
+        loss = ka.dsa_indexer_loss(*indexer, q, kv, ids, **scales, backend=self.backend)
+        return self.output(sparse_out.flatten(1)), loss
 
 
 class LanguageModel(nn.Module):
@@ -96,51 +120,56 @@ class LanguageModel(nn.Module):
             if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=module.in_features**-0.5)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """`[2, tokens]`: the model's loss, and the mean of its indexers'."""
+    def forward(self, batch: Batch, stage: str) -> Tensor:
+        """`[2, tokens]`: the model's loss, and the mean of its layers' numbers."""
         ranges = ka.causal_ranges(batch.offsets, len(batch.tokens))
-        x, index_losses = self.embedding(batch.tokens), []
+        x, numbers = self.embedding(batch.tokens), []
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
             for attention, network in zip(self.attentions, self.networks, strict=True):
-                attended, index_loss = attention(self.norm(x), batch.positions, ranges)
-                index_losses.append(index_loss)
+                attended, number = attention(self.norm(x), batch, ranges, stage)
+                numbers.append(number)
                 x = x + attended
                 x = x + network(self.norm(x))
         loss = F.cross_entropy(self.head(self.norm(x)), batch.successors, reduction="none")
-        return torch.stack([loss, torch.stack(index_losses).mean(0)])
+        return torch.stack([loss, torch.stack(numbers).mean(0)])
 
 
-def train(model: LanguageModel, texts: list[bytes], options: argparse.Namespace) -> None:
-    optimizer, schedule = training.make_optimizer(model, options.lr, options.steps)
-    with tqdm(range(options.steps), desc="training", unit="step", mininterval=1) as bar:
+def train(model: LanguageModel, texts: list[bytes], stage: str, options: argparse.Namespace) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(stage == "sparse" or (".index_" in name) == (stage == "warm-up"))
+    steps = math.ceil(options.steps * STAGES[stage])
+    optimizer, schedule = training.make_optimizer(model, options.lr, steps)
+    with tqdm(range(steps), desc=stage, unit="step", mininterval=1) as bar:
         for _ in bar:
             drawn = [texts[index] for index in torch.randint(len(texts), (options.batch_size,)).tolist()]
-            losses = model(documents.pack(drawn, options.device)).mean(1)
+            losses = model(documents.pack(drawn, options.device), stage).mean(1)
             optimizer.zero_grad()
             losses.sum().backward()
             optimizer.step()
             schedule.step()
-            bar.set_postfix_str(describe(losses), refresh=False)
+            bar.set_postfix_str(
+                "model loss {:.3f}  indexer loss {:.3f}".format(*losses.tolist()), refresh=False
+            )
 
 
 @torch.no_grad()
-def evaluate(model: LanguageModel, texts: list[bytes], options: argparse.Namespace) -> Tensor:
+def evaluate(model: LanguageModel, texts: list[bytes], options: argparse.Namespace) -> str:
     size = options.batch_size
-    batches = (
+    batches = [
         documents.pack(texts[first : first + size], options.device) for first in range(0, len(texts), size)
+    ]
+    (sparse, _), (dense, mass) = (
+        torch.cat([model(batch, stage) for batch in batches], 1).mean(1).tolist()
+        for stage in ("sparse", "mass")
     )
-    return torch.cat([model(batch) for batch in batches], 1).mean(1)
-
-
-def describe(losses: Tensor) -> str:
-    return "model loss {:.3f}  indexer loss {:.3f}".format(*losses.tolist())
+    return f"dense loss {dense:.3f}  sparse loss {sparse:.3f}  mass on the chosen keys {mass:.3f}"
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = training.make_parser(__doc__, lr=6e-3)
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="a text file; with none, Python's language reference")
-    add("--steps", type=count, default=300, help="optimiser steps")
+    add("--steps", type=count, default=800, help="optimiser steps of the three stages together")
     add("--batch-size", type=count, default=4, help="documents in a step")
     add("--max-length", type=count, default=256, help="tokens in a document")
     add("--topk", type=count, default=16, help="keys that a token attends to")
@@ -167,19 +196,13 @@ def main(arguments: list[str] | None = None) -> None:
 
     torch.manual_seed(options.seed)
     model = LanguageModel(SIZES[torch.device(options.device).type], options).to(options.device)
-    untrained = {name: x.clone() for name, x in model.state_dict().items() if ".index_" in name}
-
-    def report(title: str) -> None:
-        print(f"{title:26}{describe(evaluate(model, held_out, options))}", flush=True)
-
     try:
-        report("before training")
-        train(model, texts, options)
+        print(f"{'before training':20}{evaluate(model, held_out, options)}", flush=True)
+        for stage in STAGES:
+            train(model, texts, stage, options)
+            print(f"{'after ' + stage:20}{evaluate(model, held_out, options)}", flush=True)
     except ka.UnsupportedError as error:
         parser.exit(2, f"error: {error}\n")
-    report("after training")
-    model.load_state_dict(untrained, strict=False)
-    report("with untrained indexers")
 
 
 if __name__ == "__main__":

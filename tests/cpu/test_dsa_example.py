@@ -44,31 +44,43 @@ def test_names_what_is_wrong(tmp_path, capsys, content, flags, message):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_token_sees_only_its_own_past():
-    model = make_model()
-    packed = model(documents.pack([b"another text", b"sparse attention"], "cpu"))[:, 11:]
-    torch.testing.assert_close(packed[:, :9], model(documents.pack([b"sparse att"], "cpu")))
-    assert not torch.allclose(packed[0, 2], model(documents.pack([b"Spar"], "cpu"))[0, 2], atol=1e-3)
+@pytest.mark.parametrize("stage", [*train_dsa.STAGES, "mass"])
+def test_a_token_sees_only_its_own_past(stage):
+    def run(*texts):
+        return make_model()(documents.pack(texts, "cpu"), stage)
+
+    packed = run(b"another text", b"sparse attention")[:, 11:]
+    torch.testing.assert_close(packed[:, :9], run(b"sparse att"))
+    assert not torch.allclose(packed[0, 2], run(b"Spar")[0, 2], atol=1e-3)
 
 
-def test_each_loss_trains_its_own_parameters_at_the_gpus_sizes():
+def test_dense_and_sparse_agree_while_every_key_is_chosen():
+    model, batch = make_model(), documents.pack([b"sparse attention"], "cpu")
+    (dense, mass), (sparse, _) = model(batch, "mass"), model(batch, "sparse")
+    torch.testing.assert_close(dense, model(batch, "dense")[0])
+    torch.testing.assert_close((dense[:4], mass[:4]), (sparse[:4], torch.ones(4)))
+    assert (mass[4:] < 0.99).all()
+
+
+@pytest.mark.parametrize("stage", ["warm-up", "sparse"])
+def test_each_loss_trains_its_own_parameters_at_the_gpus_sizes(stage):
     model, sizes = make_model("cuda"), train_dsa.SIZES["cuda"]
     assert (sizes.value_dim, sizes.value_dim + sizes.rope_dim) == (512, 576)
     assert not indexer.unsupported("sm_90a", torch.bfloat16, sizes.index_dim, sizes.index_heads, 16)
     names, parameters = zip(*model.named_parameters(), strict=True)
-    losses = model(documents.pack([b"sparse attention"], "cpu")).mean(1)
+    losses = model(documents.pack([b"sparse attention"], "cpu"), stage).mean(1)
     for loss, of_indexer in zip(losses, (False, True), strict=True):
         gradients = torch.autograd.grad(loss, parameters, retain_graph=True)
         reached = {name for name, x in zip(names, gradients, strict=True) if x.any()}
         assert reached == {name for name in names if (".index_" in name) == of_indexer}
 
 
-def test_both_losses_fall(capsys):
-    train_dsa.main("--device=cpu --steps=40 --layers=1 --max-length=48 --topk=8 --batch-size=8".split())
+def test_each_stage_does_its_part(capsys):
+    train_dsa.main("--device=cpu --steps=100 --layers=1 --max-length=48 --topk=8 --batch-size=8".split())
     output = capsys.readouterr()
-    before, after, untrained = (
-        [float(x) for x in pair] for pair in re.findall(r"model loss (\S+)  indexer loss (\S+)", output.out)
-    )
-    assert after[0] < 0.55 * before[0]
-    assert after[1] < 0.5 * min(before[1], untrained[1])
-    assert "40/40" in output.err
+    found = re.findall(r"dense loss (\S+)  sparse loss (\S+)  mass on the chosen keys (\S+)", output.out)
+    dense, sparse, mass = ([float(x) for x in column] for column in zip(*found, strict=True))
+    assert dense[1] < 0.55 * dense[0]
+    assert dense[2] == dense[1] and mass[2] > mass[1] + 0.1
+    assert sparse[3] < sparse[2] < sparse[1]
+    assert "50/50" in output.err
