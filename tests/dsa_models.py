@@ -23,6 +23,11 @@ _V4_LAYERS = ["compressed_sparse_attention", "heavily_compressed_attention", "sl
 OTHERS = {
     "axk2": _LATENT,
     "hy_v4": _SHARING | {"hc_mult": 2},
+    "hy_v4_vl_text": _SHARING
+    | {
+        "hc_mult": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+    },
     "dots3_note_text": _THREE
     | _SLIDING
     | {"sliding_window": 5, "layer_types": ["indexed_attention", "sliding_attention", "indexed_attention"]},
@@ -60,7 +65,7 @@ def stock_model(family, **changes):
     """With eager attention. Parameters that start as constants get values, so that each of them matters."""
     if not COUNTED and family not in ("glm_moe_dsa", "deepseek_v32", "axk2", "hy_v4"):
         pytest.skip("needs a later release of transformers")
-    if family in ("mistral_large4_text", "glm5_next_text"):
+    if family in ("hy_v4_vl_text", "mistral_large4_text", "glm5_next_text"):
         model = _with_images(family, OTHERS[family] | changes)
     else:
         model = build(family, "eager", **OTHERS.get(family, {}) | changes)

@@ -137,6 +137,42 @@ def case_fsdp2():
     check_data_parallel(partial(fully_shard, mesh=mesh()))
 
 
+def case_fsdp2_trains_the_indexers():
+    """In the warm-up all else is frozen, so a layer's only result with a gradient is its indexer's loss."""
+    if find_spec("transformers") is None:
+        return
+    from dsa_models import gradients_of, labelled, stock_model
+    from keen_attn.integrations.transformers import use_sparse_kernels
+    from transformers_problems import assert_same, batch
+
+    batches = [labelled(batch(layout)) for layout in ("left", "right")]
+    for stage, sharded_first in ("warmup", False), ("sparse", True):
+        alone, model = (stock_model("glm_moe_dsa") for _ in range(2))
+        for name, x in (*alone.named_parameters(), *model.named_parameters()):
+            x.requires_grad_(stage == "sparse" or ".indexer." in name)
+        if not sharded_first:
+            use_sparse_kernels(model, train_indexer=stage)
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh())
+        if sharded_first:
+            use_sparse_kernels(model, train_indexer=stage).gradient_checkpointing_enable()
+        use_sparse_kernels(alone, train_indexer=stage)
+        wanted = gradients_of(alone, sum(alone(**inputs).loss for inputs in batches) / 2)
+        got = gradients_of(model, model(**batches[dist.get_rank()], use_cache=False).loss)
+        assert any(".indexer." in name for name in got)
+        assert_same({name: x.full_tensor() for name, x in got.items()}, wanted)
+
+
+def case_dtensor_warmup_loss():
+    def loss(q, k, *indexer):
+        ranges = ka.causal_ranges(OFFSETS, TOKENS)
+        return ka.dsa_warmup_loss(*indexer, q, k, *ranges, index_scale=0.2, attn_scale=0.3)
+
+    for k in leaves((TOKENS, 8), (TOKENS, 2, 8)):
+        q, _, *indexer = sparse()
+        check_dtensors(partial(loss, q, k), indexer, (0, None, 0))
+
+
 def case_dtensor_softmax():
     bounds = torch.randint(0, TOKENS, (2, TOKENS, 2, 2))
     masks = [torch.rand(shape) < 0.7 for shape in ((2, 4, TOKENS, TOKENS), (4, 1, TOKENS), (TOKENS,))]

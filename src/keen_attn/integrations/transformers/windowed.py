@@ -14,6 +14,7 @@ from keen_attn.integrations.transformers.slots import Slots, by_counts, by_range
 from keen_attn.integrations.transformers.training import Losses, check_collected
 from keen_attn.masks import Intervals
 from keen_attn.ops.pooled import range_ids
+from keen_attn.ops.ranges import causal_ranges
 from keen_attn.ops.softmax import attention
 from keen_attn.ops.sparse import sparse_mla
 
@@ -35,6 +36,13 @@ def forward(
     check_call(layer, others)
     check_mask(seen := attention_mask["sliding_attention"], counted=False)
     (batch, queries, _), (cos, sin) = hidden_states.shape, position_embeddings[layer.rope_layer_type]
+    if cu_seq_lens_q is not None and layer.compressor is not None:
+        # Pools count from their document's start, and the model's default positions do not.
+        starts, ends = causal_ranges(cu_seq_lens_q, queries)
+        position_ids = (ends - starts - 1).clamp(min=0)[None].to(hidden_states.device)
+        cos, sin = layer.compressor.rotary_emb(
+            hidden_states, position_ids=position_ids, layer_type="compress"
+        )
     q_input = layer.q_a_norm(layer.q_a_proj(hidden_states))
     q = _rotate(layer.q_b_norm(layer.q_b_proj(q_input).unflatten(-1, (-1, layer.head_dim))), cos, sin)
     kv = _rotate(layer.kv_norm(layer.kv_proj(hidden_states))[:, :, None], cos, sin).transpose(1, 2)
