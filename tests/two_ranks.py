@@ -431,6 +431,49 @@ def case_context_parallel_models():
             use_sparse_kernels(build("deepseek_v32"))(shard)
 
 
+def case_context_parallel_beyond_the_heads():
+    """The ranks do not divide 3 heads. Any number of them can run this case."""
+    inputs = leaves((2, 3, 16, 8), (2, 1, 16, 8), (2, 1, 16, 5))
+    for balanced, causal in ((True, True), (False, True), (False, False)):
+        for function in (ka.scaled_dot_product_attention, overridden):
+            options = {"is_causal": causal, "scale": 0.3, "enable_gqa": True}
+            wanted = with_gradients(partial(ka.scaled_dot_product_attention, **options), inputs)
+            with sharded_context([*inputs, *wanted], 2, balanced) as shards:
+                got = with_gradients(partial(function, **options), [x.requires_grad_() for x in shards[:3]])
+            assert_close(got, shards[3:])
+    with sharded_context([torch.eye(64)[None, None]], 2, balanced=False) as (v,):
+        weights = ka.scaled_dot_product_attention(v * 0, v * 0, v, dropout_p=0.5)[0, 0]
+    assert len(gather_keys(weights).unique(dim=0)) == 64  # no two rows drop the same keys
+
+
+def case_context_parallel_models_beyond_the_heads():
+    if find_spec("transformers") is None:
+        return
+    from keen_attn.integrations.transformers import register
+    from transformers_problems import assert_same, batch, build, keen_twin
+
+    def step(model, inputs):
+        logits = model(**inputs).logits
+        names, weights = zip(*model.named_parameters(), strict=True)
+        return logits, dict(zip(names, torch.autograd.grad(logits.square().sum(), weights), strict=True))
+
+    register()
+    for family, layout, balanced in (
+        ("llama", "holes", True),
+        ("gpt_oss", "packed", True),
+        ("qwen2", "packed", False),
+    ):
+        model = keen_twin(build(family, "eager", num_attention_heads=1, num_key_value_heads=1))
+        inputs = {"position_ids": torch.arange(16).expand(3, -1)} | batch(layout, 16)
+        wanted, wanted_grads = step(model, inputs)
+        with sharded_context([wanted, *inputs.values()], 1, balanced) as (wanted, *shards):
+            got, grads = step(model, dict(zip(inputs, shards, strict=True)))
+        assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+        for grad in grads.values():
+            dist.all_reduce(grad)
+        assert_same(grads, wanted_grads)
+
+
 def case_modified_scores_with_heads_traded():
     tables = leaves((4, TOKENS, TOKENS), (4,), (4,))
 

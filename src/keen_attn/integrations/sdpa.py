@@ -96,7 +96,7 @@ def _replacement(precision: Precision, backend: Backend) -> _Function:
         if not is_compiling() and _inside_autograd_function():
             _hold_for_recomputation(precision, backend)
         if context_parallel.active():
-            return context_parallel.attention(attend, *arguments)
+            return context_parallel.attention(attend, precision, backend, *arguments)
         return attend(*arguments)
 
     def attend(*arguments: Any) -> Tensor:

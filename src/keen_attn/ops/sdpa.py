@@ -1,6 +1,7 @@
 """PyTorch's `scaled_dot_product_attention`: its arguments as a call of `attention`, or of PyTorch's own."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,10 +56,11 @@ def scaled_dot_product_attention(
         `[..., L, Ev]`.
     """
     check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
-    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision, backend
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if context_parallel.active():
-        return context_parallel.attention(local_attention, *arguments)
-    return local_attention(*arguments)
+        local = partial(local_attention, precision=precision, backend=backend)
+        return context_parallel.attention(local, precision, backend, *arguments)
+    return local_attention(*arguments, precision, backend)
 
 
 @repeatable

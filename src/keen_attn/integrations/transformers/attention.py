@@ -122,6 +122,9 @@ def _forward(
     elif position_ids is not None and not seen.placed and queries == keys:
         seen = _apart(seen, position_ids, batch, queries)
     seen = seen.to(device)
+    if shards is not None and not shards.trades(query.shape[1]):
+        own = shards.positions(query.shape[2], device)
+        seen = Visibility(bounds=seen.ranges(queries, keys, device)[:, own], valid=seen.valid)
 
     bias = None if position_bias is None else unexpanded(position_bias)
     if given is not None and given.is_floating_point():
