@@ -55,7 +55,7 @@ def test_a_hessian_is_refused(site, name):
         "kohaku": ((1, 1, 2, 64), lambda x: kohaku.attention(x, x, x)),
         "fbgemm": ((2, 1, 64), lambda x: fbgemm.hstu_attn_varlen_func(x, x, x, cu, cu, None, None, 2, 2)),
         "meta": ((2, 1, 64), lambda x: meta.hstu_mha(2, 1.0, x, x, x, cu)),
-        "xtuner": ((2, 1, 576), lambda x: xtuner.sparse_mla(x, x, ids, None)[0]),
+        "xtuner": ((2, 1, 576), lambda x: xtuner.sparse_mla(x, x, ids, None, 512)[0]),
     }[name]
     x = torch.ones(shape, dtype=torch.bfloat16, device=site.device)
     with refused():
