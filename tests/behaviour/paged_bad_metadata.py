@@ -44,6 +44,13 @@ def test_bad_metadata_spoils_its_requests_alone(site, name, place, value, rows):
     _assert_reported_once(site, f"at sequence 1,.*{name}")
 
 
+def test_the_largest_offset_beside_a_window(site):
+    problem = Paged(site, [1, 1, 1], [20, 20, 20], page_size=1, window=(32, 0))
+    problem.cu_seqlens_q[1] = 2**31 - 1
+    assert problem.call()[:2].isnan().all()
+    _assert_reported_once(site, "at sequence 0,.*cu_seqlens_q")
+
+
 def test_more_keys_than_a_lone_page_holds(site):
     problem = Paged(site, *_LENGTHS, table=False, page_size=300)
     sound = problem.call()

@@ -95,6 +95,11 @@ def test_a_page_more_than_two_gigabytes_into_the_cache(site):
     assert torch.equal(problem.call(k_cache=far[:, 0], v_cache=far[:, 1]), want)
 
 
+def test_an_unaligned_output_for_decoding_and_prefill(site):
+    problem = Paged(site, [1, 40], [20, 50])
+    problem.verify(problem.call(out=problem.q.new_full((41, 4, 65), NAN)[..., :64]))
+
+
 def test_a_long_context(site):
     Paged(site, [1, 2], [2500, 1100], heads=(2, 1)).check()
 
@@ -103,8 +108,16 @@ def test_nan_stays_in_its_request(site):
     problem = Paged(site, [1, 2, 1], [40, 41, 42])
     want, page = problem.call(), problem.block_table[1, 0]
     problem.k_cache[page], problem.v_cache[page] = NAN, NAN
-    got = problem.call()
-    assert got[1:3].isnan().all() and torch.equal(got[::3], want[::3])
+    got, lse = problem.call(return_lse=True)
+    assert got[1:3].isnan().all() and lse[1:3].isnan().all() and torch.equal(got[::3], want[::3])
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_query_of_nan_does_not_pass_for_one_without_keys(site, queries):
+    problem = Paged(site, [queries], [1300])
+    problem.q[0, 0, 0] = NAN
+    out, lse = problem.call(return_lse=True)
+    assert out[0, 0].isnan().all() and lse[0, 0].isnan() and lse.isnan().sum() == 1
 
 
 def test_known_values_in_an_e4m3_cache(site):
@@ -209,6 +222,12 @@ def test_a_request_has_the_same_bits_in_any_batch(site, length):
     alone = first_row([], [], 0)
     for others in (([9], [9], 0), ([9], [9], 1), ([140], [1500], 1), ([1] * 7, [length + 9] * 7, 3)):
         assert all(map(torch.equal, first_row(*others), alone)), others
+
+
+def test_the_width_of_the_table_changes_no_bit(site, short_chunks):
+    problem = Paged(site, [4], [230], heads=(32, 2))
+    tables = problem.block_table, torch.nn.functional.pad(problem.block_table, (0, 8))
+    assert torch.equal(*(problem.call(deterministic=True, block_table=table) for table in tables))
 
 
 def test_it_agrees_with_packed_attention(site):

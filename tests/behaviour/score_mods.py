@@ -50,6 +50,13 @@ def test_each_operation(site, family):
     check(padded(site, "full", dtype=FP16), score_mod=score_mod, tables=[table])
 
 
+def test_a_score_held_at_a_pole_has_no_gradient(site):
+    def score_mod(score, b, h, i, j):
+        return torch.where(j % 2 == 0, score.abs() + 1, 0).sqrt() + (score - 99).relu() ** 0.75
+
+    check(padded(site, "full"), score_mod=score_mod)
+
+
 @operators
 def test_tables_of_every_kind(site, kind):
     """Chained indices, one of no dimensions, one read twice, and indices out of other tables."""

@@ -12,10 +12,13 @@ from behaviour.decoding import (  # noqa: F401
 )
 from behaviour.paged_bad_metadata import *  # noqa: F403
 from behaviour.paged_values import (  # noqa: F401
+    test_a_query_of_nan_does_not_pass_for_one_without_keys,
     test_a_request_has_the_same_bits_in_any_batch,
+    test_an_unaligned_output_for_decoding_and_prefill,
     test_empty_things,
     test_groups_of_heads,
     test_one_partly_used_page_for_each_request,
+    test_the_width_of_the_table_changes_no_bit,
 )
 from simulator.fixtures import simulation, site  # noqa: F401
 

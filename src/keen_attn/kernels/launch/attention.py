@@ -165,15 +165,16 @@ def prepare(
     (batch, rows_q, rows_k, heads, key_heads, lengths), long = extent, choices.long
     longest = rows_q if spec.page_size or rows_q > rows_k else rows_k
     check_rows(longest)
-    # Sums that cannot outlast the first chunk need none, and so no scratch.
+    # Sums that cannot outlast a `Carry`'s first chunk need none, and so no scratch. Decoding has no `Carry`.
     key_chunk, query_chunk = choices.chunks
-    key_chunk = key_chunk if lengths[1] > 2 * key_chunk else MAX_ROWS
+    key_chunk = key_chunk if spec.decodes or lengths[1] > 2 * key_chunk else MAX_ROWS
     query_chunk = (
         query_chunk if lengths[0] * (heads // key_heads) * spec.backward > 2 * query_chunk else MAX_ROWS
     )
     carry_bytes = spec.carry_bytes * device.sm_count if min(key_chunk, query_chunk) < MAX_ROWS else 0
     # A ragged tile for each sequence and the spare rows, the header, and a split for each block, twice.
-    plan_bytes = (longest // spec.least_tile + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
+    tiles = (rows_q if spec.decodes else longest) // spec.least_tile
+    plan_bytes = (tiles + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
     reach_bytes = table_bytes = 0
     if mask.bounds is not None:
         table_bytes = (rows_q // spec.least_tile + batch) * TABLE_ROW_BYTES

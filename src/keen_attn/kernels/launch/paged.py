@@ -11,7 +11,7 @@ import torch
 from keen_attn.kernels.launch import attention, softmax
 from keen_attn.kernels.launch.arguments import Launch
 from keen_attn.kernels.launch.scoring import changes_of
-from keen_attn.kernels.launch.staging import readable
+from keen_attn.kernels.launch.staging import readable, staged, writable
 from keen_attn.kernels.specs.attention import MAX_ROWS
 from keen_attn.kernels.specs.decoding import WIDEST_KEYS
 from keen_attn.kernels.specs.scoring import Changes
@@ -67,20 +67,28 @@ def prepare(device: Device, tensors: Tensors, options: PagedOptions) -> Launch:
     scale = options.scale_for(q.shape[2]) * options.k_scale
     mask = FlatMask(options.left, options.right)
     own = SoftmaxOptions(None, None, None, mask, scale, False, options.backend, scoring)
-    # If every request seems to have the same few queries, a second launch would most likely find no work.
-    looks_even = batch > 0 and len(q) % batch == 0 and len(q) <= batch * 8 and not options.deterministic
-    launches, limit = [], MAX_ROWS
-    if prefill is not None and len(q) > _DECODED and k.numel() and not looks_even:
+    launches, limit, like = [], MAX_ROWS, _named(tensors) | {"out": writable(tensors["out"])}
+    may_prefill = len(q) > _DECODED and (options.deterministic or not _looks_even(len(q), batch))
+    if prefill is not None and may_prefill and k.numel():
         limit, own_device = _DECODED, device._replace(arch=prefill_arch(device.arch, page_size))
-        launches.append(softmax.prepare(own_device, prefill, _named(tensors), own, limit, False))
-    launches.append(softmax.prepare(device, decoding, _named(tensors), own, limit, not options.deterministic))
+        launches.append(softmax.prepare(own_device, prefill, like, own, limit, False))
+    launches.append(softmax.prepare(device, decoding, like, own, limit, not options.deterministic))
 
     def launch(tensors: Tensors) -> None:
         tensors = _named(tensors)
         for each in launches:
             each(tensors)
 
-    return launch
+    # Each launch writes only its own rows, so they must share any stand-in for `out`.
+    return staged(launch, tensors, readable, (), ("out",))
+
+
+def _looks_even(queries: int, batch: int) -> bool:
+    """Whether every request seems to have the same few queries, so a second launch would find no work.
+
+    The guess may be wrong, so it is made only where a prefill among decoding requests would be short.
+    """
+    return batch > 0 and queries % batch == 0 and queries - batch <= min(7 * batch, 256)
 
 
 def _named(tensors: Tensors) -> Tensors:

@@ -19,6 +19,7 @@ from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.scoring import variation
 
 _STEPS = frozenset("sign floor ceil trunc round floor_divide trunc_divide remainder fmod".split())
+_POLES = frozenset("div pow log log2 sqrt rsqrt".split())  # their slopes are infinite somewhere
 
 
 class Coordinates(NamedTuple):
@@ -116,7 +117,9 @@ class Evaluation:
             values = [self.value(x, cell) for x in (own, *node.arguments)]
             values = [x if x is None else Float32(x) for x in values]
             pairs = zip(operations.PARTIALS.get(node.operation, ()), inner, strict=False)
-            terms = [_product(rule(*values), x) for rule, x in pairs if not _is_zero(x)]
+            has_pole = node.operation in _POLES and not (node.operation == "div" and _is_zero(inner[1]))
+            product = _held_product if has_pole else _product
+            terms = [product(rule(*values), x) for rule, x in pairs if not _is_zero(x)]
             return sum(terms[1:], terms[0]) if terms else 0
 
         return tangent(place)
@@ -231,3 +234,9 @@ def _product(a: Any, b: Any) -> Any:
     if isinstance(a, int) and a == 1:
         return b
     return a if isinstance(b, int) and b == 1 else a * b
+
+
+def _held_product(slope: Any, tangent: Any) -> Any:
+    """An argument that `relu`, `clamp` or `where` holds still passes nothing on, even at a pole."""
+    product = _product(slope, tangent)
+    return product if isinstance(tangent, int) else ptx.select(tangent == 0, 0.0, product, Float32)

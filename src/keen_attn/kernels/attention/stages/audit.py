@@ -120,8 +120,10 @@ class Audit:
             needed = ((cached - 1) >> self.pages.size_log2) + 1
             lacks = cached > problem.rows_k if isinstance(problem.cu_k, Lengths) else needed > end - first
             faults.append((lacks, Fault.TOO_FEW_PAGES))
-            skipped = self.pages.first_in_use(len_q, ptx.clamp(len_k, 0, problem.rows_k))
             used = ptx.select(valid, ptx.clamp(needed, 0, end - first), 0)
+            skipped = self.pages.first_in_use(len_q, ptx.clamp(len_k, 0, problem.rows_k))
+            if self.pages.left is not None:  # bad offsets may give any number of queries
+                skipped = ptx.least(skipped, used)
             faults.append((_strays(self.pages, first, member + skipped, used, members), Fault.PAGE_IDS))
         return functools.reduce(lambda later, x: ptx.select(x[0], int(x[1]), later), faults[::-1], 0)
 

@@ -284,8 +284,10 @@ class Forward(RowState):
 
     def normaliser(self, half: int) -> "Normaliser":
         total = across_row(operator.add, self.total[half])
-        # The shift of a row that sees no key marks it, however small the factor.
-        shift = ptx.select(total == 0, NO_MAX, self.shift_of(self.row_max[half]), Float32)
+        # The shift of a row that sees no key marks it, however small the factor. A row of NaN has no
+        # maximum either, but must not pass for such a row.
+        mark = ptx.select(total == 0, NO_MAX, 0.0, Float32)
+        shift = ptx.select(total > 0, self.shift_of(self.row_max[half]), mark, Float32)
         total = ptx.select(total == 0, 2.0**self.softmax.lift, total, Float32)
         log_total = ptx.real("lg2.approx.ftz", self.softmax.unlifted(total))
         offset = ptx.real("mul.rn", self.row_max[half] - shift, self.softmax.factor) + log_total
