@@ -8,6 +8,7 @@ import torch
 
 import sass
 from attention_specs import HEAD_SIZES, hstu_spec
+from exhaustive import ALL
 from keen_attn.kernels.specs.attention import Sweep
 from keen_attn.runtime.compile import missing_toolchain
 
@@ -15,11 +16,15 @@ pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_to
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
-# Every pair of head sizes with the simplest mask, and the masks that need more registers at equal sizes.
-PASSES = [(BF16, *dims, "band") for dims in itertools.product(HEAD_SIZES, repeat=2)]
-PASSES += [(BF16, dim, dim, "targets") for dim in HEAD_SIZES[1:]]
-PASSES += [(BF16, 96, 96, "targets"), (BF16, 192, 128, "band")]
-PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
+# Equal head sizes need the most registers, and more with these masks.
+PASSES = [(BF16, dim, dim, "targets") for dim in (64, 96, 128, 256)]
+PASSES += [(BF16, *dims, "band") for dims in [(32, 32), (128, 128), (192, 128)]]
+PASSES += [(FP16, 256, 256, "intervals")]
+
+if ALL:
+    pairs = [(BF16, *dims, "band") for dims in itertools.product(HEAD_SIZES, repeat=2)]
+    PASSES += [description for description in pairs if description not in PASSES]
+    PASSES += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
 
 SPECS = [hstu_spec(*description, backward) for description in PASSES for backward in (False, True)]
 SPECS += [

@@ -5,6 +5,7 @@ import torch
 
 import sass
 from attention_specs import HEAD_SIZES, softmax_spec
+from exhaustive import ALL
 from keen_attn.cli import scores
 from keen_attn.runtime.compile import missing_toolchain
 
@@ -12,19 +13,20 @@ pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_to
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
-# Equal sizes need the most registers. Each unequal pair takes another path through the tuning.
-PASSES = [(BF16, dim, dim, "band") for dim in HEAD_SIZES]
-PASSES += [(BF16, *dims, "band") for dims in [(32, 64), (64, 128), (128, 32), (64, 256), (192, 192)]]
-PASSES += [(BF16, dim, dim, "boolean") for dim in HEAD_SIZES[1:]]
-PASSES += [(FP16, dim, dim, "intervals") for dim in HEAD_SIZES[1:]]
+# The commonest head sizes, and each mask where registers are scarce.
+PASSES = [(BF16, dim, dim, "band") for dim in HEAD_SIZES[1:]]
+PASSES += [(BF16, 128, 128, "boolean"), (FP16, 256, 256, "intervals")]
+ANCHORED = [(BF16, *dims, "band") for dims in [(64, 64), (80, 80), (128, 128), (192, 128), (256, 256)]]
+ANCHORED += [(BF16, 64, 64, "targets"), (BF16, 128, 128, "boolean"), (FP16, 128, 128, "intervals")]
 
-ANCHORED = [
-    (BF16, *dims, "band")
-    for dims in [(32, 32), (64, 64), (128, 128), (32, 64), (128, 64), (256, 256), (64, 128), (32, 256)]
-]
-ANCHORED += [(BF16, dim, dim, kind) for dim in (64, 128) for kind in ("boolean", "targets")]
-ANCHORED += [(BF16, *dims, "band") for dims in [(80, 80), (192, 128)]] + [(FP16, 96, 96, "intervals")]
-ANCHORED += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
+if ALL:  # each unequal pair takes another path through the tuning
+    sizes = [(32, 32), (32, 64), (64, 128)]
+    PASSES += [(BF16, *dims, "band") for dims in [*sizes, (128, 32), (64, 256), (192, 192)]]
+    PASSES += [(BF16, dim, dim, "boolean") for dim in (64, 256)]
+    PASSES += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
+    ANCHORED += [(BF16, *dims, "band") for dims in [*sizes, (128, 64), (32, 256)]]
+    ANCHORED += [(BF16, 64, 64, "boolean"), (BF16, 128, 128, "targets")]
+    ANCHORED += [(FP16, dim, dim, "intervals") for dim in (64, 96)]
 
 SPECS = [
     softmax_spec(*description, backward, anchored)

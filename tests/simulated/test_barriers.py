@@ -2,10 +2,9 @@
 
 That shows that its silence about the real kernels means something. By default a sample is dropped. For all:
 
-    KEEN_ATTN_ALL_WAITS=1 pytest -s tests/simulated/test_barriers.py
+    KEEN_ATTN_EXHAUSTIVE=1 pytest -s tests/simulated/test_barriers.py
 """
 
-import os
 import re
 from collections import Counter, defaultdict
 from functools import partial
@@ -13,6 +12,7 @@ from unittest import mock
 
 import pytest
 
+from exhaustive import ALL, exhaustive
 from hstu_problems import Problem
 from keen_attn.kernels.launch import attention
 from keen_attn.runtime.compile import missing_toolchain
@@ -22,9 +22,6 @@ from sites import Site
 from softmax_problems import Packed
 
 pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
-
-ALL = bool(os.environ.get("KEEN_ATTN_ALL_WAITS"))
-exhaustive = pytest.mark.skipif(not ALL, reason="takes minutes: set KEEN_ATTN_ALL_WAITS=1")
 
 SITE = Site("cpu", "cute")
 
