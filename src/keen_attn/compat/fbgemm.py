@@ -21,7 +21,7 @@ from keen_attn.compat._shared import (
     unstack,
 )
 from keen_attn.compat._used_rows import PARTS, split_counts, split_offsets
-from keen_attn.masks import Targets
+from keen_attn.masks import Intervals, Targets
 from keen_attn.ops.arguments import (
     FLOATS,
     INTEGERS,
@@ -97,7 +97,7 @@ def hstu_attn_varlen_func(
         check_length("max_seqlen_k", max_seqlen_k, 1),
     )
     window = check_window(window_size, torch.sym_max(longest_k, longest_q))
-    options: dict[str, Any] = {"scaling_seqlen": _divisor(scaling_seqlen, longest_q), "alpha": alpha}
+    options: dict[str, Any] = {"scaling_seqlen": divisor_of(scaling_seqlen, longest_q), "alpha": alpha}
     if has_unused:
         check_tensor("q", q, Q_AXES, FLOATS)
         cu_seqlens_q, cu_seqlens_k = split_offsets(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, q.device)
@@ -105,13 +105,7 @@ def hstu_attn_varlen_func(
         num_targets = split_counts("num_targets", num_targets, cu_seqlens_q)
 
     intervals = function_mask("func", func, q)
-    group_size = check_int("target_group_size", target_group_size, 1)
-    if not has_counts:
-        options.update(window=window, mask=intervals)
-    elif window == CAUSAL:
-        options.update(mask=Targets(num_targets, 0 if num_contexts is None else num_contexts, group_size))
-    else:
-        raise ValueError(f"num_contexts and num_targets need window_size={CAUSAL}, got {window_size}")
+    options.update(mask_options(num_contexts, num_targets, target_group_size, window, intervals))
 
     if kv_cache is None:
         if page_offsets is not None or page_ids is not None or last_page_lens is not None:
@@ -161,7 +155,23 @@ def hstu_attn_qkvpacked_func(
     return hstu_attn_varlen_func(q, k, v, *lengths, *mask, alpha, rab, has_drab, func=func)
 
 
-def _divisor(scaling_seqlen: int, longest_q: int) -> float:
+def mask_options(
+    num_contexts: Tensor | None,
+    num_targets: Tensor | None,
+    target_group_size: int,
+    window: tuple[int, int],
+    intervals: Intervals | None,
+) -> dict[str, Any]:
+    """The operator's arguments for a mask. Beside counts, `intervals` are left for the caller to impose."""
+    group_size = check_int("target_group_size", target_group_size, 1)
+    if num_contexts is None and num_targets is None:
+        return {"window": window, "mask": intervals}
+    if window != CAUSAL:
+        raise ValueError(f"num_contexts and num_targets need window_size={CAUSAL}, got {window}")
+    return {"mask": Targets(num_targets, 0 if num_contexts is None else num_contexts, group_size)}
+
+
+def divisor_of(scaling_seqlen: int, longest_q: int) -> float:
     if surely(check_real("scaling_seqlen", scaling_seqlen) == -1):
         return check_length("max_seqlen_q", longest_q, 1)
     is_length = isinstance(scaling_seqlen, (int, torch.SymInt))

@@ -46,9 +46,7 @@ def hstu_mha(
     """
     if isinstance(q, Proxy):
         return as_node(hstu_mha, q, locals())
-    if not 0 <= check_real("dropout_pr", dropout_pr) <= 1:
-        raise ValueError(f"dropout_pr must be between 0 and 1, got {dropout_pr}")
-    refuse({"dropout in HSTU attention (dropout_pr above 0 in training)": training and dropout_pr > 0})
+    refuse_dropout(dropout_pr, training)
     if attn_scale is not None:
         rows = check_tensor("q", q, Q_AXES, FLOATS)[0]
         axes = () if isinstance(attn_scale, Tensor) and attn_scale.ndim == 0 else ("Tq",)
@@ -57,7 +55,7 @@ def hstu_mha(
                 f"attn_scale must have shape [] or [Tq] = [{rows}], got {list(attn_scale.shape)}"
             )
     check_offsets("seq_offsets", seq_offsets)
-    mask = _targets(num_targets, contextual_seq_len, max_attn_len, min_full_attn_seq_len)
+    mask = mask_of(num_targets, contextual_seq_len, max_attn_len, min_full_attn_seq_len)
     out = _attend(max_seq_len, alpha, q, k, v, seq_offsets, seq_offsets, mask, causal)
     if attn_scale is None:
         return out
@@ -88,17 +86,28 @@ def delta_hstu_mha(
     if each * batch != rows:
         raise ValueError(f"delta_q must have equally many rows for each of the {batch} sequences, got {rows}")
     cu_q = torch.arange(batch + 1, device=delta_q.device) * each
-    mask = _targets(num_targets, contextual_seq_len, max_attn_len, 0)
+    mask = mask_of(num_targets, contextual_seq_len, max_attn_len, 0)
     return _attend(max_seq_len, alpha, delta_q, k, v, cu_q, seq_offsets, mask, True)
 
 
-def _targets(num_targets: Tensor | None, contexts: int, reach: int, exempt: int) -> Targets:
+def refuse_dropout(dropout_pr: float, training: bool) -> None:
+    if not 0 <= check_real("dropout_pr", dropout_pr) <= 1:
+        raise ValueError(f"dropout_pr must be between 0 and 1, got {dropout_pr}")
+    refuse({"dropout in HSTU attention (dropout_pr above 0 in training)": training and dropout_pr > 0})
+
+
+def mask_of(num_targets: Tensor | None, contexts: int, reach: int, exempt: int) -> Targets:
     return Targets(
         num_targets,
         check_int("contextual_seq_len", contexts, 0),
         max_attn_len=check_int("max_attn_len", reach, 0),
         min_full_attn_len=check_int("min_full_attn_seq_len", exempt, 0),
     )
+
+
+def is_window(mask: Targets) -> bool:
+    """Whether a window gives the same keys, from the simpler kernel."""
+    return mask.num_targets is None and mask.num_contexts == 0 and mask.min_full_attn_len == 0
 
 
 def _attend(
@@ -114,9 +123,9 @@ def _attend(
 ) -> Tensor:
     divisor = check_length("max_seq_len", max_seq_len, 1)
     attend = partial(hstu_attention, q, k, v, cu_q, cu_k, scaling_seqlen=divisor, alpha=alpha)
-    if mask.num_targets is None and mask.num_contexts == 0 and mask.min_full_attn_len == 0:
+    if is_window(mask):
         reach = mask.max_attn_len or None
-        return attend(window=(reach, 0 if causal else reach))  # the same keys, from the simpler kernel
+        return attend(window=(reach, 0 if causal else reach))
     if causal:
         return attend(mask=mask)
     rows = rows_of(mask, q, k, cu_q, cu_k)
