@@ -107,7 +107,7 @@ def mask_of(num_targets: Tensor | None, contexts: int, reach: int, exempt: int) 
 
 def is_window(mask: Targets) -> bool:
     """Whether a window gives the same keys, from the simpler kernel."""
-    return mask.num_targets is None and mask.num_contexts == 0 and mask.min_full_attn_len == 0
+    return mask.num_targets is None and not mask.num_contexts and not mask.min_full_attn_len
 
 
 def _attend(

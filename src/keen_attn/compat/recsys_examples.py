@@ -59,7 +59,8 @@ def hstu_attn_varlen_func(*args: Any, **kwargs: Any) -> Tensor:
     """
     if torch.cuda.is_available() and torch.cuda.get_device_properties(0).major == 10:
         arguments = _SIGNATURE.bind(*args, **kwargs).arguments
-        return fbgemm.hstu_attn_varlen_func(**arguments | {"scaling_seqlen": -1})
+        arguments["scaling_seqlen"] = -1
+        return fbgemm.hstu_attn_varlen_func(**arguments)
     return fbgemm.hstu_attn_varlen_func(*args, **kwargs)
 
 
