@@ -23,7 +23,7 @@ PASSES = [
     ("sm_120a", softmax_spec, BF16, (512, 512), "band"),
     ("sm_89", hstu_spec, BF16, (256, 256), "band"),
     ("sm_121a", softmax_spec, FP16, (64, 64), "intervals"),
-    ("sm_120a", softmax_spec, BF16, (256, 128), "band"),
+    ("sm_107a", softmax_spec, BF16, (256, 128), "band"),
 ]
 SPECS = [
     (make_spec(dtype, *dims, mask, backward, arch=target), target)

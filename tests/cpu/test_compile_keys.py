@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from unittest.mock import Mock
 
 import pytest
 
@@ -121,9 +122,10 @@ def test_compiling_without_a_toolchain(monkeypatch):
 @pytest.mark.parametrize(
     ("platform", "version", "expected"),
     [
-        ("linux", "4.8.1", None),
+        ("linux", "4.8.0", None),
+        ("linux", "4.9.1", None),
         ("linux", None, "nvidia-cutlass-dsl is not installed: run pip install 'nvidia-cutlass-dsl>="),
-        ("linux", "4.8.0", "4.8.0 is outside the tested range: run pip install"),
+        ("linux", "4.7.1", "4.7.1 is outside the tested range: run pip install"),
         ("linux", "4.10.0", "4.10.0 is outside the tested range"),
         ("darwin", "4.8.1", "needs Linux"),
     ],
@@ -140,6 +142,14 @@ def test_missing_toolchain(monkeypatch, platform, version, expected):
         patch.setattr(dsl.importlib.util, "find_spec", lambda name: name)
         problem = dsl.missing_toolchain.__wrapped__()
     assert problem is None if expected is None else expected in problem
+
+
+def test_a_toolchain_that_the_driver_cannot_run(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(dsl, "missing_toolchain", lambda: None)
+        patch.setattr(dsl.importlib, "import_module", Mock(side_effect=RuntimeError("update the driver")))
+        problem = dsl.unusable_toolchain.__wrapped__()
+    assert problem == "CuTe DSL cannot be imported: update the driver"
 
 
 def test_the_checked_ranges_are_the_declared_ones(pytestconfig):

@@ -17,7 +17,8 @@ from simulator.errors import SimulationError
 from simulator.ptx import Instruction
 
 # The most that a block may have, in KiB.
-_SHARED_LIMITS = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_SHARED_LIMITS = {80: 163, 86: 99, 87: 163, 89: 99, 120: 99, 121: 99}
+_SHARED_LIMITS |= dict.fromkeys((90, 100, 103, 107, 110), 227)
 _GRID_LIMITS = 2**31 - 1, 65535, 65535
 _WAIT = re.compile(r"wait(_group|_all|::)|try_wait|^bar(rier)?(\.cta)?\.sync|tcgen05\.fence|fence\.proxy")
 _OPERAND = struct.Struct("IIIq")

@@ -24,7 +24,7 @@ def print_versions() -> None:
     )
     for name in dsl.REQUIRED:
         print(name, _version(name))
-    print("Toolchain:", dsl.missing_toolchain() or "ready")
+    print("Toolchain:", dsl.unusable_toolchain() or "ready")
 
 
 def print_setting(device: torch.device, operators: list[str]) -> None:

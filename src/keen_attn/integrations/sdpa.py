@@ -23,7 +23,7 @@ from keen_attn.ops.scored_dispatch import must_repeat
 from keen_attn.ops.sdpa import local_attention
 from keen_attn.ops.sdpa_arguments import check_types
 from keen_attn.ops.softmax import Precision, check_options
-from keen_attn.runtime.compile import missing_toolchain
+from keen_attn.runtime.compile import unusable_toolchain
 from keen_attn.runtime.devices import describe
 
 _Function = Callable[..., Tensor]
@@ -163,4 +163,4 @@ def _obstacles(query: Tensor, value: Tensor, mask: Tensor | None) -> list[str]:
 @torch.compiler.assume_constant_result
 def _gpu(device: torch.device) -> tuple[str | None, str | None]:
     """The target of a CUDA device, and what is missing to compile for it."""
-    return (describe(device.index).arch, missing_toolchain()) if device.type == "cuda" else (None, None)
+    return (describe(device.index).arch, unusable_toolchain()) if device.type == "cuda" else (None, None)

@@ -71,7 +71,7 @@ def _examine(index: int, unsupported: Unsupported, facts: tuple[Hashable, ...]) 
 
 
 def _obstacles(target: str, unsupported: Unsupported, facts: tuple[Hashable, ...]) -> list[str]:
-    missing = compiler.missing_toolchain()
+    missing = compiler.unusable_toolchain()
     return unsupported(target, *facts) + ([missing] if missing else [])
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.runtime import cache, dsl
-from keen_attn.runtime.dsl import missing_toolchain
+from keen_attn.runtime.dsl import missing_toolchain, unusable_toolchain
 
 __all__ = [
     "Spec",
@@ -24,6 +24,7 @@ __all__ = [
     "object_code",
     "precompile",
     "source_is_current",
+    "unusable_toolchain",
 ]
 
 KERNELS = Path(__file__).parent.parent / "kernels"

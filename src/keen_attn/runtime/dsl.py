@@ -20,7 +20,7 @@ from packaging.specifiers import SpecifierSet
 
 # Distribution: the module it provides, and the versions that are tested.
 REQUIRED = {
-    "nvidia-cutlass-dsl": ("cutlass", ">=4.8.1,<4.9"),
+    "nvidia-cutlass-dsl": ("cutlass", ">=4.8.0,<4.10"),
     "apache-tvm-ffi": ("tvm_ffi", ">=0.1.11,<0.2"),
 }
 
@@ -53,6 +53,18 @@ def missing_toolchain() -> str | None:
             continue
         wanted.append(f"'{name}{tested}'")
     return f"{' and '.join(problems)}: run pip install {' '.join(wanted)}" if problems else None
+
+
+@functools.cache
+def unusable_toolchain() -> str | None:
+    """The same for a machine with a GPU. It imports the DSL, which then looks at the driver."""
+    if problem := missing_toolchain():
+        return problem
+    try:
+        importlib.import_module("cutlass.cute")
+    except (ImportError, OSError, RuntimeError) as error:  # the last, if no CUDA flavour suits the driver
+        return f"CuTe DSL cannot be imported: {error}"
+    return None
 
 
 @functools.cache

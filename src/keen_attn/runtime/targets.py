@@ -21,7 +21,7 @@ class Limits(NamedTuple):
 LIMITS = {
     **dict.fromkeys(("sm_80", "sm_87"), Limits(163 * 1024, False)),
     **dict.fromkeys(("sm_86", "sm_89"), Limits(99 * 1024, False)),
-    **dict.fromkeys((HOPPER, *BLACKWELL, "sm_110a"), Limits(227 * 1024, True)),
+    **dict.fromkeys((HOPPER, *BLACKWELL, "sm_107a", "sm_110a"), Limits(227 * 1024, True)),
     **dict.fromkeys(("sm_120a", "sm_121a"), Limits(99 * 1024, True)),
 }
 

@@ -115,7 +115,7 @@ class Visibility:
     def __add__(self, other: object) -> NoReturn:
         raise UnsupportedError(_NO_TENSOR)
 
-    __radd__ = __and__ = __rand__ = __mul__ = __rmul__ = __rsub__ = __add__
+    __radd__ = __and__ = __rand__ = __mul__ = __rmul__ = __rsub__ = __truediv__ = __add__
 
     @property
     def shape(self) -> NoReturn:
