@@ -46,8 +46,12 @@ def test_local_memory_after_the_loop_is_not_in_it():
 @needs_toolchain
 @pytest.mark.parametrize(("size", "too_much"), [(227 * 1024, False), (227 * 1024 + 16, True)])
 def test_finds_too_much_shared_memory(size, too_much):
-    [kernel] = sass.kernels(Staging(size), "sm_90a")
-    assert kernel.too_much_shared_memory == too_much
+    try:
+        [kernel] = sass.kernels(Staging(size), "sm_90a")
+    except Exception as error:  # from 4.9 on, the compiler refuses it
+        assert too_much and "exceeds the accessible capacity" in str(error)
+    else:
+        assert kernel.too_much_shared_memory == too_much
 
 
 @needs_toolchain

@@ -21,8 +21,9 @@ class Limits(NamedTuple):
 LIMITS = {
     **dict.fromkeys(("sm_80", "sm_87"), Limits(163 * 1024, False)),
     **dict.fromkeys(("sm_86", "sm_89"), Limits(99 * 1024, False)),
-    **dict.fromkeys((HOPPER, *BLACKWELL, "sm_107a", "sm_110a"), Limits(227 * 1024, True)),
+    **dict.fromkeys((HOPPER, *BLACKWELL, "sm_110a"), Limits(227 * 1024, True)),
     **dict.fromkeys(("sm_120a", "sm_121a"), Limits(99 * 1024, True)),
+    "sm_107a": Limits(99 * 1024, True),  # it has more, but these are the best tested tiles
 }
 
 
