@@ -26,7 +26,7 @@ class HostFill:
             for i in cutlass.range(data.shape[0]):
                 data[i] = cutlass.Float32(self.value)
 
-        space = cute.AddressSpace.generic
+        space = cutlass.AddressSpace.generic
         return fill, (
             cute.runtime.make_fake_tensor(cutlass.Float32, (cute.sym_int(),), (1,), memspace=space),
         )

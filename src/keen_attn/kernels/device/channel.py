@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import AddressSpace, Boolean, Int32, Int64
 
 from keen_attn.kernels.device import ptx
 
@@ -37,7 +37,7 @@ class Channel:
 
     def _barrier(self, use: Int32, offset: int) -> cute.Pointer:
         address = self.full_barrier(use) + offset
-        return cute.make_ptr(Int64, address, cute.AddressSpace.smem, assumed_align=8)
+        return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=8)
 
     def full_barrier(self, use: Int32) -> Int32:
         return self.barriers + self._stage(use) * 16

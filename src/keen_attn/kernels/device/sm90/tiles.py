@@ -6,7 +6,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64
+from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.experimental.cuda import (
     TensorMap,
@@ -76,7 +76,7 @@ class Tile:
         size = self.dtype.width // 8
         panel = self.pitch // size
         swizzle = cute.make_swizzle(3 if self.pitch == 128 else 2, 4, 3)
-        pointer = cute.make_ptr(self.dtype, self.address, cute.AddressSpace.smem, assumed_align=128)
+        pointer = cute.make_ptr(self.dtype, self.address, AddressSpace.smem, assumed_align=128)
         shape = (8, self.rows // 8), (panel, stored_width(self.width) * 2 // self.pitch)
         stride = (panel, 8 * panel), (1, self.panel_bytes // size)
         order = slice(None, None, -1 if transposed else 1)
