@@ -1,5 +1,7 @@
 """What several adapters share: refusals, checks, and NVIDIA's way of writing a mask as a function."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -34,6 +36,11 @@ def may_read(x: Tensor) -> bool:
 def first_wrong(wrong: Tensor) -> int | None:
     """The first sequence that is marked, if there is one and the marks may be read."""
     return int(wrong.nonzero()[0]) if may_read(wrong) and wrong.any() else None
+
+
+def plus_where_empty(lse: Tensor) -> Tensor:
+    """FlashAttention-2 and FlashMLA give +inf for a row that sees no key."""
+    return lse.masked_fill(lse == -math.inf, math.inf)
 
 
 def unstack(name: str, x: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

@@ -3,7 +3,6 @@
 `max_seqlen_q` and its kin only size the original's launch, so they are not read.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from keen_attn.compat import _flash, _flash_cached
 from keen_attn.compat._flash import Results, Scores
 from keen_attn.compat._flash_pages import check_cache
 from keen_attn.compat._flash_rotary import check_rotary
-from keen_attn.compat._shared import learns, refuse, unstack
+from keen_attn.compat._shared import learns, plus_where_empty, refuse, unstack
 from keen_attn.errors import UnsupportedError
 from keen_attn.ops.arguments import check_flag, check_offsets
 from keen_attn.ops.dropout import check_dropout
@@ -210,7 +209,7 @@ def flash_attn_with_kvcache(
     out, lse = _flash_cached.step(
         queries, cache, new, cache_seqlens, cache_leftpad, rotary, scores, num_splits, return_softmax_lse
     )
-    return out if lse is None else (out, _plus_where_empty(lse))
+    return out if lse is None else (out, plus_where_empty(lse))
 
 
 def _check_probs(return_attn_probs: bool, dropout_p: float) -> None:
@@ -222,11 +221,7 @@ def _check_probs(return_attn_probs: bool, dropout_p: float) -> None:
 def _with_probs(results: Results) -> Any:
     """Without dropout, the original's matrix of weights is empty too."""
     out, lse = results
-    return out if lse is None else (out, _plus_where_empty(lse), out.new_empty(0))
-
-
-def _plus_where_empty(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse == -math.inf, math.inf)
+    return out if lse is None else (out, plus_where_empty(lse), out.new_empty(0))
 
 
 class _ForwardOnly(torch.autograd.Function):

@@ -86,10 +86,18 @@ def flash_attn_qkvpacked_func(
         q, k, v = qkv.split([heads, others // 2, others // 2], 2)
     else:
         q, k, v = unstack("qkv", qkv, ("B", "S", "3", "H", "D"))
-    check_flag("return_attn_probs", return_attn_probs)
-    scores = Scores(softmax_scale, causal, window_size, softcap, None, attention_chunk)
-    out, lse = _flash.padded(q, k, v, scores, 0, deterministic, return_attn_probs)
-    return out if lse is None else (out, lse)
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        softmax_scale,
+        causal,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        deterministic=deterministic,
+        return_attn_probs=return_attn_probs,
+    )
 
 
 def flash_attn_varlen_func(

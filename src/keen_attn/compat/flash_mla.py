@@ -1,12 +1,11 @@
 """The decoding and sparse prefill functions of `flash_mla`. Their `lse` is +inf for a row with no key."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from keen_attn.compat._shared import refuse
+from keen_attn.compat._shared import plus_where_empty, refuse
 from keen_attn.ops.arguments import (
     FLOATS,
     INTEGERS,
@@ -101,7 +100,7 @@ def flash_mla_with_kvcache(
             extra_cache=None if extra_k_cache is None else _as_bytes("extra_k_cache", extra_k_cache),
             extra_slots=extra,
         )
-    return out.unflatten(0, (batch, rows)), _their_lse(lse).unflatten(0, (batch, rows)).mT
+    return out.unflatten(0, (batch, rows)), plus_where_empty(lse).unflatten(0, (batch, rows)).mT
 
 
 def flash_mla_sparse_fwd(
@@ -128,9 +127,9 @@ def flash_mla_sparse_fwd(
     with torch.no_grad():
         out, lse = sparse_mla(*operands, scale=scale, value_dim=d_v, sink=attn_sink)
     if not return_max_logits:
-        return out, None, _their_lse(lse)
+        return out, None, plus_where_empty(lse)
     _, sharp = sparse_mla(*operands, scale=scale * _SHARPNESS, value_dim=d_v)
-    return out, sharp / _SHARPNESS, _their_lse(lse)
+    return out, sharp / _SHARPNESS, plus_where_empty(lse)
 
 
 def _as_bytes(name: str, cache: Tensor) -> Tensor:
@@ -149,7 +148,3 @@ def _slots(
         check_shaped(length_name, lengths, ("len(q)",), (shape[0],), q, INTEGERS)
         indices = indices.where(torch.arange(shape[2], device=q.device) < lengths[:, None, None], -1)
     return indices.flatten(0, 1)
-
-
-def _their_lse(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse == -math.inf, math.inf)

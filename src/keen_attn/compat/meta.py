@@ -105,9 +105,12 @@ def mask_of(num_targets: Tensor | None, contexts: int, reach: int, exempt: int) 
     )
 
 
-def is_window(mask: Targets) -> bool:
-    """Whether a window gives the same keys, from the simpler kernel."""
-    return mask.num_targets is None and not mask.num_contexts and not mask.min_full_attn_len
+def window_of(mask: Targets, causal: bool) -> tuple[int | None, int | None] | None:
+    """A window that gives the same keys, from the simpler kernel, if there is one."""
+    if mask.num_targets is not None or mask.num_contexts or mask.min_full_attn_len:
+        return None
+    reach = mask.max_attn_len or None
+    return reach, 0 if causal else reach
 
 
 def _attend(
@@ -123,9 +126,8 @@ def _attend(
 ) -> Tensor:
     divisor = check_length("max_seq_len", max_seq_len, 1)
     attend = partial(hstu_attention, q, k, v, cu_q, cu_k, scaling_seqlen=divisor, alpha=alpha)
-    if is_window(mask):
-        reach = mask.max_attn_len or None
-        return attend(window=(reach, 0 if causal else reach))
+    if (window := window_of(mask, causal)) is not None:
+        return attend(window=window)
     if causal:
         return attend(mask=mask)
     rows = rows_of(mask, q, k, cu_q, cu_k)

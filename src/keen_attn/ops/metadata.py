@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from keen_attn.eager.fp8_cache import slot_count
 from keen_attn.eager.pages import entries_of, seen_keys
 from keen_attn.masks import FlatMask
 from keen_attn.runtime.streams import is_capturing
@@ -117,7 +118,7 @@ def check_block_table(starts: Tensor, ends: Tensor, block_table: Tensor | None, 
 
 def check_slots(slots: Tensor, cache: Tensor) -> None:
     """Check slots that are to be written."""
-    count, slots = cache.shape[0] * cache.shape[1], slots.to("cpu", torch.int64)
+    count, slots = slot_count(cache), slots.to("cpu", torch.int64)
     if (i := _first((slots < -1) | (slots >= count))) is not None:
         raise ValueError(
             f"slots must be -1 or in the cache, in [0, {count}), got {int(slots[i])} at index {i}"
