@@ -52,10 +52,18 @@ class Kernel:
         graph, found = control_flow(self.sass), []
         for loop, _ in mma_loops(graph, set(graph)):
             texts = [graph.nodes[address]["text"] for address in sorted(loop)]
-            loaded = [int(match[1]) for text in texts if (match := re.search(r"LDSM\S*\.4 R(\d+)", text))]
+            loaded = [first for i in range(len(texts)) if (first := held_matrix(texts[i:])) is not None]
             held = {f"R{first + i}," for first in loaded for i in range(4)}
             found += [text for text in texts if text.startswith("F2FP") and text.split()[1] in held]
         return found
+
+
+def held_matrix(texts):
+    """The first register that the first instruction fills with ldmatrix, unless it is scaled before use."""
+    if not (match := re.search(r"LDSM\S*\.4 R(\d+)", texts[0])):
+        return None
+    use = next((text for text in texts[1:] if re.search(rf", R{match[1]}\b", text)), "")
+    return None if use.startswith("HMUL2") else int(match[1])
 
 
 def kernels(program, target):

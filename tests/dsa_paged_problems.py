@@ -9,8 +9,8 @@ from paged_problems import E4M3, shuffled_table
 
 
 def cache_with(site, size, pages, page_size, used, generator):
-    """A cache with gaps between its pages, and NaN outside the `used` slots."""
-    cache = fp8_cache.random_cache(size, pages, page_size, generator, gap=13)
+    """A cache with gaps between its aligned pages, and NaN outside the `used` slots."""
+    cache = fp8_cache.random_cache(size, pages, page_size, generator, gap=16 + -page_size * size % 16)
     slots = torch.arange(pages * page_size)
     fp8_cache.spoil(cache, slots[~torch.isin(slots, used)])
     return cache.new_empty_strided(cache.shape, cache.stride(), device=site.device).copy_(cache)
@@ -53,6 +53,16 @@ class Topk(_Problem):
             "topk": topk,
         }
         super().__init__(site, arguments)
+
+    def follow(self, scales):
+        """Give all keys the same codes, so that scores follow these scales of the positions."""
+        cache = self.arguments["k_cache"]
+        for own in self.slots:
+            fp8_cache.put(cache, own, 0, torch.full((len(own), 128), 56, dtype=torch.uint8))
+            fp8_cache.put(cache, own, 1, scales[: len(own), None].float())
+        self.arguments["weights"].abs_()
+        self.arguments["q"].view(torch.uint8).bitwise_and_(127)
+        return self
 
     def positions(self, slots):
         """Of the chosen slots in their requests, or -1."""
@@ -97,7 +107,7 @@ class Sparse(_Problem):
             return cache_with(site, size, pages, page_size, slots, generator), slots.int()
 
         arguments = {"q": torch.randn(rows, heads, fp8_cache.WIDTHS[size], generator=generator).to(dtype)}
-        arguments["kv_cache"], arguments["slots"] = source(-(-128 // page_size), page_size, topk)
+        arguments["kv_cache"], arguments["slots"] = source(-(-max(128, topk) // page_size), page_size, topk)
         if extra:
             arguments["extra_cache"], arguments["extra_slots"] = source(9, 2, extra)
         super().__init__(site, arguments | {"scale": 0.07} | options)

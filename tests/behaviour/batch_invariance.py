@@ -56,8 +56,11 @@ def test_sparse_rows_in_batches_of_any_size(site, determinism):
         _assert_same_rows(part.values(), whole, rows)
 
 
-def test_paged_sparse_rows_in_batches_of_any_size(site, determinism):
-    problem = Sparse(site, 584, 16, heads=16, extra=7, dtype=_dtype(site), sink=torch.arange(16.0))
+@pytest.mark.parametrize(("size", "heads"), [(584, 16), (656, 24)])
+def test_paged_sparse_rows_in_batches_of_any_size(site, determinism, size, heads):
+    problem = Sparse(
+        site, size, 16, 200, heads=heads, extra=7, dtype=_dtype(site), sink=torch.arange(heads) / 2
+    )
     whole = problem.call(**determinism)
     for rows in (slice(4), slice(5, 6), slice(9, 16)):
         own = {name: problem.arguments[name][rows] for name in ("q", "slots", "extra_slots")}

@@ -13,6 +13,7 @@ from oracles.sparse import CASES, SCALE
 from paged_problems import E4M3
 
 each_mla_format = pytest.mark.parametrize("size", [656, 584])
+few_and_many_heads = pytest.mark.parametrize("heads", [8, 24])
 
 
 @pytest.mark.parametrize("page_size", [1, 16, 64])
@@ -45,6 +46,30 @@ def test_random_selections(site, seed):
     rows, topk = draw.randint(1, 3), draw.choice([1, 7, 50])
     lengths = [[draw.randint(0, 150) for _ in range(rows)] for _ in range(draw.randint(1, 4))]
     Topk(site, lengths, topk, heads=draw.choice([3, 8]), page_size=2 ** draw.randint(0, 6), seed=seed).check()
+
+
+@pytest.mark.parametrize(("heads", "rows"), [(64, 1), (32, 2), (47, 3), (13, 4)])
+def test_a_long_request_among_short_ones(site, heads, rows):
+    lengths = [[n + 3 * i for i in range(rows)] for n in (40, 9000, 1300)]
+    Topk(site, lengths, 300, heads=heads).check()
+
+
+@pytest.mark.parametrize("pattern", ["rising", "falling", "tied"])
+def test_more_good_keys_than_a_list_holds(site, pattern):
+    positions = torch.arange(40000)
+    scales = {"rising": 1 + positions, "falling": 40000 - positions, "tied": 1 + 0 * positions}[pattern]
+    problem = Topk(site, [[40000, 39001]] + [[0, 0]] * 300, 2048).follow(scales)
+    firsts = torch.tensor([[40000], [39001]]) - 2048 if pattern == "rising" else torch.zeros(2, 1).long()
+    assert torch.equal(problem.call()[0].cpu().long(), problem.slots[0][firsts + torch.arange(2048)])
+
+
+def test_a_page_of_the_indexer_more_than_two_gigabytes_into_the_cache(site):
+    problem = Topk(site, [[100, 101]], 20)
+    near, table = problem.arguments["k_cache"], problem.arguments["block_table"]
+    skipped = 2**31 // near[0].numel() + 1
+    far = near.new_empty(skipped + len(near), *near.shape[1:])
+    far[skipped:] = near
+    problem.verify(problem.call(k_cache=far, block_table=table + skipped) - 64 * skipped)
 
 
 def test_selecting_for_no_queries(site):
@@ -83,14 +108,80 @@ def test_one_sink_beside_both_caches(site, size):
     Sparse(site, size, extra=11, page_size=2, sink=sink, scale=-0.05).check()
 
 
+@each_mla_format
+@pytest.mark.parametrize(("heads", "dtype"), [(20, torch.bfloat16), (70, torch.float16)], ids=str)
+def test_many_heads_over_many_slots(site, size, heads, dtype):
+    """A lone query splits its slots, and one split has some of each cache."""
+    for rows in (1, 5):
+        options = {"page_size": 3, "extra": 37, "dtype": dtype, "sink": torch.arange(heads) / 8}
+        Sparse(site, size, rows, 230, heads=heads, **options).check()
+
+
+@few_and_many_heads
 @pytest.mark.parametrize("case", CASES)
-def test_hard_inputs_written_to_a_cache(site, case):
+def test_hard_inputs_written_to_a_cache(site, case, heads):
     """They include offsets in the keys, peaked rows and huge logits."""
-    q, kv, _ = (x.to(site.device) for x in CASES[case](8, 128, torch.bfloat16))
+    q, kv, _ = (x.to(site.device) for x in CASES[case](heads, 128, torch.bfloat16))
     slots = torch.randperm(128, generator=torch.Generator().manual_seed(0))[None]
     problem = Sparse(site, 656, 1, q=q[None], slots=slots, scale=SCALE)
-    ka.write_cache(problem.arguments["kv_cache"], problem.arguments["slots"][0], kv)
+    cache = problem.arguments["kv_cache"]
+    ka.write_cache(cache, problem.arguments["slots"][0], kv)
     problem.check()
+    if case != "exact_logits":  # which fp32 holds only while the keys are whole numbers
+        groups = kv[:, :512].float().unflatten(1, (4, 128))
+        scales = groups.abs().amax(2) / 448  # as vLLM chooses them
+        fp8_cache.put(cache, slots[0], 0, (groups / scales[..., None]).flatten(1).to(E4M3))
+        fp8_cache.put(cache, slots[0], 1, scales)
+        problem.check()
+
+
+@few_and_many_heads
+def test_the_heaviest_weight_with_the_largest_mantissa_in_fp16(site, heads):
+    """The last key has almost eight times the weight of the others, which leaves the row maximum as it is."""
+    problem = Sparse(site, 656, 1, heads=heads, dtype=torch.float16, slots=torch.arange(96)[None], scale=1.0)
+    cache, q, keys = problem.arguments["kv_cache"], problem.arguments["q"], torch.ones(96, 576)
+    keys[:, -1], q[:] = 0, 0
+    keys[-1, -1], q[..., -1] = 1, 2.0781
+    ka.write_cache(cache, problem.arguments["slots"][0], keys.to(site.device))
+    fp8_cache.put(cache, torch.arange(96), 1, torch.full((96, 4), 1.9999 / 256))
+    problem.check()
+
+
+@each_mla_format
+@few_and_many_heads
+def test_every_code_is_read_exactly_and_nan_keeps_to_its_rows(site, size, heads):
+    """Each query has one key, so its output is that key."""
+    problem = Sparse(site, size, 3, heads=heads, slots=torch.tensor([[5], [6], [7]]))
+    cache, (groups, width) = problem.arguments["kv_cache"], fp8_cache.GROUPS[size]
+    values = torch.arange(256, dtype=torch.uint8).view(E4M3).float().nan_to_num().repeat(3, 3)
+    values = values[:, : fp8_cache.WIDTHS[size]].clone()
+    values[:, : groups * width : width] = 448
+    values[1] *= 2.0**-40
+    values[2, 130] = torch.nan
+    ka.write_cache(cache, problem.arguments["slots"][:, 0], values.to(site.device))
+    out, lse = problem.call()
+    assert torch.equal(out[:2].float().cpu(), values[:2, None, :512].expand(-1, heads, -1))
+    assert lse[:2].isfinite().all() and lse[2].isnan().all() and out[2].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda site: Topk(site, [[130, 131], [9, 70]], 8), lambda site: Sparse(site, 656, extra=3)]
+)
+def test_dsa_with_any_strides_and_wide_integers(site, make):
+    """The pages are then not aligned, and the requests' queries are no rows of one matrix."""
+    problem, odd = make(site), {}
+    for name, x in problem.arguments.items():
+        if torch.is_tensor(x):
+            x = x.long() if x.dtype == torch.int32 else x
+            strides = (x.stride(0) + 13, *x.stride()[1:]) if "cache" in name else _reversed_strides(x)
+            odd[name] = x.new_empty_strided(x.shape, strides).copy_(x)
+    if isinstance(problem, Topk):
+        odd["out"] = torch.zeros(8, 2, 2, dtype=torch.int32, device=site.device).permute(2, 1, 0)
+    assert_equal(problem.call(**odd), problem.call(), "strides")
+
+
+def _reversed_strides(x):
+    return torch.empty(x.shape[::-1]).stride()[::-1]
 
 
 def test_empty_caches_and_slots(site):

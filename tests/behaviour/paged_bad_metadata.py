@@ -12,10 +12,10 @@ from paged_problems import Paged
 _LENGTHS = [1, 3, 20], [40, 300, 70]  # offsets 0, 1, 4 and 24
 
 
-def _assert_reported_once(site, cause):
+def assert_reported_once(site, cause, healthy=None):
     if site.device == "cuda":
         torch.cuda.synchronize()
-    healthy = Paged(site, [1], [5])
+    healthy = healthy or Paged(site, [1], [5])
     with pytest.warns(ka.MetadataWarning, match=cause):
         healthy.call()
     with warnings.catch_warnings():
@@ -41,14 +41,14 @@ def test_bad_metadata_spoils_its_requests_alone(site, name, place, value, rows):
     sound = problem.call()
     getattr(problem, name)[place] = value
     assert_spoiled([problem.call()], [sound], rows)
-    _assert_reported_once(site, f"at sequence 1,.*{name}")
+    assert_reported_once(site, f"at sequence 1,.*{name}")
 
 
 def test_the_largest_offset_beside_a_window(site):
     problem = Paged(site, [1, 1, 1], [20, 20, 20], page_size=1, window=(32, 0))
     problem.cu_seqlens_q[1] = 2**31 - 1
     assert problem.call()[:2].isnan().all()
-    _assert_reported_once(site, "at sequence 0,.*cu_seqlens_q")
+    assert_reported_once(site, "at sequence 0,.*cu_seqlens_q")
 
 
 def test_more_keys_than_a_lone_page_holds(site):
@@ -56,11 +56,11 @@ def test_more_keys_than_a_lone_page_holds(site):
     sound = problem.call()
     problem.seqlens_k[1] = 301
     assert_spoiled([problem.call()], [sound], slice(1, 4))
-    _assert_reported_once(site, "at sequence 1,.*seqlens_k")
+    assert_reported_once(site, "at sequence 1,.*seqlens_k")
 
 
 def test_keys_in_a_cache_without_pages(site):
     problem = Paged(site, [1, 2], [0, 20])
     out = problem.call(k_cache=problem.k_cache[:0], v_cache=problem.v_cache[:0])
     assert not out[:1].any() and out[1:].isnan().all()
-    _assert_reported_once(site, "at sequence 1,")
+    assert_reported_once(site, "at sequence 1,")

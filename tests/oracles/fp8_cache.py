@@ -69,6 +69,14 @@ def random_cache(size, pages, page_size, generator, gap=0):
     return torch.from_numpy(memory)[:, : page_size * size].view(pages, page_size, 1, size)
 
 
+def put(cache, slots, part, values):
+    """Write the bytes of `[T, n]` values as those slots' codes (part 0), scales (1) or bf16 columns (2)."""
+    pages, page_size, _, size = cache.shape
+    own, slots = torch.from_numpy(places(size, page_size)[part]).to(cache.device), slots.to(cache.device)
+    data = values.contiguous().view(torch.uint8).to(cache.device)
+    cache.view(pages, page_size * size)[slots[:, None] // page_size, own[slots % page_size]] = data
+
+
 def spoil(cache, slots):
     """Fill those slots with bytes that read as NaN."""
     pages, page_size, _, size = cache.shape

@@ -1,4 +1,4 @@
-"""Running validated DSA calls over FP8 caches. `select` and `attention` do that, on the torch backend."""
+"""Running validated DSA calls over FP8 caches on a backend. `select` and `attention` do that."""
 
 import torch
 from torch import Tensor
@@ -6,15 +6,12 @@ from torch.nn.functional import pad
 
 from keen_attn.eager import dsa_paged as eager
 from keen_attn.eager.fp8_cache import slot_count
+from keen_attn.kernels.launch import indexer, indexer_paged, sparse, sparse_paged
 from keen_attn.ops.arguments import MOST_KEYS
 from keen_attn.ops.backends import choose
-from keen_attn.ops.metadata import check_block_table
+from keen_attn.ops.metadata import check_block_table, checks_requested
 from keen_attn.ops.registrar import Operator
 from keen_attn.options import SparseOptions, Tensors, pick
-
-
-def _unsupported(target: str, function: str) -> list[str]:
-    return [f"{function} has no kernel"]
 
 
 def _select(
@@ -34,10 +31,14 @@ def _run_select(tensors: Tensors, topk: int, backend: str) -> None:
     # Checked on real tensors, where it puts no bound on a traced size.
     if (count := slot_count(cache)) > MOST_KEYS:
         raise ValueError(f"k_cache must have at most {MOST_KEYS} slots, since they are int32, got {count}")
-    choose(backend, q, _unsupported, "dsa_topk_paged")
-    least, longest = pad(seqlens_k.to("cpu", torch.int64), (1, 0)).aminmax(dim=1)
-    check_block_table(torch.zeros_like(longest), longest.where(least >= 0, least), block_table, cache)
-    eager.select(tensors, longest.tolist())
+    device = choose(backend, q, indexer.unsupported, q.dtype, q.shape[3], q.shape[2], topk)
+    if device is None or checks_requested(q):
+        least, longest = pad(seqlens_k.to("cpu", torch.int64), (1, 0)).aminmax(dim=1)
+        check_block_table(torch.zeros_like(longest), longest.where(least >= 0, least), block_table, cache)
+    if device is None:
+        eager.select(tensors, longest.tolist())
+    else:
+        indexer_paged.select(device, tensors, topk)
 
 
 def _attention(
@@ -54,10 +55,11 @@ def _attention(
 
 
 def _run_attention(tensors: Tensors, options: SparseOptions) -> None:
-    choose(options.backend, tensors["q"], _unsupported, "sparse_mla_paged")
+    q = tensors["q"]
+    device = choose(options.backend, q, sparse.unsupported, q.dtype, q.shape[2], options.value_dim)
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
-    eager.attend(tensors, options)
+    return eager.attend(tensors, options) if device is None else sparse_paged.attend(device, tensors, options)
 
 
 select = Operator("dsa_topk_paged_v1", _run_select, _select, out=None)

@@ -29,7 +29,7 @@ class Channel:
     stages: int
     stage_bytes: int
 
-    def _stage(self, use: Int32) -> Int32:
+    def stage(self, use: Int32) -> Int32:
         return use - ptx.divide(use, self.stages) * self.stages
 
     def _lap(self, use: Int32) -> Int32:
@@ -40,13 +40,13 @@ class Channel:
         return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=8)
 
     def full_barrier(self, use: Int32) -> Int32:
-        return self.barriers + self._stage(use) * 16
+        return self.barriers + self.stage(use) * 16
 
     def empty_barrier(self, use: Int32) -> Int32:
         return self.full_barrier(use) + 8
 
     def buffer(self, use: Int32) -> Int32:
-        return self.buffers + self._stage(use) * self.stage_bytes
+        return self.buffers + self.stage(use) * self.stage_bytes
 
     def initialise(self, consumer_warps: int, producer_threads: int = 1) -> None:
         """For one thread, before a block-wide barrier."""

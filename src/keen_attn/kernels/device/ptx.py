@@ -133,6 +133,12 @@ def running_sum(value: Int32, own_lane: Int32 | None = None) -> Int32:
     return value
 
 
+def shuffle_wide(value: Int64, source_lane: Int32) -> Int64:
+    halves = asm("mov.b64 { %0, %1 }, %2;", value, returns=[Int32] * 2)
+    moved = (cute.arch.shuffle_sync(half, source_lane) for half in halves)
+    return asm("mov.b64 %0, { %1, %2 };", *moved, returns=[Int64])
+
+
 def select(condition: Boolean, yes: Any, no: Any, dtype: Any = Int32) -> Any:
     return dtype(cutlass.select_(condition, dtype(yes), dtype(no)))
 

@@ -108,7 +108,7 @@ class _Splits(_Candidates):
     @cute.jit
     def visit(self, visitor: ranking.Visitor) -> None:
         splits, first = self.problem.splits, (ptx.thread() >> 5) * self.team.size + ptx.block()
-        chunks = splits * ptx.ceil_divide(self.problem.loose_limit, self._CHUNK)
+        chunks = splits * ptx.ceil_divide(self.problem.most_listed, self._CHUNK)
         for chunk in cutlass.range(first, chunks, self.team.size * _WARPS, unroll=1):
             place = ptx.divide(chunk, splits)
             split = chunk - place * splits

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64
+from cutlass import BFloat16, Boolean, Constexpr, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from keen_attn.kernels.attention.schedule.problem import Ints
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import fake_tensor
-from keen_attn.kernels.specs.indexer import CANDIDATE_BYTES, AnyIndexerSpec, IndexerNumbers
+from keen_attn.kernels.specs.indexer import CANDIDATE_BYTES, IndexerNumbers
 
 
 def fake_arguments() -> tuple[Any, ...]:
@@ -82,10 +82,10 @@ class IndexProblem:
     starts: Ints
     ends: Ints
     out: Matrix
-    spec: Constexpr[AnyIndexerSpec]
+    spec: Constexpr[Any]
 
     @staticmethod
-    def of(n: IndexerNumbers, spec: AnyIndexerSpec) -> "IndexProblem":
+    def of(n: IndexerNumbers, spec: Any) -> "IndexProblem":
         counts = (Int32(x) for x in (n.rows, n.keys, n.topk, n.blocks, n.split_groups, n.splits, n.capacity))
         ranges = Ints(n.starts, n.starts_step), Ints(n.ends, n.ends_step)
         return IndexProblem(*counts, n.lists, *ranges, Matrix(n.out, n.out_row_bytes, n.out_id_bytes), spec)  # type: ignore[call-arg]
@@ -99,6 +99,10 @@ class IndexProblem:
         """The same, but empty for a row past the end, and for one that keeps all its keys."""
         start, length = self.range_of(ptx.least(row, self.rows - 1))
         return start, ptx.select((row < self.rows) & (length > self.topk), length, 0)
+
+    def id_of(self, row: Int32, key: Int32, exists: Boolean | bool = True) -> Int32:
+        """What the result calls a row's key."""
+        return ptx.select(Boolean(exists), key, -1)
 
     def list_address(self, block: Int32, query: Int32 | int) -> Int64:
         return self.lists + ptx.wide(block * self.spec.group + query, self.capacity * CANDIDATE_BYTES)
@@ -147,6 +151,16 @@ class IndexProblem:
     @property
     def split_rows(self) -> Int32:
         return ptx.least(self.split_groups * self.spec.group, self.rows)
+
+    @property
+    def merging_blocks(self) -> Int32:
+        """How many blocks of the merge the GPU holds at once."""
+        return 2 * self.blocks
+
+    @property
+    def most_listed(self) -> Int32:
+        """How many candidates a split may leave to the merge."""
+        return self.loose_limit
 
     @property
     def loose_limit(self) -> Int32:

@@ -11,20 +11,25 @@ from keen_attn.kernels.device import ptx
 from keen_attn.kernels.indexer.problem import IndexProblem
 from keen_attn.kernels.specs.indexer import MAX_TOPK
 
-_THREADS, _BUCKETS = 256, 2048
+THREADS, _BUCKETS = 256, 2048
 _LARGEST = 2**31 - 1
 
 # Shared memory: the ids' span, two zeros, where each bucket ends, the warps' totals, and the ids by bucket.
 _ENDS = 16
 _TOTALS = _ENDS + _BUCKETS * 4
-_IDS = _TOTALS + _THREADS // 32 * 4
+_IDS = _TOTALS + THREADS // 32 * 4
 
 
 def sort(problem: IndexProblem, stream: Any, early: bool) -> None:
     """If `early`, it may start before the previous kernel ends, which needs Hopper's instructions."""
-    _sort(problem, early).launch(
+    launch(_sort(problem, early), problem, stream, early)
+
+
+def launch(kernel: Any, problem: IndexProblem, stream: Any, early: bool) -> None:
+    """For a kernel that calls `sort_row`."""
+    kernel.launch(
         grid=[problem.rows, 1, 1],
-        block=[_THREADS, 1, 1],
+        block=[THREADS, 1, 1],
         smem=_IDS + MAX_TOPK * 4,
         stream=stream,
         use_pdl=early,
@@ -38,14 +43,20 @@ def _await_ids(early: bool) -> None:
 
 @cute.kernel
 def _sort(problem: IndexProblem, early: Constexpr[bool]) -> None:
-    start, length = problem.range_of(ptx.block())
+    sort_row(problem, *problem.range_of(ptx.block()), early)
+
+
+@cute.jit
+def sort_row(problem: IndexProblem, start: Int32, length: Int32, early: Constexpr[bool]) -> None:
     # The assembler would move a single wait above the reads of the range.
     if length > problem.topk:
         _sort_ids(problem, early)
     else:
         _await_ids(early)
-        for i in cutlass.range(ptx.thread(), problem.topk, _THREADS, unroll=1):
-            ptx.store("global", problem.out.at(ptx.block(), i), ptx.select(i < length, start + i, -1))
+        for i in cutlass.range(ptx.thread(), problem.topk, THREADS, unroll=1):
+            ptx.store(
+                "global", problem.out.at(ptx.block(), i), problem.id_of(ptx.block(), start + i, i < length)
+            )
 
 
 @cute.jit
@@ -56,24 +67,24 @@ def _sort_ids(problem: IndexProblem, early: Constexpr[bool]) -> None:
     """
     shared, thread = ptx.shared_base(), ptx.thread()
     ends = shared + _ENDS
-    for offset in cutlass.range(thread * 16, _TOTALS, _THREADS * 16, unroll=1):
+    for offset in cutlass.range(thread * 16, _TOTALS, THREADS * 16, unroll=1):
         ptx.store("shared", shared + offset, 0, 0, 0, 0)
     cute.arch.sync_threads()
     _await_ids(early)
     start, shift = _deal(problem)
-    for i in cutlass.range(thread, problem.topk, _THREADS, unroll=1):
+    for i in cutlass.range(thread, problem.topk, THREADS, unroll=1):
         key = ptx.load("shared", shared + _IDS + i * 4)
         end = ends + ((key - start) >> shift) * 4
         place = first = ptx.load("shared", end - 4)
         for other in cutlass.range(first, ptx.load("shared", end), unroll=1):
             place += Int32(ptx.load("shared", shared + _IDS + other * 4) < key)
-        ptx.store("global", problem.out.at(ptx.block(), place), key)
+        ptx.store("global", problem.out.at(ptx.block(), place), problem.id_of(ptx.block(), key))
 
 
 def _deal(problem: IndexProblem) -> tuple[Int32, Int32]:
     """Copy the ids to shared memory by bucket. Returns the lowest, and the log of a bucket's width."""
     shared, ids = ptx.shared_base(), []
-    for first in range(0, MAX_TOPK, _THREADS):  # all at once, so that their latencies overlap
+    for first in range(0, MAX_TOPK, THREADS):  # all at once, so that their latencies overlap
         i = first + ptx.thread()
         address, exists = problem.out.at(ptx.block(), i), i < problem.topk
         ids.append((ptx.asm("ld.global.b32 %0, [%1];", address, returns=[Int32], when=exists), exists))

@@ -9,15 +9,20 @@ from keen_attn.kernels.attention.sm80 import launch as sm80_attention
 from keen_attn.kernels.attention.sm90 import launch as sm90_attention
 from keen_attn.kernels.attention.sm100 import launch as sm100_attention
 from keen_attn.kernels.indexer import ranges
+from keen_attn.kernels.indexer.paged import select as paged_indexer
 from keen_attn.kernels.indexer.sm80 import select as sm80_indexer
 from keen_attn.kernels.indexer.sm90 import select as sm90_indexer
 from keen_attn.kernels.sparse import passes as sparse
 from keen_attn.kernels.sparse.loss import divergence, gradients, head_sums
+from keen_attn.kernels.sparse.paged import call as paged_sparse
 from keen_attn.kernels.sparse.sm80 import launch as sm80_sparse
+from keen_attn.kernels.sparse.sm80 import paged as sm80_paged
 from keen_attn.kernels.sparse.sm80.gather import WarpProducts
 from keen_attn.kernels.sparse.sm90 import launch as sm90_sparse
+from keen_attn.kernels.sparse.sm90 import paged as sm90_paged
 from keen_attn.kernels.sparse.sm90.walk_products import WarpgroupProducts
 from keen_attn.kernels.specs.attention import AttentionSpec
+from keen_attn.kernels.specs.dsa_paged import PagedIndexerSpec, PagedSparseSpec
 from keen_attn.kernels.specs.indexer import IndexerSpec, RangesSpec, WarpIndexerSpec
 from keen_attn.kernels.specs.wide import (
     DivergenceSpec,
@@ -40,7 +45,9 @@ BUILDERS: dict[type, Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]]]
     AttentionSpec: lambda spec: compiled.build(spec, _ATTENTION[spec.sweeps[0].family]),
     IndexerSpec: sm90_indexer.build,
     WarpIndexerSpec: sm80_indexer.build,
+    PagedIndexerSpec: paged_indexer.build,
     RangesSpec: lambda spec: ranges.build(),
+    PagedSparseSpec: lambda spec: paged_sparse.build(spec, (sm90_paged if spec.sweep else sm80_paged).launch),
     SparseSpec: lambda spec: sparse.build(spec, sm90_sparse.launch),
     WarpSparseSpec: lambda spec: sparse.build(spec, sm80_sparse.launch),
     HeadSumsSpec: lambda spec: head_sums.build(spec, _PRODUCTS[spec.family]),

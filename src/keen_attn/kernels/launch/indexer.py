@@ -17,14 +17,12 @@ from keen_attn.kernels.specs.indexer import (
     MAX_HEADS,
     MAX_SPLITS,
     MAX_TOPK,
+    SPLIT_KEYS,
     WEIGHT_KINDS,
     AnyIndexerSpec,
 )
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
-
-# A block of a split group gets at least this many of the keys, so that merging stays short.
-_SPLIT_KEYS = 1024
 
 
 def unsupported(target: str, dtype: torch.dtype, head_dim: int, heads: int, topk: int) -> list[str]:
@@ -44,7 +42,7 @@ def make_spec(arch: str, dtype: torch.dtype, heads: int, scaled: bool = False) -
     return family_of(arch).indexer(dtype_name(dtype), heads, scaled)
 
 
-def _operand(x: Tensor) -> Tensor:
+def operand(x: Tensor) -> Tensor:
     """`x` with `HEAD_DIM` features, as 16-bit words whatever they hold."""
     x = x.detach().view(torch.uint8 if x.element_size() == 1 else torch.int16)
     if x.shape[-1] < HEAD_DIM:
@@ -55,6 +53,21 @@ def _operand(x: Tensor) -> Tensor:
 def _layout(x: Tensor) -> tuple[Any, ...]:
     """The address, and the first two strides in bytes."""
     return x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:2])
+
+
+def tensor_numbers(
+    starts: Tensor | int, ends: Tensor, q: Tensor, weights: Tensor, k_scale: Tensor | None, out: Tensor
+) -> tuple[Any, ...]:
+    """The `IndexerNumbers` from `starts` on."""
+    return (
+        *ints(starts),
+        *ints(ends),
+        *_layout(q),
+        *_layout(weights),
+        WEIGHT_KINDS.index(dtype_name(weights.dtype)),
+        *((0, 0) if k_scale is None else _layout(k_scale)),
+        *_layout(out),
+    )
 
 
 def select(
@@ -73,12 +86,12 @@ def select(
         return
     check_rows(max(rows, keys))
     spec = make_spec(device.arch, q.dtype, q.shape[1], k_scale is not None)
-    q, k = _operand(q), _operand(k)
+    q, k = operand(q), operand(k)
 
     # The groups that would leave half the GPU idle in a last round split their keys instead.
     groups, slots = -(-rows // spec.group), device.sm_count * spec.residents
     split_groups = groups % slots
-    splits = min(slots // max(split_groups, 1), keys // _SPLIT_KEYS, MAX_SPLITS)
+    splits = min(slots // max(split_groups, 1), keys // SPLIT_KEYS, MAX_SPLITS)
     if splits < 2:
         split_groups, splits = 0, 1
     most_blocks = min(groups + split_groups * (splits - 1), slots)  # which the scratch is sized for
@@ -93,12 +106,6 @@ def select(
     scratch = torch.empty(size, dtype=torch.uint8, device=q.device)
     numbers = (  # in the order of `IndexerNumbers`
         *(rows, keys, topk, blocks, split_groups, splits, capacity, scratch.data_ptr()),
-        *ints(starts),
-        *ints(ends),
-        *_layout(q),
-        *_layout(weights),
-        WEIGHT_KINDS.index(dtype_name(weights.dtype)),
-        *((0, 0) if k_scale is None else _layout(k_scale)),
-        *_layout(out),
+        *tensor_numbers(starts, ends, q, weights, k_scale, out),
     )
     load(spec, device)(k.unsqueeze(1), numbers)

@@ -14,7 +14,7 @@ from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.staging import readable
 from keen_attn.kernels.launch.sums import KeySumsBuffer, reach
-from keen_attn.kernels.specs.wide import MOST_LIFT, ROWS, VALUE_DIM, SparseSpec, WarpSparseSpec
+from keen_attn.kernels.specs.wide import MOST_LIFT, ROWS, VALUE_DIM, SparseSpec, SparseTiling, WarpSparseSpec
 from keen_attn.options import SparseOptions, Tensors, pick
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
@@ -71,10 +71,11 @@ def plain_ids(ids: Tensor, keys: int) -> Tensor:
 
 
 def selection(
-    device: Device, ids: Tensor, keys: int, heads: int, split_ids: int = 0, rows: int = ROWS
+    device: Device, ids: Tensor, keys: int, heads: int, split_ids: int = 0, rows: int = ROWS, more: int = 0
 ) -> tuple[int, ...]:
-    """The `SelectionNumbers` of `plain_ids`."""
-    (queries, count), split_ids = ids.shape, split_ids or ids.shape[1]
+    """The `SelectionNumbers` of `plain_ids`, and of that many `more` in a second list."""
+    queries, count = len(ids), ids.shape[1] + more
+    split_ids = split_ids or count
     splits = -(-count // split_ids)
     items = queries * splits * -(-heads // rows)
     check_rows(max(items, keys, count))
@@ -96,26 +97,36 @@ def forward(device: Device, tensors: Tensors, options: SparseOptions) -> None:
             saved.zero_()
         return
     spec = make_spec(q.dtype, q.shape[-1], saves=saved is not None, arch=device.arch)
-    (queries, heads), tiling = q.shape[:2], spec.tiling(q.shape[1])
-    (q, scale), ids = with_positive_scale(q, scale), plain_ids(ids, len(kv))
-    sink = None if sink is None else sink.detach().float().contiguous()
+    tiling, (q, scale), ids = spec.tiling(q.shape[1]), with_positive_scale(q, scale), plain_ids(ids, len(kv))
+    split_ids, splits, split_saved = split(device, tiling, ids.shape[1], out, saved, options.deterministic)
+    numbers, sink = selection(device, ids, len(kv), q.shape[1], split_ids, tiling.rows), plain_floats(sink)
+    addresses = tuple(map(address_of, (lse, sink, saved, split_saved)))
+    load(spec, device)(
+        q, readable(kv).unsqueeze(1), out, splits, (scale * math.log2(math.e), scale), numbers, addresses
+    )
 
-    # Queries that would leave half of the GPU idle split their ids, which changes their last bits.
-    tiles = -(-ids.shape[1] // tiling.columns)
+
+def plain_floats(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.detach().float().contiguous()
+
+
+def split(
+    device: Device, tiling: SparseTiling, count: int, out: Tensor, saved: Tensor | None, deterministic: bool
+) -> tuple[int, Tensor, Tensor | None]:
+    """How many of a query's `count` ids a split has, and what the splits write for `out` and `saved`.
+
+    Queries that would leave half of the GPU idle split their ids, which changes their last bits.
+    """
+    (queries, heads, _), tiles = out.shape, -(-count // tiling.columns)
     most_splits = max(device.sm_count * tiling.residents // (queries * -(-heads // tiling.rows)), 1)
-    most_splits = 1 if options.deterministic else most_splits
+    most_splits = 1 if deterministic else most_splits
     split_tiles = max(-(-tiles // most_splits), _SPLIT_IDS // tiling.columns)
     split_tiles = min(split_tiles, _MOST_SPLIT_IDS // tiling.columns)
     splits, split_saved = out, saved
     if (rows := queries * -(-tiles // split_tiles)) > queries:
         splits = out.new_empty(rows, heads, VALUE_DIM)
-        split_saved = lse.new_empty(rows, heads, 2 if saved is None else SAVED_WORDS)
-
-    numbers = selection(device, ids, len(kv), heads, split_tiles * tiling.columns, tiling.rows)
-    addresses = tuple(map(address_of, (lse, sink, saved, split_saved)))
-    load(spec, device)(
-        q, readable(kv).unsqueeze(1), out, splits, (scale * math.log2(math.e), scale), numbers, addresses
-    )
+        split_saved = out.new_empty(rows, heads, 2 if saved is None else SAVED_WORDS, dtype=torch.float32)
+    return split_tiles * tiling.columns, splits, split_saved
 
 
 def _bounds(dout: Tensor, dlse: Tensor | None, q: Tensor, kv: Tensor, ids: Tensor, scale: float) -> Tensor:
@@ -146,7 +157,7 @@ def backward(device: Device, tensors: Tensors, options: SparseOptions) -> None:
         return
     spec = make_spec(q.dtype, q.shape[-1], True, deterministic, arch=device.arch)
     sign, (q, scale), ids = sign_of(scale), with_positive_scale(q, scale), plain_ids(ids, len(kv))
-    sink, dlse = (None if x is None else x.detach().float().contiguous() for x in (sink, dlse))
+    sink, dlse = plain_floats(sink), plain_floats(dlse)
     deltas = saved.new_empty(*q.shape[:2], 2)
     pulls = None if dsink is None else saved.new_empty(q.shape[:2])
 

@@ -49,6 +49,14 @@ def readable_with_room(x: Tensor) -> Tensor:
     return buffer.as_strided(x.shape, x.stride(), start)
 
 
+def readable_pages(cache: Tensor) -> Tensor:
+    """An FP8 cache as `[pages, bytes]`, or a copy of it, in which each page is aligned to 16 bytes."""
+    pages = cache.flatten(1)
+    if not (pages.data_ptr() | pages.stride(0) * (len(pages) > 1)) & 15:
+        return pages
+    return F.pad(pages, (0, 16 - pages.shape[1] % 16))
+
+
 def writable(x: Tensor) -> Tensor:
     """`x`, or a stand-in to pass to `write_back`. Kernels store 8 features at once."""
     return x if addressable(x) and not x.shape[-1] & 7 else _padded_like(x)

@@ -26,34 +26,47 @@ Launch = Callable[[SparseCall, Any], None]  # of the sweep, on a stream
 
 
 @dataclass(frozen=True)
-class _Passes:
+class Passes:
     """Tensors are `[rows, heads, width]`. `factors` start with `scale * log2(e)` and `scale`, both above 0.
 
     What a forward saves has, for each row and head, 16 bytes for the `stats`. Then come any rests.
     """
 
-    spec: SparseSpec | WarpSparseSpec
+    spec: Any
     launch: Launch
+    headroom: int = 0  # how often a forward's weights may be doubled once they are rounded
 
     @cute.jit
     def forward(
         self, q: Any, kv: Any, out: Any, splits: Any, factors: tuple, numbers: tuple, more: tuple, stream: Any
     ) -> None:
+        self.attend(Selection.of(numbers), GlobalTensor.of(kv), q, out, splits, factors, more, stream)
+
+    @cute.jit
+    def attend(
+        self,
+        selection: Selection,
+        kv: Any,
+        q: Any,
+        out: Any,
+        splits: Any,
+        factors: tuple,
+        more: tuple,
+        stream: Any,
+    ) -> None:
         """`more` has the addresses of `lse`, the sinks, and what is saved of `out` and of `splits`.
 
         Unsplit, those two are the same.
         """
-        selection, (lse, sinks, saved, split_saved) = Selection.of(numbers), more
+        lse, sinks, saved, split_saved = more
         own_lse, own_sinks = [ptx.select(selection.splits > 1, 0, address, Int64) for address in (lse, sinks)]
         given = self.attending(splits, factors, own_lse, own_sinks, split_saved)
-        self.launch(
-            SparseCall(selection, GlobalTensor.of(kv), (GlobalTensor.of(q),), given, None, self.spec), stream
-        )
+        self.launch(SparseCall(selection, kv, (GlobalTensor.of(q),), given, None, self.spec), stream)
         if selection.splits > 1:
             merge(given, self.attending(out, factors, lse, sinks, saved), selection, stream)
 
     def attending(self, out: Any, factors: tuple, lse: Int64, sinks: Int64, saved: Int64) -> Attending:
-        softmax = _softmax(out, factors, saved, Int64(0), lift_of(out.element_type))
+        softmax = _softmax(out, factors, saved, Int64(0), max(lift_of(out.element_type) - self.headroom, 0))
         normalisers = Normalisers(softmax, lse, sinks, Int32(out.shape[1]))
         return Attending(GlobalTensor.of(out), normalisers, _rests(out, saved) if self.spec.saves else None)
 
@@ -116,5 +129,5 @@ def build(spec: SparseSpec | WarpSparseSpec, launch: Launch) -> tuple[Callable[.
     )
     numbers, stream = integers(len(SelectionNumbers._fields)), make_fake_stream(use_tvm_ffi_env_stream=True)
     if spec.backward:
-        return _Passes(spec, launch).backward, (*tensors, factors, numbers, integers(9), stream)
-    return _Passes(spec, launch).forward, (*tensors[:4], factors[:2], numbers, integers(4), stream)
+        return Passes(spec, launch).backward, (*tensors, factors, numbers, integers(9), stream)
+    return Passes(spec, launch).forward, (*tensors[:4], factors[:2], numbers, integers(4), stream)

@@ -160,7 +160,7 @@ class SparseCall:
     """The arguments of a sweep, in either pass and either family."""
 
     selection: Selection
-    kv: GlobalTensor
+    kv: Any  # a `GlobalTensor`, or `Caches`
     rows: tuple[GlobalTensor, ...]  # `q`, and for the backward `dout`
     given: Any  # `Attending` or `Backward`
     sums: KeySums | None

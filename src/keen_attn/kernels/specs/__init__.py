@@ -1,6 +1,7 @@
 """Frozen descriptions of kernels. They hold no tensor and no length, and import no compiler."""
 
 from keen_attn.kernels.specs.attention import AttentionSpec
+from keen_attn.kernels.specs.dsa_paged import PagedIndexerSpec, PagedSparseSpec
 from keen_attn.kernels.specs.indexer import AnyIndexerSpec, RangesSpec
 from keen_attn.kernels.specs.wide import (
     DivergenceSpec,
@@ -13,7 +14,9 @@ from keen_attn.kernels.specs.wide import (
 KernelSpec = (
     AttentionSpec
     | AnyIndexerSpec
+    | PagedIndexerSpec
     | RangesSpec
+    | PagedSparseSpec
     | SparseSpec
     | WarpSparseSpec
     | HeadSumsSpec

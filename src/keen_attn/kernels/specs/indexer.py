@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 HEAD_DIM, MAX_HEADS, MAX_TOPK = 128, 64, 4096
 MAX_SPLITS = 255  # times a row's tiles, this fits in 32 bits
+SPLIT_KEYS = 1024  # a split gets at least this many keys, so that merging stays short
 KEY_TILE, CANDIDATE_BYTES = 128, 8
 WEIGHT_KINDS = ("float32", "bfloat16", "float16")
 

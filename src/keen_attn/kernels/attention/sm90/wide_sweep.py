@@ -40,6 +40,19 @@ class Feed:
     shared: WideShared
     copies_need_fence = False  # before the tensor cores read them. Those of TMA need none
 
+    @property
+    def scales_columns(self) -> bool:
+        """Whether each 128 features of a kept column have a factor that their tile leaves out."""
+        return False
+
+    def start_scaled_scores(self, scores: cute.Tensor, rows: tiles.Tile, held: Any, count: Int32) -> None:
+        """If so: find a forward's scores, but for a last group of products that is only started."""
+        raise NotImplementedError
+
+    def scaled_weights(self, first_feature: int, count: Int32) -> cute.Tensor:
+        """And for an accumulating warpgroup: the step's weights, times the factors of those 128 features."""
+        raise NotImplementedError
+
     def load(self) -> None:
         """The whole work of the first warpgroup."""
         raise NotImplementedError
@@ -192,6 +205,10 @@ class _Scorer:
         self.open_rows(step, count, held)
         if shared.passing is not None:
             self.dot_passing(scores, own, range(own.width // PANEL), step, count)
+        elif feed.scales_columns:
+            assert self.fences_ahead
+            feed.start_scaled_scores(scores, own, held, count)
+            self.catch_up(sweep.lead, step, count)
         else:
             for half in range(2):
                 self.dot_kept(
@@ -320,13 +337,20 @@ class _Accumulator:
         shared = self.feed.shared
         shared.kept[self.half].wait(count)
         for acc, piece in zip(sums, self.pieces(), strict=True):
-            pair = shared.handoff_tile(count), shared.kept_tile(self.half, count).take_features(*piece)
+            pair = self.weights(piece[0], count), shared.kept_tile(self.half, count).take_features(*piece)
             tiles.multiply(acc, [pair], (False, True), ~step.has(FIRST))
         factors = ptx.load("shared", shared.factors_at(count) + 8, 2, Float32)
         warpgroup.wait_group(0)
         shared.kept[self.half].release(count)
         shared.handoff.release(count)
         return list(factors)
+
+    def weights(self, first: int, count: Int32) -> tiles.Tile | cute.Tensor:
+        if not self.feed.scales_columns:
+            return self.feed.shared.handoff_tile(count)
+        if first:  # the registers hold the weights of only one piece
+            warpgroup.wait_group(0)
+        return self.feed.scaled_weights(self.half * HALF + first, count)
 
     def carry(self, sums: list[cute.Tensor], step: Cue) -> None:
         for acc, (first, _) in zip(sums, self.pieces(), strict=True):

@@ -93,6 +93,17 @@ def start_copy(tile: Tile, threads: int, locate: Locate, width: Int32 | None = N
             )
 
 
+def copy_or_clear(
+    target: Int32, source: Int64, size: int, exists: Boolean, when: Boolean | bool = True
+) -> None:
+    """Start a thread's copy of 4, 8 or 16 bytes. A source that does not exist gives zeros unread."""
+    ptx.asm(
+        "{ .reg .pred no, in; setp.eq.b32 no, %2, 0; setp.ne.b32 in, %3, 0;"
+        f" @in cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, no; }}",
+        *(target, source, Int32(exists), Int32(when)),
+    )
+
+
 def await_copies() -> None:
     """For the whole block: all its copies have landed, and all its warps have left what came before."""
     ptx.asm("cp.async.wait_all;")

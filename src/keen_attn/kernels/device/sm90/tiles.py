@@ -153,6 +153,11 @@ def operand(width: int, dtype: Any) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, 2), 1, width // 16), dtype)
 
 
+def take_operand(registers: cute.Tensor, first: int, count: int) -> cute.Tensor:
+    """Those features of an operand."""
+    return cute.make_tensor(registers.iterator + first // 2, cute.make_layout(((2, 2, 2), 1, count // 16)))
+
+
 def set_operand(registers: cute.Tensor, words: list[Int32]) -> cute.Tensor:
     """Each word holds two elements. Returns the registers."""
     view = cute.recast_tensor(registers, Int32)

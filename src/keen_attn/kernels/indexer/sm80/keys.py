@@ -16,20 +16,20 @@ from keen_attn.kernels.indexer.problem import Matrix
 from keen_attn.kernels.specs.indexer import HEAD_DIM, WarpIndexerSpec
 
 
-def _widen(words: Words) -> tuple[Words, Words]:
+def widen(words: Words, converts: bool = False) -> tuple[Words, Words]:
     """The first and the second pair of each word."""
-    pairs = [fp8.widen(word) for word in words]
+    pairs = [fp8.widen(word, converts) for word in words]
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
-def read_query(spec: WarpIndexerSpec, address: Int64) -> Words:
+def read_query(spec: WarpIndexerSpec, address: Int64, converts: bool) -> Words:
     """For four lanes: one head of a query, as a column of a right operand."""
     # Wider loads would need an exchange among the lanes, for which the registers are too few.
     own = address + (ptx.lane() & 3) * 4
     words = [ptx.load("global", own + offset) for offset in range(0, spec.words * 2, 16)]
     if spec.words == HEAD_DIM:
         return words
-    first, second = _widen(words)
+    first, second = widen(words, converts)
     return first + second
 
 
@@ -65,5 +65,5 @@ class KeyTiles:
         rows = range(0, tile.rows, self.spec.threads // 8)
         pieces = [ptx.load("shared", tile.element(*own, row), 4) for row in rows]
         for row, piece in zip(rows, pieces, strict=True):
-            for half, words in enumerate(_widen(piece)):
+            for half, words in enumerate(widen(piece)):
                 ptx.store("shared", tile.element(*own, row, half * HEAD_DIM // 2), *words)

@@ -23,10 +23,11 @@ from cutlass import Boolean, Float32, Int32, Int64
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80.tiles import BAND, Tile, Words
 from keen_attn.kernels.indexer import ranking
-from keen_attn.kernels.indexer.lists import STATE_BYTES, Lists, add_head
+from keen_attn.kernels.indexer.lists import STATE_BYTES, Lists
 from keen_attn.kernels.indexer.problem import IndexProblem, Inputs, Matrix, Share, fake_arguments
-from keen_attn.kernels.indexer.sm80.keys import KeyTiles, read_query
+from keen_attn.kernels.indexer.sm80.keys import KeyTiles
 from keen_attn.kernels.indexer.sm80.merge import merge
+from keen_attn.kernels.indexer.sm80.scores import Scores, add_across, fresh_thread
 from keen_attn.kernels.indexer.sort import sort
 from keen_attn.kernels.specs.indexer import HEAD_DIM, IndexerNumbers, WarpIndexerSpec
 
@@ -36,11 +37,6 @@ def _sync_any(condition: Boolean) -> Boolean:
     code = "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, 0, p; selp.b32 %0, 1, 0, p; }"
     # Through a vote, the assembler knows that a warp's lanes agree.
     return cute.arch.vote_any_sync(ptx.asm(code, Int32(condition), returns=[Int32]) != 0)
-
-
-def _fresh_thread() -> Int32:
-    """What follows from this is not hoisted out of loops, to hold registers all through the products."""
-    return ptx.asm("mov.b32 %0, %1;", ptx.thread(), returns=[Int32])
 
 
 @dataclass(frozen=True)
@@ -61,25 +57,17 @@ class _Order:
 
 
 @dataclass(frozen=True)
-class _Scorer:
-    """Of each four lanes, `spec.query_lanes` neighbours share a query, and take its heads in turn."""
-
-    problem: IndexProblem
-    inputs: Inputs
+class _Scorer(Scores):
     keys: KeyTiles
     lists: Lists
     warp: Int32
-
-    @property
-    def spec(self) -> WarpIndexerSpec:
-        return self.keys.spec
 
     @cute.jit
     def run(self) -> None:
         problem, own = self.problem, self.warp * self.spec.warp_queries
         for turn in cutlass.range(problem.turns(), unroll=1):
             share = problem.share(turn)
-            self.lists.begin(share, _fresh_thread())
+            self.lists.begin(share, fresh_thread())
             order = _Order(*problem.tile_range(share))
             place, left, ends = Int32(0), order.count, Boolean(False)
             cute.arch.sync_threads()
@@ -88,7 +76,7 @@ class _Scorer:
                     place, left = self.sweep(share, order, place, left)
                 ends = left == 0
                 for query in cutlass.range(own, own + self.spec.warp_queries, unroll=1):
-                    self.lists.narrow(share, query, ends, self.keys.address, self.warp, _fresh_thread() & 31)
+                    self.lists.narrow(share, query, ends, self.keys.address, self.warp, fresh_thread() & 31)
                 cute.arch.sync_threads()
 
     @cute.jit
@@ -100,7 +88,7 @@ class _Scorer:
         size, stage, crowded = self.spec.key_tile, Int32(0), Boolean(False)
         key = order.tile(place) * size
         self.keys.start(stage, key, self.problem.keys)
-        lane = _fresh_thread() & 31
+        lane = fresh_thread() & 31
         queries, weights = self.queries(share, lane), self.weights(share, lane)
         self.keys.land(stage)
         cute.arch.sync_threads()
@@ -115,25 +103,7 @@ class _Scorer:
         return place, left
 
     def query_of(self, lane: Int32) -> Int32:
-        return self.warp * self.spec.warp_queries + ptx.divide(lane & 3, self.spec.query_lanes)
-
-    def head_of(self, lane: Int32, slot: Any) -> Int32:
-        return slot * self.spec.query_lanes + (lane & (self.spec.query_lanes - 1))
-
-    def column(self, share: Share, lane: Int32, slot: Any) -> tuple[Int32, Int32]:
-        """The row and the head of a lane's product. Padding repeats the last of each."""
-        row = ptx.least(share.first_row + self.query_of(lane), self.problem.rows - 1)
-        return row, ptx.least(self.head_of(lane, slot), self.spec.heads - 1)
-
-    def queries(self, share: Share, lane: Int32) -> list[Words]:
-        """Right operands of 8 columns. Column `n` comes from lanes `4n` to `4n + 3`, for lane `n // 2`."""
-        slots = range(0, self.spec.lane_heads, 2)
-        columns = (self.column(share, lane >> 3, slot + ((lane >> 2) & 1)) for slot in slots)
-        return [read_query(self.spec, self.inputs.q.at(*column)) for column in columns]
-
-    def weights(self, share: Share, lane: Int32) -> list[Float32]:
-        columns = (self.column(share, lane, slot) for slot in range(self.spec.lane_heads))
-        return [self.inputs.weight(*column) for column in columns]
+        return self.warp * self.spec.warp_queries + super().query_of(lane)
 
     @cute.jit
     def score_tile(self, stage: Int32, key: Int32, queries: list[Words], weights: list[Float32]) -> Int32:
@@ -145,51 +115,18 @@ class _Scorer:
 
     def score(self, tile: Tile, first_key: Int32, queries: list[Words], weights: list[Float32]) -> Int32:
         """Returns how long this thread made its list, if at all."""
-        lanes = self.spec.query_lanes
-        own = first_key + (ptx.lane() >> 2) + (ptx.lane() & (lanes - 1)) * 8
-        keys = [own + further for further in range(0, tile.rows, 8 * lanes)]
+        keys = self.own_keys(first_key, tile.rows)
         if self.spec.scaled:
             scales = self.inputs.scales(keys, self.problem.keys)
             cute.arch.sync_warp()  # or the assembler moves these loads down to their use
-        sums = [x for row in range(0, tile.rows, BAND) for x in self.band_sums(tile, row, queries, weights)]
-        scores = _add_across(sums, lanes)
+        sums = []
+        for row in range(0, tile.rows, BAND):
+            operands = ((step, tile.square(row, step * 16, True)) for step in range(HEAD_DIM // 16))
+            sums += self.band_sums(operands, tile.dtype, queries, weights)
+        scores = add_across(sums, self.spec.query_lanes)
         if self.spec.scaled:
             scores = [score * scale for score, scale in zip(scores, scales, strict=True)]
         return self.lists.append(self.query_of(ptx.lane()), keys, [scores])[0]
-
-    def band_sums(self, tile: Tile, row: int, queries: list[Words], weights: list[Float32]) -> list[Float32]:
-        """The sums over a lane's heads, for its two of the 16 keys from `row` on."""
-        products = [[Float32(0.0)] * 4 for _ in queries]
-        for step in range(HEAD_DIM // 16):
-            keys = tile.square(row, step * 16, True)
-            for i, words in enumerate(queries):
-                products[i] = ptx.warp_product(tile.dtype, keys, words[step * 2 : step * 2 + 2], products[i])
-        sums = [Float32(0.0), Float32(0.0)]
-        for slot, weight in enumerate(weights):
-            for half in range(2):
-                added = add_head(sums[half], products[slot // 2][half * 2 + slot % 2], weight)
-                if (slot + 1) * self.spec.query_lanes > self.spec.heads:
-                    # A weight of 0 would turn a padding head's infinite product into NaN.
-                    added = ptx.select(
-                        self.head_of(ptx.lane(), slot) < self.spec.heads, added, sums[half], Float32
-                    )
-                sums[half] = added
-        return sums
-
-
-def _add_across(values: list[Float32], lanes: int) -> list[Float32]:
-    """Sum each value over `lanes` neighbours, of which lane `i` gets every such sum from the `i`-th on.
-
-    All sums pair the lanes alike, so a score's rounding does not depend on its key's place.
-    """
-    for distance in (1, 2)[: lanes // 2]:
-        upper = ptx.lane() & distance != 0
-        values = [
-            ptx.select(upper, odd, even, Float32)
-            + cute.arch.shuffle_sync_bfly(ptx.select(upper, even, odd, Float32), distance)
-            for even, odd in zip(values[::2], values[1::2], strict=True)
-        ]
-    return values
 
 
 @cute.kernel

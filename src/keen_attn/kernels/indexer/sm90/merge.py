@@ -23,7 +23,7 @@ _MAX_CLUSTER = 8
 def merge(problem: IndexProblem, stream: Any) -> None:
     if problem.split_groups > 0:
         rows = problem.split_rows
-        size = ptx.clamp(ptx.divide(2 * problem.blocks, rows), 1, _MAX_CLUSTER)
+        size = ptx.clamp(ptx.divide(problem.merging_blocks, rows), 1, _MAX_CLUSTER)
         _merge(problem, size).launch(
             grid=[size, rows, 1],
             block=[THREADS, 1, 1],

@@ -12,6 +12,7 @@ heads those take 72, 8 and 16 KiB.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -27,13 +28,14 @@ from keen_attn.kernels.device.sm80.crew import Crew
 from keen_attn.kernels.device.sm80.tiles import BAND, Tile, Words
 from keen_attn.kernels.sparse import key_walk
 from keen_attn.kernels.sparse.key_walk import KeyWalk
+from keen_attn.kernels.sparse.paged.mantissas import Mantissas
 from keen_attn.kernels.sparse.sm80 import gather
 from keen_attn.kernels.sparse.sm80.rows import HeadBand, slices
 from keen_attn.kernels.sparse.softmax import SparseCall
 from keen_attn.kernels.specs.wide import VALUE_DIM, SparseTiling
 
 
-def _shared(tiling: SparseTiling, width: int) -> list[int]:
+def shared_offsets(tiling: SparseTiling, width: int) -> list[int]:
     """Where the queries' last features start, where the partial scores do, and the end."""
     sizes = (
         tiling.key_bytes(width),
@@ -43,12 +45,15 @@ def _shared(tiling: SparseTiling, width: int) -> list[int]:
     return list(itertools.accumulate(sizes))
 
 
-def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
+def attend(
+    call: SparseCall,
+    tiling: SparseTiling,
+    walk: KeyWalk,
+    mantissas: Callable[[Int32], Mantissas] | None = None,
+) -> None:
+    """For a block. The walk's tiles start its shared memory, and may leave out each step's `mantissas`."""
     q, width, dtype, base = call.rows[0], call.spec.width, call.kv.dtype, ptx.shared_base()
-    last_features, partial_scores, _ = _shared(tiling, width)
-    first_stage, copies = Tile.at(base, tiling.columns, width, dtype), gather.WarpCopies(tiling.threads)
-    walk = KeyWalk.of(call.selection, call.kv, first_stage, tiling.stages, copies, may_split=True)
-    assert tiling.crew == tiling.score_parts
+    last_features, partial_scores, _ = shared_offsets(tiling, width)
     crew = Crew(tiling.crew, base + partial_scores)
     band = HeadBand(walk, crew.index)
     own = slices(width, Int32(cute.arch.make_warp_uniform(crew.member)), crew.size)
@@ -58,7 +63,7 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
     lefts: list[Tile | list[Words]] = [[read_operand(starts, own[0][1])]]
     if width > VALUE_DIM:
         rest = Tile.at(base + last_features, tiling.rows, width - VALUE_DIM, dtype)
-        copies.copy_heads(rest, q.from_feature(VALUE_DIM), call.selection, work)
+        walk.copies.copy_heads(rest, q.from_feature(VALUE_DIM), call.selection, work)
         lefts.append(crew.share(rest.take_rows(crew.index * BAND, BAND)))
     rows = call.given.follow()
     rows.row_max.fill(NO_MAX)
@@ -68,11 +73,15 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
         (scores,) = tiles.accumulators(1, tiling.columns)
         for left, span in zip(lefts, own, strict=True):
             tiles.dot_rows([scores], left, keys.take_features(*span))
+            if mantissas is not None and left is lefts[0]:
+                Mantissas.scale(scores, mantissas(step).factors(crew.member))
         crew.add_up([scores])
         gather.hide(scores, ids)
         tile = rows.open(band, scores)
         tile.rescale(sums[0])
         words = pipeline.weigh(tile, scores, dtype)
+        if mantissas is not None:
+            words = mantissas(step).weigh(words, crew.member, dtype)
         tiles.add_product(sums, [words], keys.take_features(*own[0]))
 
     walk.run(visit)
@@ -83,9 +92,14 @@ def _run_block(call: SparseCall, tiling: SparseTiling) -> None:
 
 @cute.kernel
 def _forward(call: SparseCall, tiling: Constexpr[SparseTiling]) -> None:
-    _run_block(call, tiling)
+    first_stage = Tile.at(ptx.shared_base(), tiling.columns, call.spec.width, call.kv.dtype)
+    copies = gather.WarpCopies(tiling.threads)
+    attend(
+        call, tiling, KeyWalk.of(call.selection, call.kv, first_stage, tiling.stages, copies, may_split=True)
+    )
 
 
 def launch(call: SparseCall, tiling: SparseTiling, stream: Any) -> None:
-    shared_bytes = _shared(tiling, call.spec.width)[-1]
+    assert tiling.crew == tiling.score_parts
+    shared_bytes = shared_offsets(tiling, call.spec.width)[-1]
     key_walk.launch(_forward(call, tiling), call.selection, tiling, shared_bytes, stream)

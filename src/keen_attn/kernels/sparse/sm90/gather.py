@@ -5,6 +5,7 @@ not read: it becomes zeros, and the scorer is told -1 for its id. Steps end at a
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -59,7 +60,7 @@ def _publish_copies(channel: Channel, use: Int32) -> None:
 class Gatherer:
     selection: Selection
     shared: WideShared
-    kv: GlobalTensor
+    kv: Any  # a `GlobalTensor`, or `Caches`
     rows: tuple[GlobalTensor, ...]
     closing: GlobalTensor | None  # what the accumulating warpgroups read at the end of an item
 
@@ -75,7 +76,7 @@ class Gatherer:
             for tile in cutlass.range(last + 1, unroll=1):
                 flags = ptx.select(tile == 0, FIRST, 0) | ptx.select(tile == last, LAST, 0)
                 following = self.read(work, work.start + (tile + 1) * columns)
-                self.load_keys(count, flags | item << ITEM_SHIFT, keys)
+                self.load_keys(count, flags | item << ITEM_SHIFT, keys, following)
                 if tile == 0:
                     self.load_rows(item, extent > 0)
                 if tile == ptx.most(last - _WARNING, 0):
@@ -98,7 +99,8 @@ class Gatherer:
         ptx.store("shared", self.shared.steps.buffer(count), cue, when=ptx.thread() == 0)
         self.shared.steps.publish(count)
 
-    def load_keys(self, count: Int32, cue: Int32, keys: list[Int32]) -> None:
+    def load_keys(self, count: Int32, cue: Int32, keys: list[Int32], following: list[Int32]) -> None:
+        """`following` has the keys of the next step, for a loader that prefetches them."""
         shared = self.shared
         keys = [ptx.select(self.selection.counts(key), key, -1) for key in keys]
         shared.steps.acquire(count)

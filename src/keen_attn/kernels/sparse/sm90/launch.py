@@ -47,7 +47,7 @@ class _WithLastFeatures(SparseGradients):
 
 
 @dataclass(frozen=True)
-class _Gathered(wide_sweep.Feed):
+class Gathered(wide_sweep.Feed):
     shared: WideShared
     call: SparseCall
 
@@ -126,19 +126,23 @@ def _write_last_features_if(ends: Boolean, rows: _WithLastFeatures, place: _Plac
 
 
 @cute.kernel
-def _sweep(call: SparseCall) -> None:
+def _sweep(call: SparseCall, feed: cutlass.Constexpr[type[Gathered]]) -> None:
     shared = WideShared.at(ptx.shared_base(), call.spec.sweep, call.kv.dtype)
     if ptx.thread() == 0:
         shared.initialise(gather.THREADS, gather.THREADS)
     cute.arch.sync_threads()
-    wide_sweep.run(_Gathered(shared, call))
+    wide_sweep.run(feed(shared, call))
 
 
 def launch(call: SparseCall, stream: Any) -> None:
-    _sweep(call).launch(
+    launch_sweep(call, Gathered, WideShared.at(0, call.spec.sweep, call.kv.dtype).end, stream)
+
+
+def launch_sweep(call: SparseCall, feed: type[Gathered], shared_bytes: int, stream: Any) -> None:
+    _sweep(call, feed).launch(
         grid=[call.selection.blocks, 1, 1],
         block=[wide_sweep.THREADS, 1, 1],
-        smem=WideShared.at(0, call.spec.sweep, call.kv.dtype).end,
+        smem=shared_bytes,
         min_blocks_per_mp=1,
         stream=stream,
     )

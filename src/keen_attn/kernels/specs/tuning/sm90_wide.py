@@ -15,10 +15,10 @@ _ID_BYTES = 4
 
 
 def sparse(dtype: Any, width: int, backward: bool, exact: bool, saves: bool, limits: Limits) -> SparseSpec:
-    return SparseSpec(dtype, _sparse_backward(width) if backward else _sparse_forward(width), exact, saves)
+    return SparseSpec(dtype, _sparse_backward(width) if backward else sparse_forward(width), exact, saves)
 
 
-def _sparse_forward(width: int) -> WideSweep:
+def sparse_forward(width: int) -> WideSweep:
     """The `lead` is worth 15%, and needs a third stage of keys: so smaller tiles, and rows in registers."""
     sweep = WideSweep(width, False, (40, 152, 160, 160), tile_columns=48, step_bytes=48 * _ID_BYTES)
     return replace(sweep, kept_stages=3, handoff_stages=2, step_stages=3, holds=True, lead=2)

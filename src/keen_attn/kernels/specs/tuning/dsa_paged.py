@@ -1,0 +1,38 @@
+"""The tiles of DSA's kernels over FP8 caches. They follow from the budgets, and none has been timed."""
+
+from dataclasses import replace
+from typing import Any
+
+from keen_attn.kernels.specs.dsa_paged import PagedIndexerSpec, PagedSparseSpec
+from keen_attn.kernels.specs.indexer import MAX_HEADS
+from keen_attn.kernels.specs.tuning import sm90_wide
+from keen_attn.kernels.specs.wide import ROWS, VALUE_DIM, SparseTiling
+from keen_attn.runtime.targets import HOPPER, LIMITS
+
+_FEW_HEADS = 16  # these are bound by memory, so Hopper too takes the warp-level kernel for them
+_ROOMY = 163 * 1024
+_AMPERE = "sm_80", "sm_86", "sm_87"  # which cannot widen e4m3 with one instruction
+
+
+def sparse(dtype: Any, width: int, heads: int, arch: str) -> PagedSparseSpec:
+    converts = arch not in _AMPERE
+    if arch != HOPPER or heads <= _FEW_HEADS:
+        return PagedSparseSpec(dtype, width, _warp_tiling(heads, LIMITS[arch].shared_bytes), converts)
+    sweep = sm90_wide.sparse_forward(width)
+    if width > VALUE_DIM:  # the accumulating warpgroups then hold their weights
+        sweep = replace(sweep, registers=(40, 136, 168, 168))
+    return PagedSparseSpec(dtype, width, SparseTiling(ROWS, sweep.tile_columns), converts, sweep)
+
+
+def _warp_tiling(heads: int, shared_bytes: int) -> SparseTiling:
+    """A block has a crew of four for each 16 heads, and eight threads for each key of a step."""
+    if heads > _FEW_HEADS:
+        return SparseTiling(32, 32, stages=3 if shared_bytes >= _ROOMY else 2, crew=4)
+    stages, residents = 3 if shared_bytes > _ROOMY else 2, 3 if shared_bytes >= _ROOMY else 2
+    return SparseTiling(16, 16, stages, crew=4, residents=residents)
+
+
+def indexer(heads: int, request_rows: int, arch: str) -> PagedIndexerSpec:
+    group = next(n for n in (4, 2, 1) if request_rows % n == 0 and n * heads <= MAX_HEADS)
+    stages = 4 if LIMITS[arch].shared_bytes >= _ROOMY else 2
+    return PagedIndexerSpec(heads, group, stages, arch not in _AMPERE, arch == HOPPER)
