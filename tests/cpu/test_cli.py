@@ -13,7 +13,15 @@ from keen_attn import cli
 from keen_attn.cli import bench, cases, catalog, precompile, site
 from keen_attn.eager import hstu as eager_hstu
 from keen_attn.eager import indexer as eager_indexer
-from keen_attn.kernels.launch import attention, indexer, indexer_loss, ranges, sparse
+from keen_attn.kernels.launch import (
+    attention,
+    indexer,
+    indexer_loss,
+    indexer_paged,
+    ranges,
+    sparse,
+    sparse_paged,
+)
 from keen_attn.ops import (
     backends,
 )
@@ -103,7 +111,7 @@ def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
     assert not catalog.KERNELS[operator].unsupported(HOPPER.target, catalog.Sizes())
     loaded = set()
     monkeypatch.setattr(backends, "_find", lambda *arguments: HOPPER)
-    for launcher in (attention, indexer, indexer_loss, ranges, sparse):
+    for launcher in (attention, indexer, indexer_loss, indexer_paged, ranges, sparse, sparse_paged):
         monkeypatch.setattr(launcher, "load", lambda spec, device: loaded.add(spec) or (lambda *_: None))
     for length, deterministic in ((20, True), (600, False)):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", partial(bool, deterministic))

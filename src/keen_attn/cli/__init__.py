@@ -16,7 +16,9 @@ OPERATORS = (
     "softmax-scores",
     "softmax-paged",
     "indexer",
+    "indexer-paged",
     "sparse-mla",
+    "sparse-paged",
     "indexer-loss",
 )
 

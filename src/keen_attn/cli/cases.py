@@ -87,6 +87,10 @@ def _offsets(step: int, device: torch.device) -> Tensor:
     return torch.arange(BATCH + 1, dtype=torch.int32, device=device) * step
 
 
+def _shuffled_table(pages: int, device: torch.device) -> Tensor:
+    return torch.arange(BATCH * pages, device=device).flip(0).view(pages, BATCH).T.contiguous()
+
+
 def _by_head(x: Tensor) -> Tensor:
     return x.unflatten(0, (BATCH, -1)).transpose(1, 2)
 
@@ -154,7 +158,7 @@ def _softmax_paged(length: int, device: torch.device) -> Case:
     draw, size, new = _Draw(device), _SIZES.page_size, (1, length // 2)
     count = -(-length // size)
     k, v = draw.normal(2, BATCH * count, size, _HEADS, _HEAD_DIM)
-    table = torch.arange(BATCH * count, device=device).flip(0).view(count, BATCH).T.contiguous()
+    table = _shuffled_table(count, device)
     metadata = (
         torch.tensor([0, 1, sum(new)], device=device),
         torch.full((BATCH,), length, device=device),
@@ -183,16 +187,31 @@ def _softmax_paged(length: int, device: torch.device) -> Case:
     )
 
 
+def _best_keys(q: Tensor, k: Tensor, weights: Tensor, topk: int) -> tuple[Tensor, Tensor]:
+    """The scores and positions for the last queries of each sequence. A hidden key scores -inf."""
+    scores = torch.einsum("bth,bths->bts", weights, torch.einsum("bthd,bsd->bths", q, k).relu())
+    keys = torch.arange(k.shape[1], device=k.device)
+    # Scores are multiples of 2^-9. Less than that sends ties to the lowest id.
+    handicap = (keys * 2.0**-10 / len(keys)).where(keys <= keys[-q.shape[1] :, None], torch.inf)
+    return (scores - handicap.to(scores.dtype)).topk(topk)
+
+
+def _fp8_cache(keys: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A cache of `[BATCH, length, width]` keys that e4m3 holds exactly, its table, and the keys' slots."""
+    length, page_size, device = keys.shape[1], _SIZES.page_size, keys.device
+    table, positions = _shuffled_table(-(-length // page_size), device), torch.arange(length, device=device)
+    slots = table[:, positions // page_size] * page_size + positions % page_size
+    cache = torch.zeros(table.numel(), page_size, 1, size, dtype=torch.uint8, device=device)
+    ka.write_cache(cache, slots.flatten(), keys.flatten(0, 1))
+    return cache, table, slots
+
+
 def _indexer(length: int, device: torch.device) -> Case:
     topk, (starts, ends) = _topk(length), ka.causal_ranges(_offsets(length, device), BATCH * length)
 
     def reference(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
         q, k, weights = (x.unflatten(0, (BATCH, length)) for x in (q, k, weights))
-        scores = torch.einsum("bth,bths->bts", weights, torch.einsum("bthd,bsd->bths", q, k).relu())
-        keys = torch.arange(length, device=device)
-        # Scores are multiples of 2^-9. Less than that sends ties to the lowest id.
-        handicap = (keys * 2.0**-10 / length).where(keys <= keys[:, None], torch.inf).to(scores.dtype)
-        best, ids = (scores - handicap).topk(topk)
+        best, ids = _best_keys(q, k, weights, topk)
         ids = ids.flatten(0, 1).add(starts[:, None]).where(best.flatten(0, 1) > -torch.inf, len(starts))
         ids = ids.sort().values
         return ids.where(ids < len(starts), -1).int()
@@ -204,20 +223,59 @@ def _indexer(length: int, device: torch.device) -> Case:
     )
 
 
+def _indexer_paged(length: int, device: torch.device) -> Case:
+    """The last three tokens of each sequence: two in one call, and then one."""
+    topk, drawn = _topk(length), _Draw(device).indexer(BATCH * length).values()
+    q, k, weights = (x.unflatten(0, (BATCH, length)) for x in drawn)
+    (cache, table, slots), codes = _fp8_cache(k, 132), q[:, -3:].to(torch.float8_e4m3fn)
+    lengths = torch.arange(length - 2, length + 1, device=device).repeat(BATCH, 1)
+    steps = [[x[:, rows].contiguous() for x in (codes, lengths)] for rows in (slice(2), slice(2, 3))]
+
+    def ours(q: Tensor, k: Tensor, weights: Tensor, backend: Any) -> Tensor:
+        calls = zip(steps, weights.split(2, 1), strict=True)
+        found = [ka.dsa_topk_paged(x, cache, w, seen, table, topk, backend=backend) for (x, seen), w in calls]
+        return torch.cat(found, 1)
+
+    def reference(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
+        return slots[:, None].take_along_dim(_best_keys(q, k, weights, topk)[1].sort().values, 2).int()
+
+    return Case({"index_q": q[:, -3:], "index_k": k, "weights": weights[:, -3:]}, ours, reference)
+
+
+def _attend_to(q: Tensor, keys: Tensor) -> Tensor:
+    return (q @ keys.mT * _LATENT_DIM**-0.5).softmax(2) @ keys[..., :_VALUE_DIM]
+
+
 def _sparse_mla(length: int, device: torch.device) -> Case:
     draw, scale = _Draw(device), _LATENT_DIM**-0.5
     ids = draw.ids(length)
 
-    def reference(q: Tensor, kv: Tensor) -> Tensor:
-        keys = kv[ids]
-        return (q @ keys.mT * scale).softmax(2) @ keys[..., :_VALUE_DIM]
-
     return Case(
         draw.latent(BATCH * length),
         lambda q, kv, backend: ka.sparse_mla(q, kv, ids, scale=scale, backend=backend)[0],
-        reference,
+        lambda q, kv: _attend_to(q, kv[ids]),
         2,
     )
+
+
+def _sparse_paged(length: int, device: torch.device) -> Case:
+    """The last token of each sequence. Its heads go in two calls, which have a kernel each."""
+    draw, scale = _Draw(device), _LATENT_DIM**-0.5
+    kv = draw.normal(BATCH * length, _LATENT_DIM).to(torch.float8_e4m3fn).to(_SIZES.dtype)
+    (cache, _, slots), ids = (
+        _fp8_cache(kv.unflatten(0, (BATCH, length)), 656),
+        draw.ids(length)[length - 1 :: length],
+    )
+    chosen = slots.flatten()[ids].int()
+
+    def ours(q: Tensor, kv: Tensor, backend: Any) -> Tensor:
+        parts = q[:, :8], q[:, 8:]
+        return torch.cat(
+            [ka.sparse_mla_paged(x, cache, chosen, scale=scale, backend=backend)[0] for x in parts], 1
+        )
+
+    operands = {"q": draw.normal(BATCH, _MLA_HEADS, _LATENT_DIM), "kv": kv}
+    return Case(operands, ours, lambda q, kv: _attend_to(q, kv[ids]))
 
 
 def _indexer_loss(length: int, device: torch.device) -> Case:
@@ -245,6 +303,8 @@ CASES: dict[str, Callable[[int, torch.device], Case]] = {
     "softmax-scores": _softmax_scores,
     "softmax-paged": _softmax_paged,
     "indexer": _indexer,
+    "indexer-paged": _indexer_paged,
     "sparse-mla": _sparse_mla,
+    "sparse-paged": _sparse_paged,
     "indexer-loss": _indexer_loss,
 }

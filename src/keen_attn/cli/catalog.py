@@ -8,13 +8,22 @@ import torch
 
 from keen_attn.cli import scores
 from keen_attn.expressions import parse
-from keen_attn.kernels.launch import hstu, indexer, indexer_loss, paged, softmax, sparse
+from keen_attn.kernels.launch import (
+    hstu,
+    indexer,
+    indexer_loss,
+    indexer_paged,
+    paged,
+    softmax,
+    sparse,
+    sparse_paged,
+)
 from keen_attn.kernels.launch.attention import make_spec
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.specs import KernelSpec
 from keen_attn.kernels.specs.indexer import HEAD_DIM, RangesSpec
 from keen_attn.kernels.specs.scoring import Changes
-from keen_attn.kernels.specs.wide import INDEX_DIM, VALUE_DIM, DivergenceSpec
+from keen_attn.kernels.specs.wide import INDEX_DIM, ROWS, VALUE_DIM, DivergenceSpec
 from keen_attn.runtime.compile import missing_toolchain
 
 _BOTH = False, True
@@ -134,6 +143,20 @@ def _sparse(arch: str, v: Sizes) -> list[KernelSpec]:
     return [*(sparse.make_spec(v.dtype, v.latent_dim, saves=saves, arch=arch) for saves in _BOTH), *backwards]
 
 
+def _indexer_paged(arch: str, v: Sizes) -> list[KernelSpec]:
+    """For any number of queries in a request."""
+    return [*dict.fromkeys(indexer_paged.make_spec(arch, v.index_heads, rows) for rows in (1, 2, 4))]
+
+
+def _sparse_unsupported(target: str, v: Sizes) -> list[str]:
+    return sparse.unsupported(target, v.dtype, v.latent_dim, VALUE_DIM)
+
+
+def _sparse_paged(arch: str, v: Sizes) -> list[KernelSpec]:
+    """For few heads and for many."""
+    return [sparse_paged.make_spec(arch, v.dtype, v.latent_dim, heads) for heads in (1, ROWS)]
+
+
 def _loss(arch: str, v: Sizes) -> list[KernelSpec]:
     sums = (indexer_loss.head_sums_spec(v.dtype, width, arch=arch) for width in (v.latent_dim, INDEX_DIM))
     return [
@@ -152,9 +175,12 @@ KERNELS = {
     "indexer": Kernels(
         lambda target, v: indexer.unsupported(target, v.dtype, HEAD_DIM, v.index_heads, 1), _indexer
     ),
-    "sparse-mla": Kernels(
-        lambda target, v: sparse.unsupported(target, v.dtype, v.latent_dim, VALUE_DIM), _sparse
+    "indexer-paged": Kernels(
+        lambda target, v: indexer.unsupported(target, torch.float8_e4m3fn, HEAD_DIM, v.index_heads, 1),
+        _indexer_paged,
     ),
+    "sparse-mla": Kernels(_sparse_unsupported, _sparse),
+    "sparse-paged": Kernels(_sparse_unsupported, _sparse_paged),
     "indexer-loss": Kernels(
         lambda target, v: indexer_loss.unsupported(target, v.dtype, INDEX_DIM, v.latent_dim), _loss
     ),
