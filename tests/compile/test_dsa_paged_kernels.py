@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_to
 # The simulator cannot run Hopper's indexer, whose merge has clusters.
 SPECS = [(indexer_paged.make_spec("sm_90a", 32, 2), "sm_90a")]
 for arch in ("sm_90a", "sm_80", "sm_89", "sm_120a") if ALL else ():
-    sizes = itertools.product((torch.bfloat16, torch.float16), (512, 576), (16, 64))
+    sizes = itertools.product((torch.bfloat16, torch.float16), (512, 576), (8, 16, 64))
     SPECS += [(sparse_paged.make_spec(arch, *each), arch) for each in sizes]
     SPECS += [(indexer_paged.make_spec(arch, *each), arch) for each in ((64, 1), (32, 1), (31, 2), (16, 4))]
 
@@ -31,5 +31,5 @@ def test_kernels_are_sound(spec, target):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
 def test_few_numbers_of_heads_and_of_queries_compile(arch):
     specs = {heads: sparse_paged.make_spec(arch, torch.bfloat16, 576, heads) for heads in range(1, 200)}
-    assert len(set(specs.values())) == 2 and specs[8].tiling.rows == 16
+    assert len(set(specs.values())) == 3 and specs[8].tiling.rows == 16
     assert {indexer_paged.make_spec(arch, 32, rows).group for rows in range(1, 9)} == {1, 2}

@@ -55,7 +55,7 @@ def test_one_graph_serves_any_lengths_and_tables():
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(("size", "dtype"), [(656, torch.bfloat16), (584, torch.float16)], ids=str)
-@pytest.mark.parametrize("heads", [8, 70])
+@pytest.mark.parametrize("heads", [8, 16, 70])
 def test_attention_under_the_sanitizer(size, dtype, heads):
     problem = Sparse(GPU, size, 3, 300, heads=heads, extra=21, dtype=dtype)
     for deterministic in (False, True):  # with splits, and with every stage used twice

@@ -48,7 +48,7 @@ def test_many_heads(site, simulation, size, heads, dtype):
 
 @on("sm_80")
 def test_few_heads_in_fp16(site, simulation):
-    dsa_paged.test_the_heaviest_weight_with_the_largest_mantissa_in_fp16(site, 8)
+    dsa_paged.test_the_heaviest_weight_with_the_largest_mantissa_in_fp16(site, 16)
     dsa_paged.test_sparse_attention_over_the_dequantised_keys(site, 656, 11, 16, torch.float16)
     sass.assert_all_sound(simulation)
 

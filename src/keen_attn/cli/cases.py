@@ -259,20 +259,17 @@ def _sparse_mla(length: int, device: torch.device) -> Case:
 
 
 def _sparse_paged(length: int, device: torch.device) -> Case:
-    """The last token of each sequence. Its heads go in two calls, which have a kernel each."""
+    """The last token of each sequence. Its heads go in three calls, which have a kernel each."""
     draw, scale = _Draw(device), _LATENT_DIM**-0.5
     kv = draw.normal(BATCH * length, _LATENT_DIM).to(torch.float8_e4m3fn).to(_SIZES.dtype)
-    (cache, _, slots), ids = (
-        _fp8_cache(kv.unflatten(0, (BATCH, length)), 656),
-        draw.ids(length)[length - 1 :: length],
-    )
+    cache, _, slots = _fp8_cache(kv.unflatten(0, (BATCH, length)), 656)
+    ids = draw.ids(length)[length - 1 :: length]
     chosen = slots.flatten()[ids].int()
 
     def ours(q: Tensor, kv: Tensor, backend: Any) -> Tensor:
-        parts = q[:, :8], q[:, 8:]
-        return torch.cat(
-            [ka.sparse_mla_paged(x, cache, chosen, scale=scale, backend=backend)[0] for x in parts], 1
-        )
+        parts = q.split([8, 16, _MLA_HEADS - 24], 1)
+        outs = [ka.sparse_mla_paged(x, cache, chosen, scale=scale, backend=backend)[0] for x in parts]
+        return torch.cat(outs, 1)
 
     operands = {"q": draw.normal(BATCH, _MLA_HEADS, _LATENT_DIM), "kv": kv}
     return Case(operands, ours, lambda q, kv: _attend_to(q, kv[ids]))

@@ -23,7 +23,7 @@ from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.specs import KernelSpec
 from keen_attn.kernels.specs.indexer import HEAD_DIM, RangesSpec
 from keen_attn.kernels.specs.scoring import Changes
-from keen_attn.kernels.specs.wide import INDEX_DIM, ROWS, VALUE_DIM, DivergenceSpec
+from keen_attn.kernels.specs.wide import INDEX_DIM, VALUE_DIM, DivergenceSpec
 from keen_attn.runtime.compile import missing_toolchain
 
 _BOTH = False, True
@@ -153,8 +153,8 @@ def _sparse_unsupported(target: str, v: Sizes) -> list[str]:
 
 
 def _sparse_paged(arch: str, v: Sizes) -> list[KernelSpec]:
-    """For few heads and for many."""
-    return [sparse_paged.make_spec(arch, v.dtype, v.latent_dim, heads) for heads in (1, ROWS)]
+    """For any number of heads."""
+    return [sparse_paged.make_spec(arch, v.dtype, v.latent_dim, heads) for heads in (8, 16, 64)]
 
 
 def _loss(arch: str, v: Sizes) -> list[KernelSpec]:

@@ -44,6 +44,12 @@ def load(space: Space, address: Any, count: int = 1, dtype: Any = Int32) -> Any:
     return asm(code, address, returns=[dtype] * count)
 
 
+def load_id(address: Int64, exists: Boolean) -> Int32:
+    """A word of global memory that no kernel is writing, or else -1."""
+    code = "{ .reg .pred go; setp.ne.b32 go, %2, 0; mov.b32 %0, -1; @go ld.global.nc.b32 %0, [%1]; }"
+    return asm(code, address, Int32(exists), returns=[Int32])
+
+
 def store(space: Space, address: Any, *values: Any, when: Boolean | None = None) -> None:
     words = [value.bitcast(Int32) if isinstance(value, Float32) else Int32(value) for value in values]
     asm(f"st.{space}{_vector(len(words))}.b32 [%0], {registers(1, len(words))};", address, *words, when=when)

@@ -43,21 +43,17 @@ def select(device: Device, tensors: Tensors, topk: int) -> None:
     request_rows, (pages, page_size), room = q.shape[1], cache.shape[:2], table.shape[1] * cache.shape[1]
     check_rows(max(lengths.numel(), room))
     spec = make_spec(device.arch, q.shape[2], math.gcd(request_rows, 4))
-    q, lengths, cache = (
-        indexer.operand(q.detach().view(torch.uint8).flatten(0, 1)),
-        lengths.flatten(),
-        readable_pages(cache),
-    )
+    q = indexer.operand(q.detach().view(torch.uint8).flatten(0, 1))
+    lengths, cache = lengths.flatten(), readable_pages(cache)
     weights = (weights.float() if weights.dtype == torch.float64 else weights).flatten(0, 1)
     slots = out.flatten(0, 1)  # a copy, unless the strides allow a view
     for first in range(0, len(q), _MOST_ROWS):
         rows = slice(first, first + _MOST_ROWS)
         groups = len(q[rows]) // spec.group
         least, splits, capacity = _plan(spec, groups, room, topk, device.sm_count)
-        scratch = q.new_empty(
-            groups * splits * spec.group * (capacity * CANDIDATE_BYTES + 4), dtype=torch.uint8
-        )
-        numbers = (
+        lists = groups * splits * spec.group
+        scratch = q.new_empty(lists * (capacity * CANDIDATE_BYTES + 4), dtype=torch.uint8)
+        numbers = (  # in the order of `IndexerNumbers`
             *(groups * spec.group, room, topk, groups * splits, groups, splits, capacity, scratch.data_ptr()),
             *indexer.tensor_numbers(0, lengths, q[rows], weights[rows], None, slots[rows]),
         )

@@ -74,8 +74,7 @@ class Selection:
 
     def read(self, query: Int32, index: Int32, exists: Boolean) -> Int32:
         """An id as it is stored, or -1."""
-        code = "{ .reg .pred go; setp.ne.b32 go, %2, 0; mov.b32 %0, -1; @go ld.global.nc.b32 %0, [%1]; }"
-        return ptx.asm(code, self.at(query, index), Int32(exists), returns=[Int32])
+        return ptx.load_id(self.at(query, index), exists)
 
     def counts(self, key: Int32) -> Boolean:
         return Uint32(key) < Uint32(self.keys)

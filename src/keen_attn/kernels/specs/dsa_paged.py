@@ -20,6 +20,7 @@ class PagedSparseSpec:
     tiling: SparseTiling
     converts: bool  # whether the GPU has an instruction that widens e4m3
     sweep: WideSweep | None = None  # on Hopper's tensor cores. Otherwise the kernel is warp-level
+    half_band: bool = False  # whether that has at most eight heads
 
     saves: ClassVar[bool] = False
 
@@ -29,7 +30,8 @@ class PagedSparseSpec:
         return self.width > VALUE_DIM
 
     def __str__(self) -> str:
-        return f"paged sparse MLA ({self.dtype}, {self.width}, up to {self.tiling.rows} heads in a block)"
+        heads = 8 if self.half_band else self.tiling.rows
+        return f"paged sparse MLA ({self.dtype}, {self.width}, up to {heads} heads in a block)"
 
 
 class CacheNumbers(NamedTuple):

@@ -28,11 +28,8 @@ class PagedKeys:
 
     def page_of(self, request: Int32, key: Int32, exists: Boolean) -> Int32:
         """The low word of its entry in the table, or -1."""
-        entry = ptx.wide(request, self.table_row_bytes) + ptx.wide(
-            key >> self.page_size_log2, self.table.step & -2
-        )
-        code = "{ .reg .pred go; setp.ne.b32 go, %2, 0; mov.b32 %0, -1; @go ld.global.nc.b32 %0, [%1]; }"
-        return ptx.asm(code, self.table.address + entry, Int32(exists), returns=[Int32])
+        row = self.table.address + ptx.wide(request, self.table_row_bytes)
+        return ptx.load_id(row + ptx.wide(key >> self.page_size_log2, self.table.step & -2), exists)
 
     def offset_of(self, key: Int32) -> Int32:
         return key & ((Int32(1) << self.page_size_log2) - 1)
@@ -57,9 +54,8 @@ class PagedProblem(IndexProblem):
     @staticmethod
     def over(n: IndexerNumbers, paged: PagedIndexerNumbers, spec: PagedIndexerSpec) -> "PagedProblem":
         table = Ints(paged.table, paged.table_step), paged.table_row_bytes
-        cache = PagedKeys(
-            paged.cache, paged.page_bytes, Int32(paged.pages), Int32(paged.page_size_log2), *table
-        )
+        sizes = Int32(paged.pages), Int32(paged.page_size_log2)
+        cache = PagedKeys(paged.cache, paged.page_bytes, *sizes, *table)
         counts = map(Int32, (paged.first_row, paged.request_rows, paged.least_splits, paged.sm_count))
         return PagedProblem(*vars(IndexProblem.of(n, spec)).values(), *counts, cache)  # type: ignore[call-arg]
 

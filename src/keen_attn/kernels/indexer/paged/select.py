@@ -111,17 +111,15 @@ class _Scorer(Scores):
     def make_room(self, share: Share, crowded: Boolean) -> None:
         """In the warp's list. The rings are idle, and hold the histograms."""
         if crowded:
-            self.lists.narrow(
-                share, self.warp, Boolean(False), ptx.shared_base(), self.warp, fresh_thread() & 31
-            )
+            lane = fresh_thread() & 31
+            self.lists.narrow(share, self.warp, Boolean(False), ptx.shared_base(), self.warp, lane)
 
     @cute.jit
     def sweep(self, share: Share, first: Int32, end: Int32) -> None:
         """Each sweep reads the queries anew, which leaves their registers to any narrowing in between."""
         stages, address = self.spec.stages, ptx.shared_base() + self.warp * _ring_bytes(self.spec)
-        ring = _Ring(
-            self.problem, address, self.problem.request_of(share.first_row), first + self.warp * _KEYS, end
-        )
+        request = self.problem.request_of(share.first_row)
+        ring = _Ring(self.problem, address, request, first + self.warp * _KEYS, end)
         pages = [ring.look_up(i) for i in range(stages)]
         for i in cutlass.range_constexpr(stages - 1):
             ring.start(i, pages[i])

@@ -94,9 +94,8 @@ class Widening:
         size = _SCALE_BYTES if self.spec.has_mantissas else 8
         copy_or_clear(tile.scales_at(self.column), record.scales, size, record.exists, self.leads)
         for i, row in enumerate(self._rows(tile)):
-            row.start(
-                ptx.shuffle_wide(record.codes, ptx.lane() & -4 | i) if self.rounds > 1 else record.codes
-            )
+            codes = ptx.shuffle_wide(record.codes, ptx.lane() & -4 | i) if self.rounds > 1 else record.codes
+            row.start(codes)
             cute.arch.cp_async_commit_group()
 
     def finish(self, tile: KeyTile, later_tiles: int = 0) -> None:

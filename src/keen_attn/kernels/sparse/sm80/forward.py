@@ -50,11 +50,12 @@ def attend(
     tiling: SparseTiling,
     walk: KeyWalk,
     mantissas: Callable[[Int32], Mantissas] | None = None,
+    crew_type: type[Crew] = Crew,
 ) -> None:
     """For a block. The walk's tiles start its shared memory, and may leave out each step's `mantissas`."""
     q, width, dtype, base = call.rows[0], call.spec.width, call.kv.dtype, ptx.shared_base()
     last_features, partial_scores, _ = shared_offsets(tiling, width)
-    crew = Crew(tiling.crew, base + partial_scores)
+    crew = crew_type(tiling.crew, base + partial_scores)
     band = HeadBand(walk, crew.index)
     own = slices(width, Int32(cute.arch.make_warp_uniform(crew.member)), crew.size)
     work, heads = band.heads()
@@ -94,9 +95,8 @@ def attend(
 def _forward(call: SparseCall, tiling: Constexpr[SparseTiling]) -> None:
     first_stage = Tile.at(ptx.shared_base(), tiling.columns, call.spec.width, call.kv.dtype)
     copies = gather.WarpCopies(tiling.threads)
-    attend(
-        call, tiling, KeyWalk.of(call.selection, call.kv, first_stage, tiling.stages, copies, may_split=True)
-    )
+    walk = KeyWalk.of(call.selection, call.kv, first_stage, tiling.stages, copies, may_split=True)
+    attend(call, tiling, walk)
 
 
 def launch(call: SparseCall, tiling: SparseTiling, stream: Any) -> None:

@@ -11,9 +11,10 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
 from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.sm80.crew import Crew
 from keen_attn.kernels.device.sm80.tiles import Tile
 from keen_attn.kernels.sparse import key_walk
 from keen_attn.kernels.sparse.paged.mantissas import GROUPS, Mantissas
@@ -27,6 +28,21 @@ from keen_attn.kernels.specs.wide import HALF
 def _table_offset(spec: PagedSparseSpec, stage: Any) -> Any:
     size = Widening(spec, spec.tiling.threads).table_bytes + spec.tiling.columns * 4
     return forward.shared_offsets(spec.tiling, spec.width)[-1] + stage * size
+
+
+@dataclass(frozen=True)
+class _HalfCrew(Crew):
+    """For up to eight heads, whose scores the band's other rows repeat. That spares shared memory's banks."""
+
+    def add_up(self, accs: list[cute.Tensor]) -> None:
+        (scores,) = accs
+        places = [i for i in range(cute.size(scores)) if i % 4 < 2]
+        upper = cute.make_rmem_tensor(len(places), Float32)
+        for j, i in enumerate(places):
+            upper[j] = scores[i]
+        super().add_up([upper])
+        for j, i in enumerate(places):
+            scores[i], scores[i + 2] = upper[j], upper[j]
 
 
 @dataclass(frozen=True)
@@ -86,7 +102,8 @@ def _run_block(call: SparseCall) -> None:
     first_stage = Tile.at(ptx.shared_base(), tiling.columns, spec.width, call.kv.dtype)
     copies = gather.WarpCopies(tiling.threads)
     walk = _CacheWalk(call.selection, work, call.kv, first_stage, tiling.stages, copies)
-    forward.attend(call, tiling, walk, walk.mantissas if spec.has_mantissas else None)
+    crew_type = _HalfCrew if spec.half_band else Crew
+    forward.attend(call, tiling, walk, walk.mantissas if spec.has_mantissas else None, crew_type)
 
 
 @cute.kernel

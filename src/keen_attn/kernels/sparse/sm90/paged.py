@@ -63,10 +63,8 @@ class _Cached(Gathered):
         _Widener(self.call.selection, self.shared, self.call.kv, self.call.rows, None).run()
 
     def mantissas(self, count: Int32) -> Mantissas:
-        spec = self.call.spec
-        return Widening(spec, gather.THREADS).mantissas(
-            _table(self.shared, spec, self.shared.kept[0].stage(count))
-        )
+        table = _table(self.shared, self.call.spec, self.shared.kept[0].stage(count))
+        return Widening(self.call.spec, gather.THREADS).mantissas(table)
 
     def start_scaled_scores(self, scores: cute.Tensor, rows: tiles.Tile, held: Any, count: Int32) -> None:
         table = self.mantissas(count)

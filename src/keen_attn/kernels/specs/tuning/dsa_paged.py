@@ -11,13 +11,18 @@ from keen_attn.runtime.targets import HOPPER, LIMITS
 
 _FEW_HEADS = 16  # these are bound by memory, so Hopper too takes the warp-level kernel for them
 _ROOMY = 163 * 1024
-_AMPERE = "sm_80", "sm_86", "sm_87"  # which cannot widen e4m3 with one instruction
+
+
+def _converts(arch: str) -> bool:
+    """From Hopper on. Ada could too, but `KEEN_ATTN_ARCH` lets an Ampere GPU run its kernels."""
+    return LIMITS[arch].vector_adds
 
 
 def sparse(dtype: Any, width: int, heads: int, arch: str) -> PagedSparseSpec:
-    converts = arch not in _AMPERE
+    converts = _converts(arch)
     if arch != HOPPER or heads <= _FEW_HEADS:
-        return PagedSparseSpec(dtype, width, _warp_tiling(heads, LIMITS[arch].shared_bytes), converts)
+        tiling = _warp_tiling(heads, LIMITS[arch].shared_bytes)
+        return PagedSparseSpec(dtype, width, tiling, converts, half_band=heads <= 8)
     sweep = sm90_wide.sparse_forward(width)
     if width > VALUE_DIM:  # the accumulating warpgroups then hold their weights
         sweep = replace(sweep, registers=(40, 136, 168, 168))
@@ -35,4 +40,4 @@ def _warp_tiling(heads: int, shared_bytes: int) -> SparseTiling:
 def indexer(heads: int, request_rows: int, arch: str) -> PagedIndexerSpec:
     group = next(n for n in (4, 2, 1) if request_rows % n == 0 and n * heads <= MAX_HEADS)
     stages = 4 if LIMITS[arch].shared_bytes >= _ROOMY else 2
-    return PagedIndexerSpec(heads, group, stages, arch not in _AMPERE, arch == HOPPER)
+    return PagedIndexerSpec(heads, group, stages, _converts(arch), arch == HOPPER)
