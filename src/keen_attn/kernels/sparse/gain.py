@@ -4,6 +4,7 @@ With a weight of `p`, the gradient of a score is at most `scale * (2 p (1 - p) |
 The gain keeps that within `2 ** 15`. The bound is seldom reached, so no gain is negative.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from keen_attn.kernels.sparse.selection import Selection
 from keen_attn.kernels.specs.wide import MOST_LIFT
 
 _LOAD = "ld.global.f32 %0, [%1];"
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,16 @@ class Gains:
         """A warp for each query."""
         _find(self).launch(grid=[self.selection.queries, 1, 1], block=[32, 1, 1], stream=stream)
 
-    def key_length(self, index: Int32) -> Float32:
-        key = self.selection.read(ptx.block(), index, index < self.selection.count)
-        return ptx.asm(
-            _LOAD, self.lengths + ptx.wide(key, 4), returns=[Float32], when=self.selection.counts(key)
-        )
+    def longest_key(self, first: Int32) -> Float32:
+        """Of a lane's next ids. Their loads start together."""
+        selection, places = self.selection, (first + 32 * i for i in range(_AT_ONCE))
+        keys = [selection.read(ptx.block(), place, place < selection.count) for place in places]
+        cute.arch.sync_warp()
+        lengths = [
+            ptx.asm(_LOAD, self.lengths + ptx.wide(key, 4), returns=[Float32], when=selection.counts(key))
+            for key in keys
+        ]
+        return functools.reduce(ptx.larger, lengths)
 
     def bound(self, head: Int32, reach: Float32) -> Float32:
         """That of one head, over `scale / 2`."""
@@ -62,8 +69,8 @@ def _largest(x: Float32) -> Float32:
 def _find(gains: Gains) -> None:
     """A NaN is ignored."""
     reach, bound = Float32(0.0), Float32(0.0)
-    for index in cutlass.range(ptx.lane(), gains.selection.count, 32, unroll=16):
-        reach = ptx.larger(reach, gains.key_length(index))
+    for first in cutlass.range(0, gains.selection.count, 32 * _AT_ONCE, unroll=1):
+        reach = ptx.larger(reach, gains.longest_key(first + ptx.lane()))
     reach = _largest(reach)
     for head in cutlass.range(ptx.lane(), gains.selection.heads, 32, unroll=1):
         bound = ptx.larger(bound, gains.bound(head, reach))

@@ -76,10 +76,11 @@ class Backward:
     def write(self, place: Any, acc: cute.Tensor, first_feature: Any, leaks: list[Float32]) -> None:
         """The values' features of `dq`, given the first `SparseGradients.corrections`."""
         work, heads = place.heads()
+        width = min(cute.size(acc) * 2, 128)
         for half, (head, _) in enumerate(heads):
-            for first in range(0, cute.size(acc) * 2, 64):
+            for first in range(0, cute.size(acc) * 2, width):
                 address = self.out.at(work.query, head, first_feature + first + (ptx.lane() & 3) * 8)
-                for group, word in enumerate(read_row(address, 64)):
+                for group, word in enumerate(read_row(address, width)):
                     for i, value in enumerate(
                         ptx.unpack(self.out.dtype, word), first // 2 + group * 4 + half * 2
                     ):
@@ -105,13 +106,19 @@ class Backward:
 class SparseGradients(QueryRows):
     given: Backward = field(kw_only=True)
     biases: cute.Tensor = field(default_factory=pair)  # also added to each weight's gradient, times the scale
+    inverse_gain: cute.Tensor = field(default_factory=pair)  # the query's, in fp16
 
     def begin(self, place: Any) -> None:
         (work, heads), given, normalisers = place.heads(), self.given, self.given.normalisers
         scale, lift = normalisers.softmax.scale, given.lift(work.query)
-        for half, (head, exists) in enumerate(heads):
-            delta, rest = ptx.load("global", normalisers.softmax.deltas.at(head, work.query), 2, Float32)
-            row = given.row(work.query, head, exists)
+        if (inverse_gain := given.inverse_gain(work.query)) is not None:
+            self.inverse_gain[0] = inverse_gain
+        # Both rows' loads come before any store, so that they start together.
+        deltas = [
+            ptx.load("global", normalisers.softmax.deltas.at(x, work.query), 2, Float32) for x, _ in heads
+        ]
+        rows = [given.row(work.query, *head) for head in heads]
+        for half, ((head, exists), (delta, rest), row) in enumerate(zip(heads, deltas, rows, strict=True)):
             lost = (delta + rest) * sigmoid(-row.lead)
             bias = ptx.select(row.dlse != 0, row.dlse * ptx.exp2(row.drop), 0.0, Float32) - rest
             expected = (lost + row.dlse) * (scale * ptx.exp2(lift))
@@ -131,8 +138,8 @@ class SparseGradients(QueryRows):
         """Each row's leak over the factor that the mean key has in the output, and in the sweep's sums."""
         (work, heads), of_out, of_sums = place.heads(), [], []
         lift = self.given.lift(work.query)
-        for half, (head, exists) in enumerate(heads):
-            leak, row = across_row(operator.add, self.leak[half]), self.given.row(work.query, head, exists)
+        for half, row in enumerate([self.given.row(work.query, *head) for head in heads]):
+            leak = across_row(operator.add, self.leak[half])
             in_out, in_sums = leak * (1.0 + ptx.exp2(-row.lead)), leak * ptx.exp2(row.drop - lift)
             of_out.append(ptx.select(~row.idle & (row.lead > -_DEEPEST), in_out, 0.0, Float32))
             of_sums.append(ptx.select(~row.idle & (row.drop < _DEEPEST), in_sums, 0.0, Float32))

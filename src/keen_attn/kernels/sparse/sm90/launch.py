@@ -110,7 +110,8 @@ class Gathered(wide_sweep.Feed):
             tiles.multiply(acc, pairs, (True, True), False)
 
         keys = [ptx.load("shared", shared.step_data(count) + row * 4) for row in own_rows()]
-        factor = self.call.given.inverse_gain(self.call.selection.work(step.item).query)
+        assert isinstance(rows, SparseGradients)
+        factor = rows.inverse_gain[0] if shared.dtype is cutlass.Float16 else None
         scatter.add(sums, keys, start, factor, width)
         if isinstance(rows, _WithLastFeatures):
             _write_last_features_if(step.has(LAST), rows, self.place(step, count))
