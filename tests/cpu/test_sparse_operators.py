@@ -40,11 +40,11 @@ def test_loss_operators_pass_pytorchs_own_checks(training):
     problem, operators = Loss(CPU, 5, 9, 4, heads=2), torch.ops.keen_attn
     problem.forward()  # the first use of a function registers its operators
     *indexer, q, kv, ids = map(transposed, problem.tensors.values())
-    arguments = problem.dloss, *indexer, ids, torch.ones(5, 4), 28, False, 0.3, False, "auto"
-    assert_passes(operators.dsa_indexer_loss_backward_v2, *arguments)
+    arguments = problem.dloss, *indexer, ids, torch.ones(5, 4), 28, 0.3, False, "auto"
+    assert_passes(operators.dsa_indexer_loss_backward_v3, *arguments)
     indexer[0].requires_grad_()
     arguments = *indexer, q, kv, ids, None, 0.3, 0.2, False, "auto", training
-    assert_passes(operators.dsa_indexer_loss_forward_v2, *arguments)
+    assert_passes(operators.dsa_indexer_loss_forward_v3, *arguments)
 
 
 @both

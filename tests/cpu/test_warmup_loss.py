@@ -8,7 +8,7 @@ import torch
 import keen_attn as ka
 from behaviour.pooled_ranges import *  # noqa: F403
 from behaviour.warmup_loss import *  # noqa: F403
-from behaviour.warmup_loss import Elsewhere, Warmup
+from behaviour.warmup_loss import Warmup
 from keen_attn.eager import warmup_loss
 from keen_attn.options import LossOptions
 from sites import CPU
@@ -39,11 +39,6 @@ def site():
 def test_bad_arguments(name, value, error, message):
     with pytest.raises(error, match=re.escape(message)):
         Warmup(CPU, 5, 9).forward(**{name: value})
-
-
-def test_extra_lse_has_no_kernel():
-    with pytest.raises(ka.UnsupportedError, match="kernels take no extra_lse"):
-        Elsewhere(CPU).forward(extra_lse=torch.zeros(20, 16), backend="cute")
 
 
 def test_bad_arguments_of_the_helpers():

@@ -12,13 +12,6 @@ from keen_attn.ops.registrar import Differentiable, Operator
 from keen_attn.options import LossOptions, Operand, Tensors, pick
 
 
-def _unsupported(
-    target: str, dtype: torch.dtype, index_dim: int, head_dim: int, has_extra: bool
-) -> list[str]:
-    reasons = kernels.unsupported(target, dtype, index_dim, head_dim)
-    return reasons + ["the loss's kernels take no extra_lse"] * has_extra
-
-
 def _forward(
     index_q: Annotated[Tensor, Operand("t..", learns=True)],
     index_k: Annotated[Tensor, Operand("..", learns=True)],
@@ -37,8 +30,7 @@ def _forward(
 
 def _run_forward(tensors: Tensors, options: LossOptions, training: bool) -> None:
     q, index_q = pick(tensors, "q index_q")
-    facts = q.dtype, index_q.shape[2], q.shape[2], "extra_lse" in tensors
-    device = choose(options.backend, q, _unsupported, *facts)
+    device = choose(options.backend, q, kernels.unsupported, q.dtype, index_q.shape[2], q.shape[2])
     return eager.forward(tensors, options) if device is None else kernels.forward(device, tensors, options)
 
 
@@ -50,7 +42,6 @@ def _backward(
     ids: Tensor,
     slopes: Tensor,
     head_dim: int,
-    has_extra: bool,
     index_scale: float,
     deterministic: bool,
     backend: str,
@@ -59,19 +50,18 @@ def _backward(
 
 
 def _run_backward(
-    tensors: Tensors, head_dim: int, has_extra: bool, index_scale: float, deterministic: bool, backend: str
+    tensors: Tensors, head_dim: int, index_scale: float, deterministic: bool, backend: str
 ) -> None:
-    """`head_dim` and `has_extra` come from the forward, so that both passes choose the same backend."""
+    """`head_dim` comes from the forward, so that both passes choose the same backend."""
     q = tensors["index_q"]
-    device = choose(backend, q, _unsupported, q.dtype, q.shape[2], head_dim, has_extra)
+    device = choose(backend, q, kernels.unsupported, q.dtype, q.shape[2], head_dim)
     arguments = tensors, index_scale, deterministic or torch.are_deterministic_algorithms_enabled()
     return eager.backward(*arguments) if device is None else kernels.backward(device, *arguments)
 
 
 loss = Differentiable(
     "the indexer's loss",
-    Operator("dsa_indexer_loss_forward_v2", _run_forward, _forward, losses="t", slopes=None),
-    Operator("dsa_indexer_loss_backward_v2", _run_backward, _backward, dq=None, dk=None, dweights=None),
+    Operator("dsa_indexer_loss_forward_v3", _run_forward, _forward, losses="t", slopes=None),
+    Operator("dsa_indexer_loss_backward_v3", _run_backward, _backward, dq=None, dk=None, dweights=None),
     head_dim=lambda q, **_: q.shape[2],
-    has_extra=lambda extra_lse, **_: extra_lse is not None,
 )

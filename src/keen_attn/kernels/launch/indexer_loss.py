@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keen_attn.kernels.launch import sparse
-from keen_attn.kernels.launch.arguments import dtype_name
+from keen_attn.kernels.launch.arguments import address_of, dtype_name
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.sparse import plain_ids, selection, with_positive_scale
@@ -26,16 +26,19 @@ from keen_attn.options import LossOptions, Tensors, pick
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.targets import HOPPER, LIMITS
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 _DIVERGENCE = DivergenceSpec()
+
+
+def unsupported_indexer(index_dim: int) -> list[str]:
+    if 1 <= index_dim <= INDEX_DIM:
+        return []
+    return [f"the loss's kernels need an index head size from 1 to {INDEX_DIM}, not {index_dim}"]
 
 
 def unsupported(target: str, dtype: torch.dtype, index_dim: int, head_dim: int) -> list[str]:
     """Every reason why no kernel serves such a call."""
-    reasons = sparse.unsupported(target, dtype, head_dim, VALUE_DIM)
-    if not 1 <= index_dim <= INDEX_DIM:
-        reasons.append(f"the loss's kernels need an index head size from 1 to {INDEX_DIM}, not {index_dim}")
-    return reasons
+    return sparse.unsupported(target, dtype, head_dim, VALUE_DIM) + unsupported_indexer(index_dim)
 
 
 @functools.cache
@@ -55,19 +58,38 @@ def _widened(x: Tensor) -> Tensor:
     return readable(x if x.shape[-1] == INDEX_DIM else F.pad(x.detach(), (0, INDEX_DIM - x.shape[-1])))
 
 
-def _floats(x: Tensor) -> Tensor:
+def floats(x: Tensor) -> Tensor:
     return x.detach().float().contiguous()
 
 
+def share_out(norms: Tensor, scale: float, extra_lse: Tensor) -> None:
+    """Make each head's weights sum to its part in the target. Logs keep it at any `extra_lse`."""
+    row_maxes, log_totals = norms.unbind(1)
+    lead = row_maxes * scale - floats(extra_lse) + log_totals / LOG2_E
+    log_totals.sub_(F.logsigmoid(lead).log_softmax(1), alpha=LOG2_E)
+
+
 def _head_sums(
-    device: Device, q: Tensor, keys: Tensor, ids: Tensor, weights: Tensor | None, scale: float, out: Tensor
+    device: Device,
+    q: Tensor,
+    keys: Tensor,
+    ids: Tensor,
+    out: Tensor,
+    scale: float = 0.0,
+    extra_lse: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> None:
-    """With `weights`, of the indexer's scores, and otherwise of attention's weights."""
-    tiles = -(-q.shape[1] // ROWS)
-    sums = out if tiles == 1 else out.new_empty(len(ids), tiles, ids.shape[1])
+    """With `weights`, of the indexer's scores, and otherwise of attention's weights, whose mean sum is 1."""
+    heads, norms = q.shape[1], None
+    sums = out if heads <= ROWS else out.new_empty(len(ids), -(-heads // ROWS), ids.shape[1])
     kernel = load(head_sums_spec(q.dtype, q.shape[2], arch=device.arch), device)
-    addresses = 0 if weights is None else weights.data_ptr(), sums.data_ptr()
-    kernel(q, keys.unsqueeze(1), scale * _LOG2_E, selection(device, ids, len(keys), q.shape[1]), addresses)
+    arguments = q, keys.unsqueeze(1), scale * LOG2_E, selection(device, ids, len(keys), heads)
+    if extra_lse is not None:
+        norms = out.new_empty(len(ids), 2, heads)
+        kernel(*arguments, (0, 0, norms.data_ptr()))
+        share_out(norms, scale, extra_lse)
+        norms[:, 1] -= math.log2(heads)
+    kernel(*arguments, tuple(map(address_of, (weights, sums, norms))))
     if sums is not out:
         torch.sum(sums, 1, out=out)
 
@@ -87,10 +109,10 @@ def forward(device: Device, tensors: Tensors, options: LossOptions) -> None:
     ids, targets = plain_ids(ids, len(kv)), q.new_empty(ids.shape, dtype=torch.float32)
     scores = torch.empty_like(targets) if slopes is None else slopes
     q, attn_scale = with_positive_scale(q, attn_scale)
-    _head_sums(device, q, readable(kv), ids, None, attn_scale, targets)
-    _head_sums(device, _widened(index_q), _widened(index_k), ids, _floats(weights), 0.0, scores)
+    _head_sums(device, q, readable(kv), ids, targets, attn_scale, tensors.get("extra_lse"))
+    _head_sums(device, _widened(index_q), _widened(index_k), ids, scores, weights=floats(weights))
     numbers, addresses = selection(device, ids, len(kv), q.shape[1]), (targets.data_ptr(), scores.data_ptr())
-    load(_DIVERGENCE, device)(loss, index_scale * _LOG2_E, numbers, addresses)
+    load(_DIVERGENCE, device)(loss, index_scale * LOG2_E, numbers, addresses)
 
 
 def backward(device: Device, tensors: Tensors, index_scale: float, deterministic: bool) -> None:
@@ -103,7 +125,7 @@ def backward(device: Device, tensors: Tensors, index_scale: float, deterministic
     spec = gradients_spec(index_q.dtype, deterministic, arch=device.arch)
     kernel = load(spec, device)
     q, keys, ids = _widened(index_q), _widened(index_k), plain_ids(ids, len(index_k))
-    dloss, slopes, weights = _floats(dloss), _floats(slopes), _floats(weights)
+    dloss, slopes, weights = floats(dloss), floats(slopes), floats(weights)
     whole = index_q.shape[-1] == INDEX_DIM
     dq, dk = (dindex_q, dindex_k) if whole else (q.new_empty(q.shape), keys.new_empty(keys.shape))
     weight_sums = torch.empty_like(weights)

@@ -66,6 +66,14 @@ class _Call:
         ]
 
 
+def round_with_rests(dtype: Any, values: list[Float32]) -> list[list[Int32]]:
+    """Two left operands: the values, and what rounding took off them."""
+    pairs = [values[i : i + 2] for i in range(0, len(values), 2)]
+    words = [ptx.pack(dtype, *pair) for pair in pairs]
+    lost = (map(operator.sub, pair, ptx.unpack(dtype, word)) for pair, word in zip(pairs, words, strict=True))
+    return [words, [ptx.pack(dtype, *pair) for pair in lost]]
+
+
 def _keys_offset(tiling: SparseTiling) -> int:
     return _HEAD_BYTES + 2 * ROWS * tiling.columns * 2
 
@@ -113,13 +121,9 @@ def _run_block(call: _Call, tiling: SparseTiling, products: Products) -> None:
             dweights[half] = dweights[half] + slope * ptx.real("max.NaN", dots[i], 0.0)
             return slope * ptx.select(dots[i] > 0, weights[half], 0.0, Float32)
 
-        pairs = [(gradient(i), gradient(i + 1)) for i in range(0, cute.size(dots), 2)]
-        words = [ptx.pack(dtype, *pair) for pair in pairs]
-        lost = (
-            map(operator.sub, pair, ptx.unpack(dtype, word)) for pair, word in zip(pairs, words, strict=True)
-        )
+        words, lost = round_with_rests(dtype, [gradient(i) for i in range(cute.size(dots))])
         products.store(exchange, words)
-        products.store(rests, [ptx.pack(dtype, *pair) for pair in lost])
+        products.store(rests, lost)
         products.show()
         cute.arch.sync_threads()
         products.add_product(dq, exchange, keys)

@@ -1,12 +1,11 @@
 """For each id of a query, a sum over 64 of its heads: of attention's weights, or of the indexer's scores.
 
 The heads stay in registers, and shared memory holds a ring of tiles of 32 keys. Attention walks its keys
-twice, first for each head's log-sum-exp, so that nothing of the size heads by ids is ever stored.
+twice, first for each head's log-sum-exp, so that nothing of the size heads by ids is ever stored. Where
+the host has to weigh the heads, each walk is a launch of its own.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +14,12 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, across_row, half_of
+from keen_attn.kernels.attention.weights.softmax import half_of, pair
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.sparse import key_walk
 from keen_attn.kernels.sparse.key_walk import KeyWalk, Products, Tile
+from keen_attn.kernels.sparse.loss.norms import Norms, RunningNorms, weight
 from keen_attn.kernels.sparse.selection import Selection
 from keen_attn.kernels.specs.wide import HeadSumsSpec, SelectionNumbers
 
@@ -34,6 +34,7 @@ class _Call:
     keys: GlobalTensor
     weights: Int64  # the indexer's, fp32 `[queries, heads]`
     sums: Int64  # fp32 `[queries, head tiles, ids]`. What stands at an id that does not count is undefined
+    norms: Norms  # if it has an address, a launch without `sums` writes them, and one with `sums` reads them
     factor: Float32  # from attention's score to an exponent of 2; above 0
     spec: Constexpr[HeadSumsSpec]
     products: Constexpr[Products]
@@ -55,40 +56,34 @@ class _Block:
         self.call.products.finish()
         return scores
 
-    def exponent(self, score: Float32, row_max: Float32) -> Float32:
-        """Scaling a large score first would round away its difference from the maximum."""
-        return (score - row_max) * self.call.factor
-
-    def row_stats(self) -> list[tuple[Float32, Float32]]:
-        """Each row's maximum, and its log-sum-exp measured from there.
-
-        Until the end, each thread has its own maximum.
-        """
-        row_maxes, totals = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
-        row_maxes.fill(NO_MAX)
-        totals.fill(0.0)
+    def add_up_weights(self) -> None:
+        call, query, norms = self.call, self.walk.work.query, [pair(), pair()]
+        heads, running = call.selection.own_heads(self.walk.work), RunningNorms(call.factor)
 
         def visit(step: Int32, keys: Tile, ids: list[Int32]) -> None:
             seen = cute.arch.vote_ballot_sync(ids[0] >= 0) >> (ptx.lane() & 3) * 2
             scores = self.scores(keys)
-            for half in range(2):
-                own = [
-                    ptx.select(seen & 1 << i // 4 * 8 + i % 2 != 0, scores[i], -math.inf, Float32)
-                    for i in range(cute.size(scores))
-                    if half_of(i) == half
-                ]
-                row_max = functools.reduce(ptx.larger, own, row_maxes[half])
-                before = totals[half] * ptx.exp2(self.exponent(row_maxes[half], row_max))
-                totals[half] = before + sum(ptx.exp2(self.exponent(x, row_max)) for x in own)
-                row_maxes[half] = row_max
+            shown = (seen & 1 << i // 4 * 8 + i % 2 != 0 for i in range(cute.size(scores)))
+            running.add([ptx.select(x, scores[i], -math.inf, Float32) for i, x in enumerate(shown)])
 
-        self.walk.run(visit)
-        highest = [across_row(ptx.larger, row_maxes[half]) for half in range(2)]
-        shares = (totals[half] * ptx.exp2(self.exponent(row_maxes[half], highest[half])) for half in range(2))
-        return [
-            (row_max, ptx.real("lg2.approx", across_row(operator.add, share)))
-            for row_max, share in zip(highest, shares, strict=True)
-        ]
+        def measure() -> None:
+            self.walk.run(visit)
+            for half, norm in enumerate(norms):
+                norm[0], norm[1] = running.finish(half)
+
+        def load() -> None:
+            for (head, _), norm in zip(heads, norms, strict=True):
+                norm[0], norm[1] = call.norms.load(query, head)
+
+        def store() -> None:
+            for (head, exists), norm in zip(heads, norms, strict=True):
+                call.norms.store(query, head, (norm[0], norm[1]), exists & (ptx.lane() & 3 == 0))
+
+        def add_up() -> None:
+            self.add_up(lambda score, half: weight(score, norms[half], call.factor))
+
+        ptx.choose((call.norms.address == 0) | (call.sums == 0), measure, load)
+        ptx.choose(call.sums == 0, store, add_up)
 
     def add_up(self, term: Callable[[Float32, int], Float32]) -> None:
         """Write each column's sum of `term(score, half)` over the heads that exist."""
@@ -130,8 +125,7 @@ def _run_block(call: _Call) -> None:
     held = products.hold(starts, call.spec.width, call.q.dtype)
     block = _Block(call, walk, held, base + call.tile_bytes)
     if call.spec.softmax:
-        stats = block.row_stats()
-        block.add_up(lambda score, half: ptx.exp2(block.exponent(score, stats[half][0]) - stats[half][1]))
+        block.add_up_weights()
     else:
         first = call.weights + ptx.wide(walk.work.query, selection.heads) * 4
         weights = [ptx.load("global", first + ptx.wide(head, 4), 1, Float32) for head, _ in heads]
@@ -150,10 +144,11 @@ class _Pass:
 
     @cute.jit
     def run(self, q: Any, keys: Any, factor: Float32, numbers: tuple, addresses: tuple, stream: Any) -> None:
-        """`addresses` are those of the weights and the sums."""
-        selection, (weights, sums) = Selection.of(numbers), addresses
+        """`addresses` are those of the weights, the sums and the norms."""
+        selection, (weights, sums, norms) = Selection.of(numbers), addresses
         operands = GlobalTensor.of(q), GlobalTensor.of(keys)
-        call = _Call(selection, *operands, weights, sums, factor, self.spec, self.products)
+        tables = weights, sums, Norms(norms, selection.heads)
+        call = _Call(selection, *operands, *tables, factor, self.spec, self.products)
         key_walk.launch(
             _head_sums(call), selection, self.spec.tiling, call.tile_bytes + _WARP_SUMS_BYTES, stream
         )
@@ -163,4 +158,4 @@ def build(spec: HeadSumsSpec, products: Products) -> tuple[Callable[..., Any], t
     assert spec.tiling.columns == _COLUMNS
     tensors = (fake_tensor(ELEMENT_TYPES[spec.dtype]) for _ in range(2))
     numbers, stream = integers(len(SelectionNumbers._fields)), make_fake_stream(use_tvm_ffi_env_stream=True)
-    return _Pass(spec, products).run, (*tensors, Float32(0), numbers, integers(2), stream)
+    return _Pass(spec, products).run, (*tensors, Float32(0), numbers, integers(3), stream)
