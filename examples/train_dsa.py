@@ -81,7 +81,7 @@ class SparseAttention(nn.Module):
         q, kv = self.heads(x, batch.positions)
         scale = self.heads.dim**-0.5
         shared = {"scale": scale, "sink": self.sink}
-        # Neither the warm-up's loss nor dense attention with heads of 576 has a kernel.
+        # Dense attention with heads of 576 has no kernel.
         dense_backend = "auto" if self.backend == "cute" else self.backend
         if stage != "sparse":
             operands = q, kv[:, None], kv[:, None, : self.value_dim], batch.offsets
@@ -95,7 +95,7 @@ class SparseAttention(nn.Module):
         indexer = *self.index_heads(x.detach(), batch.positions), self.index_weights(x.detach())
         scales = {"index_scale": self.index_heads.dim**-0.5, "attn_scale": scale}
         if stage == "warm-up":
-            loss = ka.dsa_warmup_loss(*indexer, q, kv, *ranges, **scales, backend=dense_backend)
+            loss = ka.dsa_warmup_loss(*indexer, q, kv, *ranges, **scales, backend=self.backend)
             return self.output(out.flatten(1)), loss
 
         ids = ka.dsa_topk(*indexer, *ranges, self.topk, backend=self.backend)

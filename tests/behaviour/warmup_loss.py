@@ -48,8 +48,14 @@ class Warmup(Elsewhere):
     function = "dsa_warmup_loss"
     arguments = *Loss.leaves, "q", "k", "starts", "ends", "extra_lse"
 
-    def __init__(self, site, queries=70, keys=300, *, kv_heads=None, **sizes):
-        super().__init__(site, queries, keys, **{"heads": 4} | sizes)
+    def __init__(self, site, queries=70, keys=300, *, heads=4, kv_heads=None, dim=None, **sizes):
+        super().__init__(site, queries, keys, heads=1 if dim else heads, **sizes)
+        if dim:
+            self.q, self.kv = (
+                self.normal(self.q.dtype, queries, heads, dim),
+                self.normal(self.q.dtype, keys, dim),
+            )
+            self.scale = dim**-0.5
         if kv_heads:
             self.kv = self.normal(self.q.dtype, keys, kv_heads, self.q.shape[2])
         self.starts, self.ends = self.integers(keys + 40, 2, queries) - 20
@@ -71,7 +77,40 @@ class Warmup(Elsewhere):
 @pytest.mark.parametrize("kv_heads", [None, 1, 2, 4])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
 def test_warmup_over_any_ranges(site, kv_heads, dtype):
+    if site.backend == "cute" and dtype.itemsize > 2:
+        pytest.skip("the kernels take 16-bit inputs")
     Warmup(site, kv_heads=kv_heads, dtype=dtype).check()
+
+
+@pytest.mark.parametrize(
+    ("dim", "index_dim", "index_heads"),
+    [(20, 5, 1), (128, 64, 3), (192, 128, 64), (256, 100, 70), (512, 128, 9)],
+)
+def test_warmup_with_other_sizes(site, dim, index_dim, index_heads):
+    problem = Warmup(site, heads=6, kv_heads=3, index_heads=index_heads, dim=dim)
+    narrowed = {name: getattr(problem, name)[..., :index_dim] for name in ("index_q", "index_k")}
+    problem.replace(**narrowed).check()
+
+
+def test_warmup_with_the_most_distant_bounds(site):
+    problem = Warmup(site, 6, 40, index_heads=2)
+    problem.starts = torch.tensor([-(2**63), 2**32 + 3, 5, -(2**32) + 9, 2**63 - 1, 0], device=site.device)
+    problem.ends = torch.tensor([2**63 - 1, 2**32 + 9, 2**32 + 7, 20, -(2**63), -1], device=site.device)
+    problem.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_warmup_with_an_offset_in_the_indexers_keys(site, dtype):
+    """The ReLU then passes all of a head's keys or none, and the offset cancels out of its gradients."""
+    problem = Warmup(site, 9, 1000, dtype=dtype)
+    problem.replace(index_k=problem.index_k + 32).check()
+
+
+@pytest.mark.parametrize(("pull", "weight"), [(1, 2.0**20), (2.0**12, 2.0**-20), (2.0**-4, 1)])
+def test_warmup_with_small_and_large_factors_in_fp16(site, pull, weight):
+    problem = Warmup(site, 20, 1000, dtype=torch.float16)
+    problem.index_scale /= weight
+    problem.replace(dloss=problem.dloss * pull, weights=problem.weights * weight).check()
 
 
 @pytest.mark.parametrize("offset", [0, 250])

@@ -33,12 +33,19 @@ def site():
         ("ends", torch.ones(4).int(), ValueError, "ends must have shape [Q] = [5], got [4]"),
         ("extra_lse", torch.ones(4, 5), ValueError, "extra_lse must have shape [Q, H] = [5, 4]"),
         ("attn_scale", float("nan"), ValueError, "attn_scale must be finite"),
-        ("backend", "cute", ka.UnsupportedError, "warm-up loss has no kernel"),
+        ("backend", "cute", ka.UnsupportedError, "kernels need a CUDA device"),
     ],
 )
 def test_bad_arguments(name, value, error, message):
     with pytest.raises(error, match=re.escape(message)):
         Warmup(CPU, 5, 9).forward(**{name: value})
+
+
+def test_sizes_without_kernels_are_refused_with_every_reason():
+    problem = Warmup(CPU, 5, 9, dim=580, dtype=torch.float32)
+    wide = {"index_q": torch.ones(5, 6, 130), "index_k": torch.ones(9, 130)}
+    with pytest.raises(ka.UnsupportedError, match="not torch.float32.*to 576, not 580.*to 128, not 130"):
+        problem.forward(**wide, backend="cute")
 
 
 def test_bad_arguments_of_the_helpers():

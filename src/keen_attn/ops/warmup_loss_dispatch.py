@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager import warmup_loss as eager
+from keen_attn.kernels.launch import warmup_loss as kernels
 from keen_attn.ops.backends import choose
 from keen_attn.ops.registrar import Differentiable, Operator
-from keen_attn.options import LossOptions, Operand, Tensors
-
-
-def _unsupported(target: str) -> list[str]:
-    return ["the indexer's warm-up loss has no kernel"]
+from keen_attn.options import LossOptions, Operand, Tensors, pick
 
 
 def _run(tensors: Tensors, options: LossOptions, training: bool = True) -> None:
-    choose(options.backend, tensors["q"], _unsupported)
-    return eager.backward(tensors, options) if "dq" in tensors else eager.forward(tensors, options)
+    q, index_q = pick(tensors, "q index_q")
+    device = choose(options.backend, q, kernels.unsupported, q.dtype, index_q.shape[2], q.shape[2])
+    if device is None:
+        return (eager.backward if "dq" in tensors else eager.forward)(tensors, options)
+    return (kernels.backward if "dq" in tensors else kernels.forward)(device, tensors, options)
 
 
 def _forward(
@@ -32,7 +32,7 @@ def _forward(
     options: LossOptions,
     training: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The loss, and what normalises each softmax."""
+    """The loss, and what normalises each softmax, in the backend's own units."""
     rows, heads, _ = q.shape
     losses = q.new_empty(rows, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
     return losses, losses.new_empty(rows, 2, heads + 1) if training else None

@@ -2,6 +2,7 @@
 
 from keen_attn.kernels.specs.attention import AttentionSpec
 from keen_attn.kernels.specs.indexer import AnyIndexerSpec, RangesSpec
+from keen_attn.kernels.specs.warmup import WarmupDivergenceSpec, WarmupSpec
 from keen_attn.kernels.specs.wide import (
     DivergenceSpec,
     HeadSumsSpec,
@@ -19,4 +20,6 @@ KernelSpec = (
     | HeadSumsSpec
     | DivergenceSpec
     | IndexGradientsSpec
+    | WarmupSpec
+    | WarmupDivergenceSpec
 )

@@ -1,0 +1,1 @@
+"""The kernels of the indexer's warm-up loss."""

@@ -1,0 +1,1 @@
+"""The warm-up loss's products in the warp-level family."""
