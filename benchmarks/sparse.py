@@ -5,6 +5,7 @@ sections:
   backward  sparse MLA, with and without deterministic=True, beside cuDNN
   decode    the forward of a few queries in a CUDA graph, beside FlashMLA
   loss      both passes of the indexer's loss, beside both of sparse MLA
+  warmup    both passes of the warm-up loss, on one causal sequence and on packed ones: time and scratch
   layer     a GLM-5 layer on one causal sequence (top-k, attention, loss, backward): time and peak memory
 
 "overlap" is the fraction of a query's ids that the query before it has too. "difference" is the relative L2
@@ -14,6 +15,7 @@ distance between the rival's results and ours.
 import argparse
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -79,6 +81,20 @@ def loss(options: argparse.Namespace) -> None:
         table.row(*labels, figures=times | {"loss / attention": times["loss ms"] / times["attention ms"]})
 
 
+def warmup(options: argparse.Namespace) -> None:
+    table = Table(
+        f"The warm-up loss of {cases.LAYER_HEADS} heads of {cases.WARMUP_DIM} with their own keys, and "
+        f"{cases.INDEX_HEADS} index heads. Scratch is the peak beyond inputs and gradients.",
+        {"tokens": 7, "document": 8},
+        {"ms": ".1f", "forward ms": ".1f", "TFLOP/s": ".0f", "scratch GiB": ".2f"},
+    )
+    for tokens in options.tokens or cases.WARMUP_TOKENS:
+        for document in dict.fromkeys((tokens, min(tokens, cases.PACKED_DOCUMENT))):
+            with unless_too_large(tokens):
+                figures = measure_warmup(cases.Warmup(tokens, document), options.repeats)
+                table.row(f"{tokens:,}", f"{document:,}", figures=figures)
+
+
 def layer(options: argparse.Namespace) -> None:
     table = Table(
         f"A layer of {cases.LAYER_HEADS} heads and {cases.INDEX_HEADS} index heads. Peaks count inputs.",
@@ -86,14 +102,26 @@ def layer(options: argparse.Namespace) -> None:
         dict.fromkeys(["ms", "top-k ms", "attention ms", "loss ms"], ".1f")
         | {"peak GiB": ".2f", "KiB a token": ".1f"},
     )
-    for tokens in options.tokens:
-        try:
+    for tokens in options.tokens or cases.LAYER_TOKENS:
+        with unless_too_large(tokens):
             table.row(f"{tokens:,}", figures=measure_layer(tokens, options.repeats))
-        except torch.OutOfMemoryError:
-            print(f"{tokens:,} tokens are left out: they do not fit in this GPU's memory", file=sys.stderr)
 
 
-SECTIONS = {section.__name__: section for section in (forward, backward, decode, loss, layer)}
+SECTIONS = {section.__name__: section for section in (forward, backward, decode, loss, warmup, layer)}
+
+
+@contextmanager
+def unless_too_large(tokens: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        print(f"{tokens:,} tokens are left out: they do not fit in this GPU's memory", file=sys.stderr)
+
+
+def measure_warmup(batch: cases.Warmup, repeats: int) -> dict[str, float]:
+    scratch = measure.extra_mib(batch.train) / 2**10  # which also compiles the kernels
+    ms, forward_ms = (measure.long_ms(call, repeats) for call in (batch.train, batch.forward))
+    return {"ms": ms, "forward ms": forward_ms, "TFLOP/s": batch.flops() / ms / 1e9, "scratch GiB": scratch}
 
 
 def measure_layer(tokens: int, repeats: int) -> dict[str, float]:
@@ -149,13 +177,18 @@ def main(arguments: list[str] | None = None) -> int:
     add("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all")
     add("--heads", nargs="+", type=int, default=cases.HEADS, help="of sparse MLA alone; default: %(default)s")
     add("--ids", nargs="+", choices=cases.PATTERNS, default=list(cases.PATTERNS), help="default: both")
-    add("--tokens", nargs="+", type=int, default=cases.LAYER_TOKENS, help="for layer; default: %(default)s")
+    add(
+        "--tokens",
+        nargs="+",
+        type=int,
+        help=f"default: {cases.WARMUP_TOKENS} for warmup, {cases.LAYER_TOKENS} for layer",
+    )
     add("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS), help="default: all found")
-    add("--repeats", type=int, default=3, help="timings of a layer; default: %(default)s")
+    add("--repeats", type=int, default=3, help="timings of a long call; default: %(default)s")
     options = parser.parse_args(arguments)
     for flag, values in {
         "heads": options.heads,
-        "tokens": options.tokens,
+        "tokens": options.tokens or [1],
         "repeats": [options.repeats],
     }.items():
         if min(values) < 1:

@@ -15,6 +15,7 @@ HEADS = [64, 128]
 HEAD_DIM, VALUE_DIM = 576, 512
 LAYER_HEADS, INDEX_HEADS, INDEX_DIM = 64, 32, 128  # GLM-5's
 LAYER_TOKENS = [32768, 65536, 131072, 262144]
+WARMUP_TOKENS, WARMUP_DIM, PACKED_DOCUMENT = [32768, 131072], 192, 4096
 DECODE_QUERIES, DECODE_KEYS = [1, 4, 16, 64], 131072
 
 # How much of a key's score differs between queries. The rest, at most 1, is the key's own.
@@ -40,14 +41,18 @@ def _normal(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
+def _indexer(queries: int, keys: int) -> list[Tensor]:
+    operands = _normal(queries, INDEX_HEADS, INDEX_DIM), _normal(keys, INDEX_DIM)
+    return [*operands, torch.randn(queries, INDEX_HEADS, device=DEVICE) / INDEX_HEADS**0.5]
+
+
 class Batch:
     """The last tokens of one causal sequence. With no `pattern` of ids, only `layer` can run."""
 
     def __init__(self, queries: int, keys: int, heads: int, pattern: str | None) -> None:
         self.q, self.kv = _normal(queries, heads, HEAD_DIM), _normal(keys, HEAD_DIM)
         self.dout, self.dloss = _normal(queries, heads, VALUE_DIM), torch.ones(queries, device=DEVICE)
-        self.index_q, self.index_k = _normal(queries, INDEX_HEADS, INDEX_DIM), _normal(keys, INDEX_DIM)
-        self.weights = torch.randn(queries, INDEX_HEADS, device=DEVICE) / INDEX_HEADS**0.5
+        self.index_q, self.index_k, self.weights = _indexer(queries, keys)
         self.offsets = torch.tensor([0, keys], device=DEVICE)
         self.ids = draw_ids(queries, keys, pattern) if pattern else None
         self.scale = HEAD_DIM**-0.5
@@ -91,6 +96,32 @@ class Batch:
         """Of the attention's products."""
         widths = 3 * HEAD_DIM + 2 * VALUE_DIM if backward else HEAD_DIM + VALUE_DIM
         return 2 * self.q.shape[1] * self.ids.numel() * widths
+
+
+class Warmup:
+    """Causal documents of one length, whose heads have their own keys."""
+
+    def __init__(self, tokens: int, document: int) -> None:
+        self.q, self.k = (_normal(tokens, LAYER_HEADS, WARMUP_DIM) for _ in range(2))
+        self.indexer, self.dloss = _indexer(tokens, tokens), torch.ones(tokens, device=DEVICE)
+        self.ends = torch.arange(1, tokens + 1, device=DEVICE)
+        self.starts = (self.ends - 1) // document * document
+
+    def loss(self, indexer: list[Tensor]) -> Tensor:
+        scales = {"index_scale": INDEX_DIM**-0.5, "attn_scale": WARMUP_DIM**-0.5}
+        return ka.dsa_warmup_loss(*indexer, self.q, self.k, self.starts, self.ends, **scales, backend=BACKEND)
+
+    def forward(self) -> Tensor:
+        return self.loss(self.indexer)
+
+    def train(self) -> tuple[Tensor, ...]:
+        leaves = _leaves(*self.indexer)
+        return torch.autograd.grad(self.loss(leaves), leaves, self.dloss)
+
+    def flops(self) -> int:
+        """Of both passes, with three products of the attention and four of the indexer."""
+        widths = 3 * LAYER_HEADS * WARMUP_DIM + 4 * INDEX_HEADS * INDEX_DIM
+        return 2 * widths * int((self.ends - self.starts).sum())
 
 
 def _leaves(*tensors: Tensor) -> list[Tensor]:

@@ -19,6 +19,7 @@ CUDNN = "cudnn.deepseek_sparse_attention.sparse_attention_backward"
 def pretend_gpu(monkeypatch):
     small = {"DEVICE": "cpu", "BACKEND": "torch", "QUERIES": 40, "KEYS": 200, "TOPK": 50, "HEADS": [2, 3]}
     small |= {"HEAD_DIM": 12, "VALUE_DIM": 8, "LAYER_HEADS": 2, "INDEX_HEADS": 2, "INDEX_DIM": 4}
+    small |= {"WARMUP_TOKENS": [20], "WARMUP_DIM": 6, "PACKED_DOCUMENT": 8}
     for name, value in (small | {"LAYER_TOKENS": [64, 96], "DECODE_QUERIES": [1], "DECODE_KEYS": 90}).items():
         monkeypatch.setattr(cases, name, value)
     pretend_cuda(monkeypatch, benchmark)
@@ -56,7 +57,8 @@ def test_every_section_compares_calls_that_agree(capsys, monkeypatch):
     assert {row["ours / theirs"] for row in raced} == {"0.25"}
     assert [row["deterministic ms"] for row in rows if "cuDNN ms" in row] == ["2.00"] * 4
     assert [row["ids"] for row in rows if "loss / attention" in row] == ["random", "overlapping"]
-    assert [row["KiB a token"] for row in rows if "tokens" in row] == ["48.0", "32.0"]
+    assert [row["KiB a token"] for row in rows if "KiB a token" in row] == ["48.0", "32.0"]
+    assert [row["document"] for row in rows if "scratch GiB" in row] == ["20", "8"]
     assert all(all(row.values()) for row in rows)
 
 
@@ -98,3 +100,4 @@ def test_flops_count_each_product():
         12 + 8,
         3 * 12 + 2 * 8,
     ]
+    assert cases.Warmup(5, 3).flops() == 2 * (1 + 2 + 3 + 1 + 2) * (3 * 2 * 6 + 4 * 2 * 4)
