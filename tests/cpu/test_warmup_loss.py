@@ -8,7 +8,7 @@ import torch
 import keen_attn as ka
 from behaviour.pooled_ranges import *  # noqa: F403
 from behaviour.warmup_loss import *  # noqa: F403
-from behaviour.warmup_loss import Elsewhere, Warmup
+from behaviour.warmup_loss import Warmup
 from keen_attn.eager import warmup_loss
 from keen_attn.options import LossOptions
 from sites import CPU
@@ -33,7 +33,7 @@ def site():
         ("ends", torch.ones(4).int(), ValueError, "ends must have shape [Q] = [5], got [4]"),
         ("extra_lse", torch.ones(4, 5), ValueError, "extra_lse must have shape [Q, H] = [5, 4]"),
         ("attn_scale", float("nan"), ValueError, "attn_scale must be finite"),
-        ("backend", "cute", ka.UnsupportedError, "warm-up loss has no kernel"),
+        ("backend", "cute", ka.UnsupportedError, "kernels need a CUDA device"),
     ],
 )
 def test_bad_arguments(name, value, error, message):
@@ -41,9 +41,11 @@ def test_bad_arguments(name, value, error, message):
         Warmup(CPU, 5, 9).forward(**{name: value})
 
 
-def test_extra_lse_has_no_kernel():
-    with pytest.raises(ka.UnsupportedError, match="kernels take no extra_lse"):
-        Elsewhere(CPU).forward(extra_lse=torch.zeros(20, 16), backend="cute")
+def test_sizes_without_kernels_are_refused_with_every_reason():
+    problem = Warmup(CPU, 5, 9, dim=580, dtype=torch.float32)
+    wide = {"index_q": torch.ones(5, 6, 130), "index_k": torch.ones(9, 130)}
+    with pytest.raises(ka.UnsupportedError, match="not torch.float32.*to 576, not 580.*to 128, not 130"):
+        problem.forward(**wide, backend="cute")
 
 
 def test_bad_arguments_of_the_helpers():

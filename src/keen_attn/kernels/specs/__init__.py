@@ -3,6 +3,7 @@
 from keen_attn.kernels.specs.attention import AttentionSpec
 from keen_attn.kernels.specs.dsa_paged import PagedIndexerSpec, PagedSparseSpec
 from keen_attn.kernels.specs.indexer import AnyIndexerSpec, RangesSpec
+from keen_attn.kernels.specs.warmup import WarmupDivergenceSpec, WarmupSpec
 from keen_attn.kernels.specs.wide import (
     DivergenceSpec,
     HeadSumsSpec,
@@ -22,4 +23,6 @@ KernelSpec = (
     | HeadSumsSpec
     | DivergenceSpec
     | IndexGradientsSpec
+    | WarmupSpec
+    | WarmupDivergenceSpec
 )
