@@ -21,6 +21,7 @@ from keen_attn.kernels.launch import (
     ranges,
     sparse,
     sparse_paged,
+    warmup_loss,
 )
 from keen_attn.ops import (
     backends,
@@ -111,7 +112,16 @@ def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
     assert not catalog.KERNELS[operator].unsupported(HOPPER.target, catalog.Sizes())
     loaded = set()
     monkeypatch.setattr(backends, "_find", lambda *arguments: HOPPER)
-    for launcher in (attention, indexer, indexer_loss, indexer_paged, ranges, sparse, sparse_paged):
+    for launcher in (
+        attention,
+        indexer,
+        indexer_loss,
+        indexer_paged,
+        ranges,
+        sparse,
+        sparse_paged,
+        warmup_loss,
+    ):
         monkeypatch.setattr(launcher, "load", lambda spec, device: loaded.add(spec) or (lambda *_: None))
     for length, deterministic in ((20, True), (600, False)):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", partial(bool, deterministic))

@@ -20,6 +20,7 @@ OPERATORS = (
     "sparse-mla",
     "sparse-paged",
     "indexer-loss",
+    "warmup-loss",
 )
 
 

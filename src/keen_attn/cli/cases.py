@@ -293,6 +293,29 @@ def _indexer_loss(length: int, device: torch.device) -> Case:
     return Case(draw.indexer(BATCH * length) | draw.latent(BATCH * length), ours, reference, 3)
 
 
+def _warmup_loss(length: int, device: torch.device) -> Case:
+    draw, index_scale, attn_scale = _Draw(device), _INDEX_DIM**-0.5, _HEAD_DIM**-0.5
+    ranges = ka.causal_ranges(_offsets(length, device), BATCH * length)
+
+    def ours(*tensors: Tensor, backend: Any) -> Tensor:
+        index_q, index_k, weights, q, k = tensors
+        scales: dict[str, Any] = {"index_scale": index_scale, "attn_scale": attn_scale}
+        return ka.dsa_warmup_loss(index_q, index_k, weights, q, k, *ranges, **scales, backend=backend)
+
+    def reference(*tensors: Tensor) -> Tensor:
+        index_q, index_k, weights, q, k = (x.unflatten(0, (BATCH, length)) for x in tensors)
+        hidden = torch.ones(length, length, dtype=torch.bool, device=device).triu(1)
+        logits = torch.einsum("bthd,bshd->bhts", q, k) * attn_scale
+        target = logits.masked_fill(hidden, -torch.inf).softmax(3).mean(1)
+        active = torch.einsum("bthd,bsd->bths", index_q, index_k).relu()
+        scores = torch.einsum("bth,bths->bts", weights, active) * index_scale
+        log_guess = scores.masked_fill(hidden, -torch.inf).log_softmax(2).masked_fill(hidden, 0)
+        return F.kl_div(log_guess, target, reduction="none").sum(2).flatten()
+
+    heads = {name: draw.normal(BATCH * length, _HEADS, _HEAD_DIM) for name in "qk"}
+    return Case(draw.indexer(BATCH * length) | heads, ours, reference, 3)
+
+
 CASES: dict[str, Callable[[int, torch.device], Case]] = {
     "hstu": _hstu,
     "hstu-paged": _hstu_paged,
@@ -304,4 +327,5 @@ CASES: dict[str, Callable[[int, torch.device], Case]] = {
     "sparse-mla": _sparse_mla,
     "sparse-paged": _sparse_paged,
     "indexer-loss": _indexer_loss,
+    "warmup-loss": _warmup_loss,
 }

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 
@@ -17,12 +17,14 @@ from keen_attn.kernels.launch import (
     softmax,
     sparse,
     sparse_paged,
+    warmup_loss,
 )
 from keen_attn.kernels.launch.attention import make_spec
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.specs import KernelSpec
 from keen_attn.kernels.specs.indexer import HEAD_DIM, RangesSpec
 from keen_attn.kernels.specs.scoring import Changes
+from keen_attn.kernels.specs.warmup import Job, WarmupDivergenceSpec
 from keen_attn.kernels.specs.wide import INDEX_DIM, VALUE_DIM, DivergenceSpec
 from keen_attn.runtime.compile import missing_toolchain
 
@@ -33,7 +35,10 @@ class Sizes(NamedTuple):
     """One choice of `precompile`'s options. The defaults are those that `info`, `check` and `bench` use."""
 
     dtype: torch.dtype = torch.bfloat16
-    head_dims: tuple[int, int] = (128, 128)  # D and Dv of HSTU and softmax attention
+    head_dims: tuple[int, int] = (
+        128,
+        128,
+    )  # D and Dv of HSTU and softmax attention, and D of the warm-up loss
     mask: Any = "band"
     page_size: int = 32
     index_heads: int = 32
@@ -166,6 +171,11 @@ def _loss(arch: str, v: Sizes) -> list[KernelSpec]:
     ]
 
 
+def _warmup(arch: str, v: Sizes) -> list[KernelSpec]:
+    walks = (warmup_loss.make_spec(job, v.dtype, v.head_dims[0], arch=arch) for job in get_args(Job))
+    return [*walks, WarmupDivergenceSpec(), RangesSpec()]
+
+
 KERNELS = {
     "hstu": Kernels(_hstu_unsupported, _hstu),
     "hstu-paged": Kernels(_paged_unsupported, _paged),
@@ -183,5 +193,8 @@ KERNELS = {
     "sparse-paged": Kernels(_sparse_unsupported, _sparse_paged),
     "indexer-loss": Kernels(
         lambda target, v: indexer_loss.unsupported(target, v.dtype, INDEX_DIM, v.latent_dim), _loss
+    ),
+    "warmup-loss": Kernels(
+        lambda target, v: warmup_loss.unsupported(target, v.dtype, INDEX_DIM, v.head_dims[0]), _warmup
     ),
 }

@@ -21,9 +21,12 @@ from keen_attn.kernels.sparse.sm80.gather import WarpProducts
 from keen_attn.kernels.sparse.sm90 import launch as sm90_sparse
 from keen_attn.kernels.sparse.sm90 import paged as sm90_paged
 from keen_attn.kernels.sparse.sm90.walk_products import WarpgroupProducts
+from keen_attn.kernels.sparse.warmup import compiled as warmup
+from keen_attn.kernels.sparse.warmup import divergence as warmup_divergence
 from keen_attn.kernels.specs.attention import AttentionSpec
 from keen_attn.kernels.specs.dsa_paged import PagedIndexerSpec, PagedSparseSpec
 from keen_attn.kernels.specs.indexer import IndexerSpec, RangesSpec, WarpIndexerSpec
+from keen_attn.kernels.specs.warmup import WarmupDivergenceSpec, WarmupSpec
 from keen_attn.kernels.specs.wide import (
     DivergenceSpec,
     HeadSumsSpec,
@@ -53,4 +56,6 @@ BUILDERS: dict[type, Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]]]
     HeadSumsSpec: lambda spec: head_sums.build(spec, _PRODUCTS[spec.family]),
     DivergenceSpec: lambda spec: divergence.build(),
     IndexGradientsSpec: lambda spec: gradients.build(spec, _PRODUCTS[spec.family]),
+    WarmupSpec: warmup.build,
+    WarmupDivergenceSpec: lambda spec: warmup_divergence.build(),
 }
