@@ -43,11 +43,14 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
 
 
 def with_sink(out: Tensor, lse: Tensor, sink: Tensor) -> Tensor:
-    """The output after a merge with one more part, whose `lse` is the sink and whose output is zero."""
+    """The output after a merge with one more part, whose `lse` is the sink and whose output is zero.
+
+    It has the dtype of `lse`.
+    """
     sink, is_empty = sink.to(lse.dtype), lse == -math.inf
     lead = lse.masked_fill(is_empty, 0) - (sink if lse.ndim == 2 else sink[:, None])
     # Unlike the slope of `sigmoid`, that of `logsigmoid` keeps its digits where the keys take nearly all.
-    return (out * logsigmoid(lead).exp()[..., None]).to(out.dtype)
+    return out * logsigmoid(lead).exp()[..., None]
 
 
 def _check(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:

@@ -190,7 +190,7 @@ def _attend(
 
 def _finish(sink: Tensor | None, rate: int, return_lse: bool, results: tuple[Tensor, Tensor]) -> Any:
     out, lse = results
-    out = rescaled(out if sink is None else with_sink(out, lse, sink), rate)
+    out = rescaled(out, rate) if sink is None else rescaled(with_sink(out, lse, sink), rate).to(out.dtype)
     return (out, lse.float()) if return_lse else out
 
 
