@@ -11,8 +11,10 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import keen_attn as ka
+import scored_problems
 from behaviour.tensor_kinds import kinds
 from hstu_problems import Problem
+from keen_attn.ops import softmax_dispatch
 from scored_problems import (
     assert_near,
     by_distance,
@@ -78,8 +80,21 @@ def test_a_layer_exported_without_gradients_has_them(site, strict):
     assert_same_layer(site, layer, program.module(), 70)
 
 
+@pytest.fixture
+def drawn_seed(monkeypatch):
+    """On a GPU a compiled graph has generators of its own, so the oracle takes the first forward's seed."""
+    forward, seeds = softmax_dispatch.scored.forward, []
+
+    def run(tensors, *arguments, run=forward.run):
+        seeds.append(tensors["seed"].clone())
+        return run(tensors, *arguments)
+
+    monkeypatch.setattr(forward, "run", run)
+    monkeypatch.setattr(scored_problems, "seed_after", lambda *_: seeds[0])
+
+
 @pytest.mark.parametrize("return_lse", [False, True])
-def test_everything_compiled(site, fresh_compiler, return_lse):
+def test_everything_compiled(site, fresh_compiler, drawn_seed, return_lse):
     problem = packed(site)
     check(problem, compiled(ka.attention_packed), **everything(site, problem), return_lse=return_lse)
 
@@ -100,7 +115,7 @@ def test_a_compiled_block_mask(site, fresh_compiler):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
-def test_everything_checkpointed(site, fresh_compiler, wrap):
+def test_everything_checkpointed(site, fresh_compiler, drawn_seed, wrap):
     def checkpointed(q, k, v, **keywords):
         return checkpoint(lambda *qkv: ka.attention(*qkv, **keywords), q, k, v, use_reentrant=False)
 
