@@ -87,9 +87,8 @@ class Operator:
 class _Call:
     """An operator's work for any tensors with the layouts of the first that it gets."""
 
-    lead: str  # a tensor that tells the device
     launch: Launch | None = None
-    layouts: list[tuple[str, Any, Any, torch.dtype]] | None = None  # of the outputs to make
+    layouts: list[Any] | None = None  # of the outputs to make, each with an input that tells the device
 
     def __init__(self, operator: Operator, flat: tuple[Any, ...], overwrites: bool = False) -> None:
         self.operator, self.overwrites = operator, overwrites
@@ -100,17 +99,18 @@ class _Call:
 
     def run(self, tensors: Tensors, arguments: tuple[Any, ...] = ()) -> Any:
         """It adds the outputs to `tensors`. A first call may bring the `arguments` that hold those."""
-        operator, launch = self.operator, self.launch
+        operator = self.operator
         if self.overwrites:
             inputs = zip(operator.parameters.tensor_names, self.flat(tensors), strict=False)
             claim({name: tensors.get(name) for name in operator.outputs}, dict(inputs))
-        if launch is None:
+        if (launch := self.launch) is None:
             arguments = arguments or operator.parameters.nest(self.flat(tensors))
-        if self.layouts is None:
-            self.layouts = self._allocate(arguments, tensors)
-        for name, shape, strides, dtype in self.layouts:
-            if name not in tensors:
-                tensors[name] = tensors[self.lead].new_empty_strided(shape, strides, dtype=dtype)
+            if self.layouts is None:
+                self.layouts = self._allocate(arguments, tensors)
+        for name, like, shape, strides, dtype in self.layouts or ():
+            if name not in tensors:  # naming a dtype takes a fifth longer
+                make = tensors[like].new_empty_strided
+                tensors[name] = make(shape, strides) if dtype is None else make(shape, strides, dtype=dtype)
         if launch is None:
             self.launch = launch = operator.run(tensors, *arguments[operator.parameters.operand_count :])
         if launch is not None:
@@ -120,7 +120,7 @@ class _Call:
 
     def _allocate(self, arguments: tuple[Any, ...], tensors: Tensors) -> list[Any]:
         """Beside given outputs, `allocate` only tells the layouts of the others."""
-        operator, layouts, self.lead = self.operator, [], next(iter(tensors))
+        operator, layouts, (lead, like) = self.operator, [], next(iter(tensors.items()))
         if self.overwrites:
             if tensors.keys() >= operator.outputs.keys():
                 return []
@@ -129,7 +129,9 @@ class _Call:
         made = operator.allocate(*arguments)
         for name, x in zip(operator.outputs, (made,) if operator.lone_output else made, strict=True):
             if x is not None and name not in tensors:
-                layouts.append((name, x.shape, x.stride(), x.dtype))
+                layouts.append(
+                    (name, lead, (*x.shape,), x.stride(), None if x.dtype == like.dtype else x.dtype)
+                )
                 if not self.overwrites:
                     tensors[name] = x
         return layouts
@@ -204,7 +206,8 @@ class Differentiable:
             return results if finish is None else finish(results)
         tensors, step = parameters.named(flat), self._train if training else self._infer
         # A public call that is not remembered may still find the launch of an earlier one.
-        run = partial(step, _Call(self.forward, flat) if self._is_plain else self.forward.find_call(flat))
+        call = _Call(self.forward, flat) if self._is_plain else self.forward.find_call(flat)
+        run: Any = call.run if self.forward.lone_output and not training else partial(step, call)
         run = run if finish is None else partial(_finished, finish, run)
         repeats.remember(run, tensors)
         return run(tensors, arguments)

@@ -37,8 +37,8 @@ def key_of(key: list[Any], values: Iterable[Any], tensors: list[Tensor]) -> tupl
         for x in values:
             if (kind := type(x)) in PLAIN:
                 address = x.data_ptr()  # 0 where there is no memory
-                marks = (address and address & 15 | 16) + 32 * x.requires_grad + 64 * x.is_neg()
-                key += x.shape, x.stride(), x.dtype, x.device, marks
+                key += x.shape, x.stride(), x.dtype, x.device, address and address & 15 | 16
+                key += x.requires_grad, x.is_neg()
                 tensors.append(x)
             elif kind in _CONSTANTS:
                 key += kind, x
