@@ -22,6 +22,13 @@ def test_a_bias_of_another_dtype(site, dtype):
     assert got["dbias"].dtype == dtype
 
 
+@pytest.mark.parametrize(("first", "width"), [(0, 204), (1, 204), (0, 205)])
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_16_bit_bias_whose_pairs_of_keys_are_words_or_are_not(site, first, width, learns):
+    bias = normal(site, 4, 150, width, dtype=BF16, learns=False)[..., first : first + 203]
+    check(padded(site, "full"), bias=bias.requires_grad_(learns))
+
+
 def test_a_fixed_bias_with_odd_strides(site):
     bias = normal(site, 410, 4, 151, learns=False).permute(1, 2, 0)[:, 1:, 1:407:2]
     check(padded(site), bias=bias.expand(2, -1, -1, -1))

@@ -5,7 +5,7 @@ so what follows from the head, a row, a column or the distance between them is f
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -91,7 +91,11 @@ def _exact_nodes(expression: Expression) -> set[int]:
 class Evaluation:
     """For one step. It holds traced values, so a branch that uses it must have its own."""
 
-    def __init__(self, program: Program, origin: Coordinates, scale: Float32 | None = None) -> None:
+    def __init__(
+        self, program: Program, origin: Coordinates, scale: Float32 | None = None, paired: Sequence[int] = ()
+    ) -> None:
+        """The `paired` nodes read their tables a word at a time: see `dense_tables`."""
+        self._paired = paired
         self.program, self.nodes, self.origin = program, program.expression.nodes, origin
         self._exact, self._scale = _exact_nodes(program.expression), _Term(lambda: scale)
         self._terms: dict[Hashable, _Term] = {}
@@ -172,6 +176,11 @@ class Evaluation:
         if name in ("integer", "real"):
             number = (self.program.reals if name == "real" else self.program.integers)[node.slot]
             return self._once((name, node.slot, kind), lambda: operations.cast(number, node.dtype))
+        if name == "table" and place in self._paired:
+            first = self.element(place, cell._replace(key=0), self.program.tables[node.slot].values)
+            address = self._plus(first, cell.key // 2 * 4)
+            pair = self._apply("pair", partial(operations.load_pair, dtype=node.dtype), address)
+            return self._apply(("half", cell.key % 2), lambda halves: halves[cell.key % 2], pair)
         if name == "table":
             address = self.element(place, cell, self.program.tables[node.slot].values)
             return self._apply(name, partial(operations.load, dtype=node.dtype), address)

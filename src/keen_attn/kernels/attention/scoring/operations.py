@@ -55,6 +55,10 @@ def load(address: Int64, dtype: str) -> Any:
     return ptx.asm(f"ld.global.nc.{_NARROW.get(dtype) or _SUFFIXES[kind]} %0, [%1];", address, returns=[kind])
 
 
+def load_pair(address: Int64, dtype: str) -> tuple[Float32, Float32]:
+    return ptx.unpack(_HALVES[dtype], load(address, "int32"))
+
+
 def cast(x: Any, dtype: str) -> Any:
     kind = held_as(dtype)
     if kind is Boolean:

@@ -6,12 +6,15 @@ that slope modifies *late*: each score as it is weighed, with -inf standing for 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
+from keen_attn.kernels.attention.scoring import dense_tables
 from keen_attn.kernels.attention.scoring.dropout import Dropout
 from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates, Evaluation, Program
 from keen_attn.kernels.attention.scoring.learning import Learning
@@ -38,11 +41,21 @@ class Modifier:
         return self.bends and self.backward and sweep.outputs != ("dv",)
 
     def modify(self, place: Place, scores: cute.Tensor) -> None:
-        if not self.is_late(place.sweep):
-            self.modify_cells(place.origin(), dict(enumerate(cells(place.sweep))), scores)
+        sweep, origin, paired = place.sweep, place.origin(), dense_tables.pairable(self.program.expression)
+        if sweep.family == "sm90":
+            dense_tables.prefetch(self.program, origin, sweep)
+        if self.is_late(sweep):
+            return
+        modify = partial(self.modify_cells, origin, dict(enumerate(cells(sweep))), scores)
+        if paired and sweep.family == "sm90" and not sweep.by_keys:
+            ptx.choose(dense_tables.in_pairs(self.program, origin, sweep), lambda: modify(paired), modify)
+        else:
+            modify()
 
-    def modify_cells(self, origin: Coordinates, own: dict[int, Cell], scores: cute.Tensor) -> None:
-        evaluation = Evaluation(self.program, origin, self.scale)
+    def modify_cells(
+        self, origin: Coordinates, own: dict[int, Cell], scores: cute.Tensor, paired: Sequence[int] = ()
+    ) -> None:
+        evaluation = Evaluation(self.program, origin, self.scale, paired)
         for i, cell in own.items():
             if self.unit is None:
                 scores[i] = Float32(evaluation.value(self.result, cell._replace(product=scores[i])))
@@ -100,7 +113,7 @@ class _LateRows(_ModifiedRows):
 
 
 class _ModifiedTile(_Wrapper):
-    takes_pairs = False
+    takes_pairs = slope_is_weight = False
 
     def __init__(self, inner: TileWeights, modifier: Modifier, weighting: Any, place: Place) -> None:
         self.inner, self.modifier, self.is_late = inner, modifier, modifier.is_late(place.sweep)
