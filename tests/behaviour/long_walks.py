@@ -16,11 +16,17 @@ def test_hstu_in_chunks(site, dim, short_chunks):
         problem.compare(problem.autograd(deterministic=deterministic), expected)
 
 
-@pytest.mark.parametrize("dim", [64, 80, 128, 192, 256, 512])
-def test_softmax_in_chunks_while_the_row_max_keeps_rising(site, dim, short_chunks):
-    problem = Packed(site, [70, 3, 270], [640, 257, 270], heads=(2, 1), dims=(dim, dim))
-    problem.q[..., 0], problem.k[..., 0] = 2, torch.linspace(0, 15 * dim**0.5, len(problem.k))[:, None]
+@pytest.mark.parametrize("dims", [*((x, x) for x in (64, 80, 128, 192, 256, 512)), (192, 128)], ids=str)
+def test_softmax_in_chunks_while_the_row_max_keeps_rising(site, dims, short_chunks):
+    problem = Packed(site, [70, 3, 270], [640, 257, 270], heads=(2, 1), dims=dims)
+    problem.q[..., 0], problem.k[..., 0] = 2, torch.linspace(0, 15 * dims[0] ** 0.5, len(problem.k))[:, None]
     problem.check()
+
+
+def test_unmasked_tiles_that_go_through_the_heads_in_runs(site):
+    """They have the same cost, so runs go on among the sorted items, where sequences meet."""
+    Packed(site, [2600, 700, 640], [130, 140, 130], "full", heads=(8, 8), dims=(32, 32)).check()
+    Packed(site, [70, 66, 70], [2600, 700, 640], "full", heads=(8, 8), dims=(32, 32)).check()
 
 
 def test_split_keys_in_chunks(site, short_chunks):

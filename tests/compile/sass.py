@@ -16,9 +16,11 @@ def kernels(spec, target):
     return disassembly.kernels(program(spec), target)
 
 
-def assert_sound(kernel):
+def assert_sound(kernel, reloads=0):
     faults = "too_much_shared_memory", "spills_in_main_loops", "serialises_products", "overwritten_operands"
     found = {fault: value for fault in faults if (value := getattr(kernel, fault))}
+    if len(spills := kernel.spills_in_main_loops) <= reloads and all("LDL" in x for x in spills):
+        found.pop("spills_in_main_loops", None)
     assert not found, f"{kernel.name[:40]}: {found}"
 
 

@@ -43,4 +43,5 @@ def test_kernels_are_sound(spec):
     kernels = sass.kernels(spec, "sm_90a")
     assert sum("GMMA" in kernel.sass for kernel in kernels) == len(spec.all_sweeps)
     for kernel in kernels:
-        sass.assert_sound(kernel)
+        # The one sweep at 192 / 128 has no registers for six addresses, which it reads in each step.
+        sass.assert_sound(kernel, reloads=6 * (spec.sweeps[0].gradient_parts > 1))

@@ -24,7 +24,7 @@ def every_length_is_long(monkeypatch):
 
 @families
 def test_sums_in_chunks(site, short_chunks):
-    long_walks.test_softmax_in_chunks_while_the_row_max_keeps_rising(site, 128, short_chunks)
+    long_walks.test_softmax_in_chunks_while_the_row_max_keeps_rising(site, (128, 128), short_chunks)
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_120a", "sm_100a"])

@@ -80,6 +80,10 @@ Action decode_bulk(Instruction& i) {
     return [rank, map = i.operands[0]](Warp& w, Mask mask) {
       EACH_BIT(l, mask) tensor_map(w, l, w.get(map, l), rank);
     };
+  if (i.has("prefetch"))
+    return [o = i.operands](Warp& w, Mask mask) {
+      EACH_BIT(l, mask) global_bytes(w, l, w.address(o[0], l), w.get(o[1], l), 16);
+    };
   if (rank && i.has("mbarrier::complete_tx::bytes") &&
       i.only(
           "async bulk tensor 1d 2d 3d 4d 5d tile shared shared::cluster global mbarrier::complete_tx::bytes "

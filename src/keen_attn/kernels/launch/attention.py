@@ -124,7 +124,11 @@ class Extent(NamedTuple):
         sweep = (spec.long if long else spec.sweeps)[0]
         rows = device.sm_count * sweep.residents * sweep.split_rows
         row_bytes = spec.value_dim * 4 + SPLIT_STATS_BYTES * spec.softmax
-        return rows * row_bytes if spec.decodes or self.rows_q * self.heads <= rows else 0
+        return (
+            rows * sweep.splits_per_block * row_bytes
+            if spec.decodes or self.rows_q * self.heads <= rows
+            else 0
+        )
 
 
 class Choices(NamedTuple):
@@ -172,9 +176,9 @@ def prepare(
         query_chunk if lengths[0] * (heads // key_heads) * spec.backward > 2 * query_chunk else MAX_ROWS
     )
     carry_bytes = spec.carry_bytes * device.sm_count if min(key_chunk, query_chunk) < MAX_ROWS else 0
-    # A ragged tile for each sequence and the spare rows, the header, and a split for each block, twice.
+    # A ragged tile for each sequence and the spare rows, the header, and two splits for each block, twice.
     tiles = (rows_q if spec.decodes else longest) // spec.least_tile
-    plan_bytes = (tiles + batch + 3 + 2 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
+    plan_bytes = (tiles + batch + 3 + 4 * MAX_RESIDENTS * device.sm_count) * ITEM_BYTES
     reach_bytes = table_bytes = 0
     if mask.bounds is not None:
         table_bytes = (rows_q // spec.least_tile + batch) * TABLE_ROW_BYTES

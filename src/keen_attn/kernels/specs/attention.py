@@ -38,6 +38,7 @@ class Tiling:
     slices: int = 1  # of the outputs' features, each of which has blocks of its own
     family: ClassVar[str]  # the package that has its kernel
     packed_heads: ClassVar[int] = 1  # the most query heads whose rows share a piece of work
+    splits_per_block: ClassVar[int] = 1  # with 2 a plan may round its splits up, which evens out ragged work
     chains: ClassVar[bool]  # whether a kernel may start before the one that it follows has ended
 
     @property
@@ -114,6 +115,8 @@ class Sweep(Tiling):
     features: tuple[int, int] | None = None
     residents: int = 1  # blocks on each SM
     producer_registers: int = 40  # with fewer, the scheduler and loaders spill
+    exchange_stages: int = 2  # tiles through which the warpgroups share their scores' gradients, for `dq`
+    gradient_parts: int = 1  # the weights' gradients may be found in halves, which spares registers
 
     def __post_init__(self) -> None:
         assert 2 <= self.column_stages[0] and max(self.column_stages) <= MAX_STAGES
@@ -123,6 +126,7 @@ class Sweep(Tiling):
         assert self.column_stages[1] > 1 or not self.looks_ahead, "it would wait for a buffer that it holds"
         assert self.warpgroups > 1 or not self.take_turns
         assert self.warpgroups == 2 or not self.adds_dq
+        assert self.gradient_parts == 1 or self.adds_dq
 
     @property
     def tile_rows(self) -> int:
@@ -229,9 +233,9 @@ class AttentionSpec(Variant):
         return self.modifies or (self.softmax and (sweep.adds_dq or not sweep.by_keys))
 
     def carry_width(self, sweep: Tiling) -> int:
-        """The most sums that a block has for one row. An SM has no more than 2 ** 15 in all."""
+        """The most sums that a block has for one row. An SM has no more than 40,960 in all."""
         width = max(self.head_dim, self.value_dim) * (1 + sweep.differentiates) // sweep.slices
-        return min(width, 2**15 // (sweep.tile_rows * sweep.residents))
+        return min(width, 40960 // (sweep.tile_rows * sweep.residents))
 
     @cached_property
     def carry_bytes(self) -> int:

@@ -15,7 +15,7 @@ _SLICE = 128  # the most features of the values that a warp sums
 class DecodingSweep(Tiling):
     """Its items have a token for each crew, so that even 16 heads of each fit in the crews' bands."""
 
-    family, packed_heads = "decoding", 16
+    family, packed_heads, splits_per_block = "decoding", 16, 2
 
     crew_size: int
     tile_columns: int

@@ -1,6 +1,7 @@
 """Merging a row's partial results by their LSE: first those of a block's crews, then those of its splits."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass.cute as cute
@@ -77,20 +78,16 @@ class Results:
     @cute.jit
     def merge_splits(self, plan: Plan, stream: Any) -> None:
         if plan.may_split:
-            grid = [plan.problem.blocks, -(-self.sums.tile_rows * self.sums.width // (8 * THREADS)), 1]
             _merge(self, plan).launch(
-                grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
+                grid=self.sums.grid(plan), block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
             )
 
 
 @cute.kernel
 def _merge(results: Results, plan: Plan) -> None:
     ptx.await_predecessor(plan.sweep.chains)
-    slot, index, row, feature = results.sums.share()
+    slot, index = results.sums.slot_and_head()
     if slot < plan.totals()[1]:
         work = Work.of(plan, Item.load("global", plan.split_address(slot)), index)
-        if (work.item.split == 0) & (row < work.rows):
-            factor = results.weighting(work.kv_head)[0].factor
-            results.write(
-                work, row, feature, results.sums.gather((slot, index, row), work.item.splits, feature, factor)
-            )
+        factor = results.weighting(work.kv_head)[0].factor
+        results.sums.gather(work.item, work.rows, factor, partial(results.write, work))

@@ -18,7 +18,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64
 from keen_attn.kernels.attention.schedule.problem import Ints, Sequence
 from keen_attn.kernels.attention.scoring.evaluation import Program
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.specs.attention import Tiling
+from keen_attn.kernels.specs.attention import MAX_ROWS, Tiling
 
 Span = tuple[Int32, Int32]
 
@@ -148,6 +148,12 @@ class Mask:
     booleans: Booleans | Blocks | None
     # Whether a sweep by keys hides the zeros that fill up a tile of queries. Modified, they may be anything.
     hides_queries: Constexpr[bool]
+
+    @property
+    def is_open(self) -> Boolean:
+        """Whether the rule hides nothing."""
+        rule = self.rule
+        return ptx.least(rule.left, rule.right) >= MAX_ROWS if isinstance(rule, Window) else Boolean(False)
 
     def keys_of(self, sequence: Sequence, rows: Span) -> list[Span]:
         """Keys that cover all that the rule shows to `rows`."""

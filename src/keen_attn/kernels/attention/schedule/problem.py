@@ -26,6 +26,12 @@ class Ints:
             returns=[Int64],
         )
 
+    def words_at(self, index: Int32) -> tuple[Int32, Int32]:
+        """The low word, and the high one or else 0. Neither load waits for the other."""
+        address, code = self.address + ptx.wide(index, self.step & -2), "ld.global.nc.b32 %0, [%1];"
+        high = ptx.asm(code, address + 4, returns=[Int32], when=Int32(self.step) & 1 != 0)
+        return ptx.asm(code, address, returns=[Int32]), high
+
     def at(self, index: Any, offset: Any = 0) -> Int32:
         """As `wide_at`, saturated."""
         return ptx.saturate(self.wide_at(index, offset))

@@ -18,7 +18,7 @@ from cutlass import Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.attention.schedule.stream import CARRIES, DONE, FIRST, LAST, PARTIAL, Cue
-from keen_attn.kernels.attention.sm90 import dq_adder
+from keen_attn.kernels.attention.sm90 import dq_product
 from keen_attn.kernels.attention.sm90.consumer import Consumer, WarpgroupPlace
 from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
@@ -28,7 +28,6 @@ from keen_attn.kernels.attention.weights.softmax import Softmax, ungained
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
-from keen_attn.kernels.device.sm90.turns import FREE_BARRIER
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 Product = tuple[cute.Tensor, cute.Tensor]
@@ -107,7 +106,13 @@ class GradientSweep:
     ) -> tuple[cute.Tensor, cute.Tensor]:
         """The step's weights and the gradients of its scores, in 16 bits."""
         shared, sweep = me.shared, me.plan.sweep
-        scores, weight_gradients = (tiles.accumulator(sweep.tile_columns) for _ in range(2))
+        scores, width = tiles.accumulator(sweep.tile_columns), sweep.tile_columns // sweep.gradient_parts
+
+        def start_weight_gradients(first: int) -> cute.Tensor:
+            columns = shared.column_tile(1, count).take_rows(first, width)
+            tiles.dot_rows(acc := tiles.accumulator(width), me.own_rows(1, step), held[1], columns)
+            return acc
+
         me.open_rows(1, step, held[1])
         me.open_rows(0, step, held[0])
         me.turns.wait()
@@ -115,7 +120,7 @@ class GradientSweep:
         if not sweep.looks_ahead:
             shared.columns[1].wait(count)
         tile = rows.open(place := WarpgroupPlace(me, step, count, plain), None)
-        tiles.dot_rows(weight_gradients, me.own_rows(1, step), held[1], shared.column_tile(1, count))
+        weight_gradients = start_weight_gradients(0)
         me.turns.hand_on()
         seen, needed = me.seen(step), place.needs_adjusting(rows)
         warpgroup.wait_group(1)
@@ -127,24 +132,27 @@ class GradientSweep:
         pending = Pending(me.unanimous, await_weight_gradients)
         me.prepare(place, scores, seen, needed, lambda: rows.adjust(place, scores, pending))
 
-        early = pipeline.weigh_for_backward(tile, scores, shared.dtypes[0], range(sweep.overlap // 2))
-        if early:
-            me.keep_order(count)
-        warpgroup.wait_group(0)
-        me.close_rows(1, step)
-        if not sweep.adds_dq:
-            me.close_rows(0, step)
-        tile.subtract_delta(weight_gradients)
-        if self.dv is None:  # the deltas came with this operand, and have now been read
-            shared.columns[1].release(count)
-        words = pipeline.differentiate(tile, scores, weight_gradients, shared.dtypes[0], early)
+        words: list[list[Int32]] = [[], []]
+        for first in range(0, sweep.tile_columns, width):
+            if first:
+                tile, weight_gradients = tile.from_column(first), start_weight_gradients(first)
+            own = tiles.take_columns(scores, first, width)
+            early = pipeline.weigh_ahead(tile, own, shared.dtypes[0], sweep.overlap // 2)
+            if sweep.overlap:
+                me.keep_order(count)
+            warpgroup.wait_group(0)
+            if first + width == sweep.tile_columns:
+                me.close_rows(1, step)
+            if not sweep.adds_dq:
+                me.close_rows(0, step)
+            tile.subtract_delta(weight_gradients)
+            if self.dv is None:  # the deltas came with this operand, and have now been read
+                shared.columns[1].release(count)
+            found = pipeline.differentiate(tile, own, weight_gradients, shared.dtypes[0], early())
+            words = [before + more for before, more in zip(words, found, strict=True)]
         weights, score_gradients = (tiles.operand_of(each, shared.dtypes[0]) for each in words)
         if sweep.adds_dq:
-            tiles.store_operand(
-                shared.exchange_tile(count).take_rows(me.index * 64, 64), score_gradients, me.thread
-            )
-            cute.arch.fence_proxy("async.shared", space="cta")
-            cute.arch.barrier_arrive(barrier_id=_exchange_barrier(count, me.index), number_of_threads=256)
+            dq_product.share(me, count, score_gradients)
         return weights, score_gradients
 
     def accumulate(self, me: Consumer, step: Cue, count: Int32, first: Product, second: Product) -> Cue:
@@ -157,21 +165,13 @@ class GradientSweep:
             tiles.add_product(*second, weighted, ~step.has(FIRST))
         tiles.add_product(*first, columns, ~step.has(FIRST))
         if sweep.adds_dq:
-            dq_acc = _start_dq(me, step, count)
+            return dq_product.add(me, step, count, lambda: _receive(me, count + 1))
         me.turns.hand_on()
         following = _receive(me, count + 1)
-        if sweep.adds_dq:
-            q_start = shared.stream.item(step.item).sequence.q_start
-        warpgroup.wait_group(int(sweep.adds_dq))
+        warpgroup.wait_group(0)
         shared.columns[0].release(count)
         if self.dv is not None:
             shared.columns[1].release(count)
-        if sweep.adds_dq:
-            dq_adder.reserve(shared, count, me.index)
-            warpgroup.wait_group(0)
-            me.close_rows(0, step)
-            assert self.dq_sums is not None
-            dq_adder.stage(shared, self.dq_sums, count, me.warp, me.lane, q_start, dq_acc)
         return following
 
 
@@ -190,30 +190,3 @@ def _features(me: Consumer) -> tuple[int, int]:
 
 def _receive(me: Consumer, count: Int32) -> Cue:
     return me.receive(count, count if me.plan.sweep.looks_ahead else None)
-
-
-def _exchange_barrier(count: Int32, writer: Int32) -> Int32:
-    """For each exchange tile, one named barrier for each writer."""
-    return FREE_BARRIER + (count & 1) * 2 + writer
-
-
-def _start_dq(me: Consumer, step: Cue, count: Int32) -> cute.Tensor:
-    """Each warpgroup takes 64 of the queries, or if there are only 64, one panel of their features.
-
-    For softmax eight more columns get, in turn, the leak and the probe of each.
-
-    With two exchange tiles nobody has to wait before writing: the other warpgroup's arrival here shows that
-    it has finished with the tile of the step before.
-    """
-    cute.arch.barrier(barrier_id=_exchange_barrier(count, 1 - me.index), number_of_threads=256)
-    exchange, keys = me.shared.exchange_tile(count), me.shared.row_tile(0, step.item)
-    a, b = (
-        (exchange.take_panel(me.index), keys)
-        if exchange.width > 64
-        else (exchange, keys.take_panel(me.index))
-    )
-    if me.shared.ones is None:
-        tiles.dot_columns(acc := tiles.accumulator(b.width), a, b)
-    else:
-        tiles.dot_columns_and_ones(acc := tiles.accumulator(b.width + 8), a, b, me.shared.ones)
-    return acc

@@ -17,6 +17,11 @@ _LOADERS = 3
 _ONES_BYTES = 2048
 
 
+def dq_share(width: int) -> int:
+    """How many features of `dq` a warpgroup finds: a panel, and half of any third."""
+    return panel_width(width) + max(width - 128, 0) // 2
+
+
 @dataclass(frozen=True)
 class Shared:
     sweep: Sweep
@@ -25,7 +30,7 @@ class Shared:
     rows: tuple[Channel, ...]
     columns: tuple[Channel, ...]
     stream: Stream
-    exchange: Int32  # two tiles of score gradients, keys by queries
+    exchange: Int32  # tiles of score gradients, keys by queries
     dq: Channel | None  # with a stage for each warpgroup
     ones: Int32 | None  # 16 rows of a panel, for summing the gradients of scores. Odd columns have `SIGNS`
     row_stats: tuple[Channel, ...]  # each arrives with the column operand of its index
@@ -40,9 +45,11 @@ class Shared:
         ]
         rings += [(sweep.column_stages[i], sweep.tile_columns * stored[i] * 2) for i in range(2)]
         buffers = [memory.take(stages * size) for stages, size in rings]
-        exchange = memory.take(sweep.adds_dq * 2 * sweep.tile_rows * sweep.tile_columns * 2)
+        exchange = memory.take(
+            sweep.adds_dq * sweep.exchange_stages * sweep.tile_rows * sweep.tile_columns * 2
+        )
         ones = memory.take(_ONES_BYTES) if sweep.adds_dq and row_stats_count else None
-        dq_bytes = 64 * (panel_width(widths[0]) + 2) * 4
+        dq_bytes = 64 * (dq_share(widths[0]) + 2) * 4
         dq_buffers = memory.take(sweep.adds_dq * 2 * dq_bytes)
         dq = Channel(memory.take(2 * 16), dq_buffers, 2, dq_bytes) if sweep.adds_dq else None
         channels = tuple(
@@ -90,4 +97,5 @@ class Shared:
 
     def exchange_tile(self, count: Int32) -> Tile:
         rows, columns = self.sweep.tile_rows, self.sweep.tile_columns
-        return Tile.at(self.exchange + (count & 1) * (rows * columns * 2), rows, columns, self.dtypes[0])
+        stage = count & (self.sweep.exchange_stages - 1)
+        return Tile.at(self.exchange + stage * (rows * columns * 2), rows, columns, self.dtypes[0])

@@ -11,7 +11,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32, Int64
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
 from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.problem import Damage, Ints, Lengths, Problem
@@ -22,6 +22,7 @@ from keen_attn.kernels.specs.faults import Fault
 THREADS = 576  # a power of two of sequences and the two spare ones fit in one round
 _WARPS = THREADS // 32
 _NONE = 2**31 - 1
+_IDS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Audit:
             shift = ptx.clamp(Int32(cute.arch.clz(self.problem.batch - 1)) - 23, 0, 9)
         lanes = Int32(1) << shift
         for index in cutlass.range(ptx.thread() >> shift, self.problem.batch, THREADS >> shift, unroll=1):
-            found |= self.fault(index, ptx.thread() & (lanes - 1), lanes) != 0
+            found |= self.fault(index, ptx.thread() & (lanes - 1), lanes, _IDS_AT_ONCE) != 0
         found, first, end = ptx.at_barrier("or", found, 0, THREADS), Int32(0), Int32(0)
         if found:
             first, end = _damaged_range(self)
@@ -93,7 +94,7 @@ class Audit:
             return [queries, (*self.problem.side(True), Fault.KEY_OFFSETS)]
         return [queries, (self.pages.first_ids, self.pages.id_count, Fault.PAGE_OFFSETS)]
 
-    def fault(self, index: Int32, member: Int32, members: Int32) -> Int32:
+    def fault(self, index: Int32, member: Int32, members: Int32, at_once: int = 1) -> Int32:
         """A sequence's first `Fault`, or 0. Of its pages, this thread looks at one in `members`."""
         problem = self.problem
         spans = [(_span(offsets, limit, index), fault) for offsets, limit, fault in self.offsets()]
@@ -124,7 +125,8 @@ class Audit:
             skipped = self.pages.first_in_use(len_q, ptx.clamp(len_k, 0, problem.rows_k))
             if self.pages.left is not None:  # bad offsets may give any number of queries
                 skipped = ptx.least(skipped, used)
-            faults.append((_strays(self.pages, first, member + skipped, used, members), Fault.PAGE_IDS))
+            strays = _strays(self.pages, first, member + skipped, used, members, at_once)
+            faults.append((strays, Fault.PAGE_IDS))
         return functools.reduce(lambda later, x: ptx.select(x[0], int(x[1]), later), faults[::-1], 0)
 
 
@@ -134,12 +136,17 @@ def _span(offsets: Ints, limit: Int32, index: Int32) -> tuple[Int32, Int32, Bool
 
 
 @cute.jit
-def _strays(pages: Pages, first: Int32, member: Int32, used: Int32, members: Int32) -> Boolean:
-    highest = Int32(-1)
-    for entry in cutlass.range(member, used, members, unroll=4):
-        page = pages.ids.at(first + entry)
-        highest = ptx.most(highest, ptx.select(page < 0, _NONE, page))
-    return highest >= pages.count
+def _strays(
+    pages: Pages, first: Int32, member: Int32, used: Int32, members: Int32, at_once: Constexpr[int]
+) -> Boolean:
+    """It starts the loads of `at_once` ids before it looks at any. Without a table, ids count up from 0."""
+    ids, has_table = pages.ids, pages.ids.address != 0
+    highest, upper = Uint32(ptx.select(has_table | (used <= member), 0, first + used - 1)), Int32(0)
+    for entry in cutlass.range(member, ptx.select(has_table, used, 0), members * at_once, unroll=1):
+        for i in cutlass.range_constexpr(at_once):
+            low, high = ids.words_at(first + ptx.least(entry + i * members, used - 1))
+            highest, upper = Uint32(cutlass.max(highest, Uint32(low))), upper | high
+    return (used > member) & ((highest >= Uint32(pages.count)) | (upper != 0))
 
 
 @cute.jit

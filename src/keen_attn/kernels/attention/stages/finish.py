@@ -10,6 +10,7 @@ from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 THREADS = 256
+DQ_PANEL = 32  # features
 
 
 def load_eight(address: Int64) -> list[Float32]:
@@ -18,10 +19,10 @@ def load_eight(address: Int64) -> list[Float32]:
 
 @dataclass(frozen=True)
 class QuerySums:
-    """fp32 `[heads, panels, rows, panel]`, so that a warp's share of a tile is one contiguous block.
+    """fp32 `[heads, panels, rows, 32]`, so that a tile's share of a panel is one contiguous block.
 
     Within a row, groups of 8 features are permuted by `group ^ row % 4`. That lets the same bytes be
-    staged in shared memory without bank conflicts. The last panel may have only 32 features.
+    staged in shared memory without bank conflicts.
     """
 
     chains = True
@@ -33,7 +34,7 @@ class QuerySums:
 
     @property
     def panel(self) -> int:
-        return min(self.width, 64)
+        return DQ_PANEL
 
     @property
     def size(self) -> Int64:
@@ -43,17 +44,9 @@ class QuerySums:
     def span(self) -> int:
         return span_of(self.width)
 
-    def pitch(self, panel: Any) -> Any:
-        """The bytes of a row in that panel."""
-        features = self.panel
-        return (ptx.least(self.width - panel * features, features) if self.width % features else features) * 4
-
     def at(self, head: Int32, panel: Any, row: Int32) -> Int64:
-        if self.width % self.panel:
-            first = ptx.wide(head * self.width + panel * self.panel, self.rows) * 4
-            return self.address + first + ptx.wide(row, self.pitch(panel))
         rows = ptx.wide(head * (self.width // self.panel) + panel, self.rows) + row
-        return self.address + rows * self.pitch(panel)
+        return self.address + rows * (self.panel * 4)
 
     def inside(self, feature: Int32) -> Boolean:
         """Whether a thread of `row_share` has features."""

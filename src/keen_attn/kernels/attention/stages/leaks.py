@@ -108,6 +108,10 @@ class Repair:
         """A row of `dq` stays within one warp, whose threads take eight features of each span."""
         return min(self.sums.span, 256)
 
+    @property
+    def residents(self) -> int:
+        return 2 if self.sums.width <= 256 else 1
+
     def leak_and_probe(self, head: Int32, row: Int32) -> tuple[Float32, Float32]:
         total, probe = ptx.load("global", self.sums.leak_at(head, row), 2, Float32)
         return self.softmax.unexpected(total, head, row), probe
@@ -116,7 +120,7 @@ class Repair:
         sums, shared = self.sums, {"block": [THREADS, 1, 1], "stream": stream, "use_pdl": self.sums.chains}
         _fix_dq(self).launch(
             grid=[row_blocks(sums.rows, sums.heads, self.span), 1, 1],
-            min_blocks_per_mp=2 if sums.width <= 256 else 1,
+            min_blocks_per_mp=self.residents,
             preferred_smem_carveout=0,
             **shared,
         )
@@ -141,6 +145,8 @@ def _fix_queries(r: Repair) -> None:
     sums = r.sums
     head, owns, first = row_share(sums.heads, r.span)
     features = [first + further for further in range(0, sums.width, r.span)]
+    if sums.chains:  # which only GPUs with bulk copies do
+        _prefetch(r)
     key_head, rows = sums.key_head(head), [ptx.least(own, sums.rows - 1) for own in owns]
     totals = [[x for feature in features for x in sums.load_own(head, row, feature)] for row in rows]
     anchors = [r.softmax.load_anchor(head, row) for row in rows]
@@ -178,6 +184,18 @@ def _fix_queries(r: Repair) -> None:
     ]
     for feature in features:
         _patch_if_peaked(r, head, feature, rows, peaked, [x * y for x, y in zip(leaks, scales, strict=True)])
+
+
+def _prefetch(r: Repair) -> None:
+    """Ask L2 for the sums and anchors of the block that will follow this one, so that memory never idles."""
+    sums, count, panel = r.sums, 4 * THREADS * 8 // r.span, ptx.thread()
+    block = Int32(cute.arch.grid_dim()[0]) - 1 - ptx.block() - r.judge.problem.blocks * r.residents
+    tile, panels = ptx.divide(block, sums.heads), sums.width // sums.panel
+    head, row = block - tile * sums.heads, tile * count
+    address = ptx.select(panel < panels, sums.at(head, panel, row), r.softmax.anchor_at(head, row), Int64)
+    size = ptx.select(panel < panels, count * sums.panel * 4, count * 16)
+    exists = (block >= 0) & (panel <= panels) & (row + count <= sums.rows)
+    ptx.asm("cp.async.bulk.prefetch.L2.global [%0], %1;", address, size, when=exists)
 
 
 def _magnitude(leak: Float32, probe: Float32) -> Float32:

@@ -93,7 +93,11 @@ class _Share:
         start, end = plan.column_span(sequence, Int32(0) if sweep.by_keys else (tiles - 1) * sweep.tile_rows)
         units = ptx.ceil_divide(ptx.most(end - start, 0), _UNIT)
         # Rounding down leaves at most one split for each block, which bounds the scratch.
-        splits = ptx.clamp(_divide_if(units_per_split > 0, units, units_per_split, Int32(1)), 1, _MAX_SPLITS)
+        # With room for two, none is left more than a quarter too long.
+        splits = _divide_if(units_per_split > 0, units, units_per_split, Int32(1))
+        if sweep.splits_per_block > 1:
+            splits += Int32((units_per_split > 0) & (units * 4 > splits * units_per_split * 5))
+        splits = ptx.clamp(splits, 1, _MAX_SPLITS)
         half_octaves = (
             Float32(_divide_if(splits > 1, units, splits, units) + 1).bitcast(Int32) >> 22
         ) - 2 * 127
@@ -106,17 +110,20 @@ class _Share:
     def item(self, plan: Plan, rank: Int32, first_slot: Int32, unsorted: Int32) -> Item:
         """Under a causal mask, the first keys and the last queries are the heaviest, so they go first.
 
-        Only the sequence's `unsorted` items, which come before the tail, are in runs, and only if the grid
-        cannot hold them all at once. They then trade places, so each has the cost of the heaviest.
+        The sequence's `unsorted` items, which come before the tail, are in runs if the grid cannot hold them
+        all at once. They then trade places, so each has the cost of the heaviest. Where all tiles cost the
+        same, sorting keeps the others together, so those have runs too.
         """
         tile = _divide_if(self.splits > 1, rank, self.splits, rank)
         row = (tile if plan.sweep.by_keys else self.tiles - 1 - tile) * plan.sweep.tile_rows
         start, end = plan.column_span(self.sequence, row)
         cost = ptx.most(end - start, 0)
         cost = _divide_if(self.splits > 1, cost, self.splits, cost)
-        unsorted = ptx.select(ptx.wide(self.tiles, plan.heads) > plan.problem.blocks, unsorted, 0)
-        place = ptx.select(rank < unsorted, rank & (_RUN - 1), 0)
-        run = ptx.clamp(unsorted - (rank - place), 1, _RUN)
+        in_tail = (rank >= unsorted) & plan.mask.is_open
+        first, last = ptx.select(in_tail, ptx.most(unsorted, 0), 0), ptx.select(in_tail, self.tiles, unsorted)
+        last = ptx.select(ptx.wide(self.tiles, plan.heads) > plan.problem.blocks, last, 0)
+        place = ptx.select(rank < last, (rank - first) & (_RUN - 1), 0)
+        run = ptx.clamp(last - (rank - place), 1, _RUN)
         cost = ptx.select((run > 1) & (self.splits == 1), self.units * _UNIT, cost)
         split = ptx.select(self.splits > 1, rank - tile * self.splits, place)
         return Item(

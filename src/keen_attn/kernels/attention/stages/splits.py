@@ -1,9 +1,10 @@
-"""Merging the splits of a row's keys (split-KV). They are added in order, so the bits repeat."""
+"""Merging the splits of a row's keys (split-KV). They are added in a fixed order, so the bits repeat."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -42,6 +43,10 @@ class Merged:
         sums = [x * decay + y * weight for x, y in zip(self.sums, values, strict=True)]
         return Merged(shift, max_lse, self.total * decay + weight, sums)
 
+    def plus(self, values: list[Float32]) -> "Merged":
+        """With a split's plain sums."""
+        return dataclasses.replace(self, sums=[x + y for x, y in zip(self.sums, values, strict=True)])
+
     def close(self) -> tuple[Float32, Float32]:
         """The whole row's offset, and the factor for its sums."""
         empty = self.shift == NO_MAX
@@ -52,7 +57,7 @@ class Merged:
 
 @dataclass(frozen=True)
 class SplitSums:
-    """fp32 `[slots, heads, tile_rows, width]`, in which slots times heads is at most the grid's width."""
+    """fp32 `[slots, heads, tile_rows, width]`, in which slots times heads is at most the plan's `slots`."""
 
     address: Int64
     heads: Int32
@@ -64,13 +69,20 @@ class SplitSums:
         pitch = self.width * 4 + SPLIT_STATS_BYTES * self.softmax
         return self.address + (((slot * self.heads + head) * self.tile_rows + row) * pitch + feature * 4)
 
+    def grid(self, plan: Plan) -> list[Any]:
+        """Of a kernel that merges. Each split has a thread for each eight features of its rows."""
+        return [plan.slots, self._blocks, 1]
+
+    @property
+    def _blocks(self) -> int:
+        return -(-self.tile_rows * self.width // (8 * THREADS))
+
     @cute.jit
     def merge(self, plan: Plan, out: GlobalTensor, factor: Float32, stream: Any) -> None:
         """`factor` is that of softmax's scores, or else of the sums."""
         if plan.may_split:
-            grid = [plan.problem.blocks, -(-self.tile_rows * self.width // (8 * THREADS)), 1]
             _merge(self, plan, out, factor).launch(
-                grid=grid, block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
+                grid=self.grid(plan), block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
             )
 
     def adding(
@@ -79,37 +91,55 @@ class SplitSums:
         values = load_eight(self.at(*place, feature))
         if self.softmax:
             return merged.adding(values, ptx.load("global", self.at(*place, self.width), 2, Float32), factor)
-        return dataclasses.replace(merged, sums=[x + y for x, y in zip(merged.sums, values, strict=True)])
+        return merged.plus(values)
 
-    def share(self) -> tuple[Int32, Int32, Int32, Int32]:
-        """For a thread that merges: its slot, head and row, and the first of its eight features."""
-        slot, element = ptx.divide(ptx.block(), self.heads), (ptx.slice_index() * THREADS + ptx.thread()) * 8
-        row = ptx.divide(element, self.width)
-        return slot, ptx.block() - slot * self.heads, row, element - row * self.width
+    def slot_and_head(self) -> tuple[Int32, Int32]:
+        """Of a block that merges."""
+        slot = ptx.divide(ptx.block(), self.heads)
+        return slot, ptx.block() - slot * self.heads
 
     @cute.jit
-    def gather(
-        self, first: tuple[Int32, Int32, Int32], splits: Int32, feature: Int32, factor: Float32
-    ) -> Merged:
-        """From the first split's slot, head and row."""
-        merged = Merged.of_none(8)
-        for split in cutlass.range(splits, unroll=4):
-            merged = self.adding(merged, (first[0] + split, *first[1:]), feature, factor)
-        return merged
+    def gather(self, item: Item, rows: Int32, factor: Float32, write: Constexpr[Any]) -> None:
+        """The blocks of all a tile's splits merge its `rows`, with up to 32 lanes for each eight features.
 
-    def finished(self, merged: Merged, factor: Float32) -> list[Float32]:
-        scale = merged.close()[1] if self.softmax else factor
-        return [x * scale for x in merged.sums]
+        The first of those lanes calls `write` with the row, the first feature and what is `Merged`.
+        """
+        shift = ptx.least(31 - Int32(cute.arch.clz(item.splits)), 5)
+        thread = (item.split * self._blocks + ptx.slice_index()) * THREADS + ptx.thread()
+        member, element = thread & ((Int32(1) << shift) - 1), (thread >> shift) * 8
+        row = ptx.divide(element, self.width)
+        if cute.arch.vote_any_sync(row < rows):
+            merged, feature, head = Merged.of_none(8), element - row * self.width, self.slot_and_head()[1]
+            for split in cutlass.range(
+                member, ptx.select(row < rows, item.splits, 0), Int32(1) << shift, unroll=1
+            ):
+                merged = self.adding(merged, (item.slot - item.split + split, head, row), feature, factor)
+            for step in cutlass.range(shift, unroll=1):
+                merged = self._with_lane(merged, Int32(1) << step, factor)
+            if (row < rows) & (member == 0):
+                write(row, feature, merged)
+
+    def _with_lane(self, merged: Merged, distance: Int32, factor: Float32) -> Merged:
+        def theirs(*own: Float32) -> list[Float32]:
+            return [cute.arch.shuffle_sync_bfly(x, distance) for x in own]
+
+        if not self.softmax:
+            return merged.plus(theirs(*merged.sums))
+        offset, scale = merged.close()
+        return merged.adding(theirs(*(x * scale for x in merged.sums)), theirs(offset, merged.shift), factor)
+
+    def write(
+        self, out: GlobalTensor, item: Item, factor: Float32, row: Int32, feature: Int32, merged: Merged
+    ) -> None:
+        scale, row = merged.close()[1] if self.softmax else factor, item.sequence.q_start + item.row + row
+        values = [x * scale for x in merged.sums]
+        out.store(row, self.slot_and_head()[1], feature, values, Boolean(True), item.sequence.index)
 
 
 @cute.kernel
 def _merge(sums: SplitSums, plan: Plan, out: GlobalTensor, factor: Float32) -> None:
-    """The blocks of a tile's first split merge all its splits."""
     ptx.await_predecessor(plan.sweep.chains)
-    slot, head, row, feature = sums.share()
-    if slot < plan.totals()[1]:
-        item = Item.load("global", plan.split_address(slot))
-        if (item.split == 0) & (row < ptx.least(item.sequence.len_q - item.row, sums.tile_rows)):
-            merged = sums.gather((slot, head, row), item.splits, feature, factor)
-            values, row = sums.finished(merged, factor), item.sequence.q_start + item.row + row
-            out.store(row, head, feature, values, Boolean(True), item.sequence.index)
+    if sums.slot_and_head()[0] < plan.totals()[1]:
+        item = Item.load("global", plan.split_address(sums.slot_and_head()[0]))
+        rows = ptx.least(item.sequence.len_q - item.row, sums.tile_rows)
+        sums.gather(item, rows, factor, partial(sums.write, out, item, factor))

@@ -153,25 +153,31 @@ class _KeysTile(KeysTile):
     anchors: tuple[Int32, ...]  # spread over the warp
     first_key: Int32
 
+    slope_is_weight = True
+
     def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
         found = Boolean(False)
         for anchor in self.anchors:
             found |= cutlass.Uint32(anchor - self.first_key) < 16
-        _skip_anchors_if(found, self.gain, self.place, weight_gradients)
+        _skip_anchors_if(found, self.gain, self.place, weight_gradients, self.first_group)
         for i in range(cute.size(weight_gradients)):
             weight_gradients[i] = self.centred(weight_gradients[i], i)
 
 
 @cute.jit
-def _skip_anchors_if(found: Boolean, gain: Any, place: Place, weight_gradients: cute.Tensor) -> None:
+def _skip_anchors_if(
+    found: Boolean, gain: Any, place: Place, weight_gradients: cute.Tensor, group: cutlass.Constexpr[int]
+) -> None:
     if cute.arch.vote_any_sync(found):
-        _skip_anchors(gain, place, place.first_key() + (ptx.lane() >> 2), weight_gradients)
+        _skip_anchors(gain, place, place.first_key() + (ptx.lane() >> 2), weight_gradients, group)
 
 
-def _skip_anchors(gain: Float32 | None, place: Place, key: Int32, weight_gradients: cute.Tensor) -> None:
+def _skip_anchors(
+    gain: Float32 | None, place: Place, key: Int32, weight_gradients: cute.Tensor, group: int
+) -> None:
     unit = ungained(Float32(1.0), gain)
     for first in range(0, cute.size(weight_gradients), 8):
-        deltas, anchors = (place.row_stats(1, which, first // 8) for which in range(2))
+        deltas, anchors = (place.row_stats(1, which, group + first // 8) for which in range(2))
         for i in range(first, first + 8):
             is_anchor = anchors[row_stat_of(i)].bitcast(Int32) == key + 8 * half_of(i)
             weight_gradients[i] = ptx.select(

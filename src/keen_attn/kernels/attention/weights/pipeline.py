@@ -63,6 +63,15 @@ def weigh_for_backward(
     return words
 
 
+def weigh_ahead(tile: TileWeights, scores: cute.Tensor, dtype: Any, count: int) -> Callable[[], list[Int32]]:
+    """`weigh_for_backward` of the first scores. Where it spares registers, rounding waits for the call."""
+    if not tile.slope_is_weight:
+        words = weigh_for_backward(tile, scores, dtype, range(count))
+        return lambda: words
+    weigh_early(tile, scores, count)
+    return lambda: [tile.thin(ptx.pack(dtype, scores[i], scores[i + 1]), i) for i in range(0, count, 2)]
+
+
 def chain(
     tile: TileWeights, slopes: Values, weight_gradients: Values, dtype: Any, i: int, paired: bool = False
 ) -> Int32:

@@ -547,10 +547,14 @@ class KeysTile(TileWeights):
     place: Place
     loaded: dict[tuple[int, ...], tuple[Float32, ...]]
     gain: Float32 | None
+    first_group: int = field(default=0, kw_only=True)  # of 16 columns
+
+    def from_column(self, first: int) -> TileWeights:
+        return replace(self, first_group=first // 16)
 
     def row_stat(self, index: int, which: int, i: int) -> Float32:
         """One load serves eight scores."""
-        if (key := (index, which, i // 8)) not in self.loaded:
+        if (key := (index, which, self.first_group + i // 8)) not in self.loaded:
             self.loaded[key] = self.place.row_stats(*key)
         return self.loaded[key][row_stat_of(i)]
 

@@ -26,6 +26,11 @@ class TileWeights:
     """A weighting during one step. Its methods are called in this order, and most may do nothing."""
 
     takes_pairs = True
+    slope_is_weight = False  # if it is, a weight takes no register of its own until it is rounded
+
+    def from_column(self, first: int) -> "TileWeights":
+        """The same step for scores that count from a later multiple of 16 columns."""
+        raise NotImplementedError
 
     def shifted(self, score: Float32, i: int) -> Float32:
         """What `RowState.adjust` would have made of a score that is modified late."""

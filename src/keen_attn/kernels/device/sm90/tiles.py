@@ -148,6 +148,11 @@ def accumulator(width: int) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, width // 8), 1, 1), Float32)
 
 
+def take_columns(acc: cute.Tensor, first: int, width: int) -> cute.Tensor:
+    """A view of an accumulator, from a multiple of 8."""
+    return cute.make_tensor(acc.iterator + first // 2, ((2, 2, width // 8), 1, 1))
+
+
 def operand(width: int, dtype: Any) -> cute.Tensor:
     """64 by `width` 16-bit values in registers, in the same order as an accumulator."""
     return cute.make_rmem_tensor(((2, 2, 2), 1, width // 16), dtype)
@@ -240,13 +245,8 @@ def add_product(acc: cute.Tensor, a: cute.Tensor, b: Tile, accumulate: Boolean |
     _issue(acc, _steps(a, b, b.width, (False, True)), accumulate)
 
 
-def dot_columns(acc: cute.Tensor, a: Tile, b: Tile) -> None:
-    """Start `acc = a.T @ b`, as one group."""
-    _issue(acc, _steps(a, b, b.width, (True, True)), False)
-
-
-def dot_columns_and_ones(acc: cute.Tensor, a: Tile, b: Tile, ones: Int32) -> None:
-    """The same for one panel of `b` and then eight columns of ones, which sum each column of `a`.
+def dot_columns(acc: cute.Tensor, a: Tile, b: Tile, ones: Int32 | None = None) -> None:
+    """Start `acc = a.T @ b`, as one group. `b` is at most a panel, and any `ones` add eight columns to it.
 
     No layout puts the same `ones` beside every 16 rows of `b`, so the descriptors are spelt out.
     """
@@ -260,11 +260,14 @@ def dot_columns_and_ones(acc: cute.Tensor, a: Tile, b: Tile, ones: Int32) -> Non
     product = f"wgmma.mma_async.sync.aligned.m64n{count * 2}k16.f32.{kind}.{kind} {ptx.registers(0, count)}"
     code = "".join(
         descriptor("a", a, f"%{count}", step, 0)
-        + descriptor("b", b, f"%{count + 1}", step, -1)
+        + descriptor("b", b, f"%{count + 1}", step, 0 if ones is None else -1)
         + f"{product}, a, b, {int(step > 0)}, 1, 1, 1, 1;"
         for step in range(a.rows // 16)
     )
-    words = (a.address >> 4) & 0x3FFF, (b.address >> 4) & 0x3FFF | (ones - b.address) << 12
+    words = (
+        (a.address >> 4) & 0x3FFF,
+        (b.address >> 4) & 0x3FFF | (0 if ones is None else (ones - b.address) << 12),
+    )
     warpgroup.fence()
     sums = ptx.asm(f"{{ .reg .b32 low; .reg .b64 a, b; {code} }}", *words, returns=[Float32] * count)
     warpgroup.commit_group()

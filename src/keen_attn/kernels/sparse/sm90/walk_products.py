@@ -55,4 +55,8 @@ class WarpgroupProducts:
     def scatter(self, sums: KeySums, ids: list[Int32], a: Tile, b: Tile, factor: Float32) -> None:
         own = ptx.select(ptx.thread() < 64, *ids)
         keys = [cute.arch.shuffle_sync(own, row & 31) for row in own_rows()]
-        scatter.add(sums, keys, lambda acc, panel: tiles.dot_columns(acc, a, b.take_panel(panel)), factor)
+
+        def start(acc: cute.Tensor, panel: int) -> None:
+            tiles.multiply(acc, [(a, b.take_panel(panel))], (True, True), False)
+
+        scatter.add(sums, keys, start, factor)

@@ -62,6 +62,14 @@ def centered_backward(head_dim: int, value_dim: int) -> Sweeps:
 
 def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
     """One sweep where the registers allow. Row statistics leave no room for a second stage of rows."""
+    if (head_dim, value_dim) == (192, 128) and mask != "intervals":
+        (sweep,) = tuning.fused_backward(128, 128, mask)
+        sweep = replace(sweep, column_stages=(2, 1), exchange_stages=1)  # for want of shared memory
+        return (
+            replace(
+                sweep, held=(0, 0), overlap=32, plain_loop=False, gradient_parts=2, producer_registers=24
+            ),
+        )
     if head_dim == 192:
         columns = 128 if value_dim == 128 else 64
         by_values = replace(tuning.value_sweep("dv", head_dim, value_dim), tile_columns=columns, overlap=32)
@@ -73,7 +81,9 @@ def anchored_backward(head_dim: int, value_dim: int, mask: MaskKind) -> Sweeps:
             # With an overlap, the search for anchors would make the last sweep spill.
             return replace(_WIDE_DK, outputs=("dq",)), _WIDE_DV, replace(_WIDE_DK, overlap=0)
         return centered_backward(head_dim, value_dim)
-    if head_dim == 128:  # 2% faster than HSTU's choice
+    if head_dim == 128:  # 2% faster than HSTU's choice, and 2% more with values held
+        if value_dim == 128 and mask == "band":
+            return (replace(fused[0], held=(0, 48), overlap=64, producer_registers=24),)
         return (replace(fused[0], held=(0, 0), overlap=64),)
     if head_dim > 64:
         return fused
