@@ -18,6 +18,7 @@ Each node has an operation, the dtype of its result, and the places of the earli
 | `modified` | Its argument, which replaces the score. An expression has at most one |
 | `seen` | Its boolean argument: whether a `BlockMask` shows the score. An expression has at most one |
 | `trunc_divide` | `torch.div` with `rounding_mode="trunc"` |
+| `soft_cap` | `b * tanh(a / b)` for a number `b` above 0, to within `2 ** -21 * b` |
 | Any other | The pointwise operation of that name in `torch.ops.aten` |
 
 A negative index counts from the end, and one that is then outside the tensor reads the last element. So a

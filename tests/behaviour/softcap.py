@@ -13,6 +13,11 @@ def test_caps_below_and_above_the_logits(site, softcap, logits):
     check(padded(site, dims=(128, 128), dtype=FP16, scale=logits * 128**-0.5), softcap=softcap)
 
 
+@pytest.mark.parametrize("softcap", [128, 129])
+def test_small_logits_keep_their_lse_under_the_largest_cheap_cap_and_the_next(site, softcap):
+    check(padded(site, dims=(128, 128), dtype=FP16, scale=1e-3), softcap=softcap, return_lse=True)
+
+
 @pytest.mark.parametrize(("softcap", "logits"), [(30, -1e4), (1e-3, 1)])
 def test_a_cap_that_nearly_all_logits_reach(site, softcap, logits):
     check(padded(site, dims=(128, 128), dtype=FP16, scale=logits * 128**-0.5), frozen=True, softcap=softcap)

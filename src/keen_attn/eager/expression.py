@@ -18,6 +18,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "floor_divide": functools.partial(torch.div, rounding_mode="floor"),  # which has a derivative
     "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
     "where": torch.where,
+    "soft_cap": lambda x, cap: torch.tanh(x / cap) * cap,
 }
 
 

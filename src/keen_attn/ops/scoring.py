@@ -18,6 +18,8 @@ from keen_attn.options import Scoring, Tables
 # Takes `(score, b, h, q_idx, kv_idx)` and returns the new score.
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
+_MODEST_CAP = 128.0  # above this, the error of `soft_cap` would show in an LSE
+
 
 def check_floats(name: str, x: Any, q: Tensor) -> None:
     if not isinstance(x, Tensor):
@@ -42,10 +44,7 @@ def compose(
     score = given = graph.node("score", kind)
     place = [graph.node(name, "int32") for name in COORDINATES]
     if softcap is not None:
-        cap = graph.cast(_check_softcap(softcap), kind)
-        score = graph.node(
-            "mul", kind, [graph.node("tanh", kind, [graph.node("div", kind, [score, cap])]), cap]
-        )
+        score = _capped(graph, score, _check_softcap(softcap))
     if bias is not None:
         longest = _check_bias(bias, q, k, batch)
         # A constant index tells a kernel that the bias does not vary along that dimension.
@@ -76,6 +75,13 @@ def _result(name: str, graph: Graph, function: Any, arguments: list[Term]) -> An
     if not isinstance(result, (Term, Tensor)) and not is_number(result):
         raise TypeError(f"{name} must return one number, got {result!r}")
     return result
+
+
+def _capped(graph: Graph, score: Term, softcap: float) -> Term:
+    kind, cap = score.kind, graph.cast(softcap, score.kind)
+    if softcap <= _MODEST_CAP:
+        return graph.node("soft_cap", kind, [score, cap])
+    return graph.node("mul", kind, [graph.node("tanh", kind, [graph.node("div", kind, [score, cap])]), cap])
 
 
 def _check_softcap(softcap: float) -> float:

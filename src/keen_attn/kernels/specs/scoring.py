@@ -10,7 +10,9 @@ OPERATIONS = frozenset(
     remainder fmod pow lt le gt ge eq ne bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift
     bitwise_right_shift where tanh exp exp2 log log2 sigmoid sqrt rsqrt floor ceil trunc round""".split()
 )
-_OTHERS = frozenset({"score", *COORDINATES, "integer", "real", "table", "cast", "modified", "seen"})
+_OTHERS = frozenset(
+    {"score", *COORDINATES, "integer", "real", "table", "cast", "soft_cap", "modified", "seen"}
+)
 _DTYPES = frozenset("bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split())
 
 

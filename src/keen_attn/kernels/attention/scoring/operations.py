@@ -146,6 +146,22 @@ def _tanh(x: Float32) -> Float32:
     return _pick(square < 2.0**-8, series, _do("copysign", x, fma(_tail(x, 2.0), -2.0, 1.0)), x)
 
 
+def _cap_terms(x: Float32, cap: Float32) -> tuple[Float32, Float32]:
+    """`exp(-2 |x| / cap)`, and 1 more than the tanh of `|x| / cap`."""
+    exponential = ptx.exp2(_do("mul.rn", _do("abs", x), _do("mul.rn", inverse(cap), -2 * _LOG2_E)))
+    return exponential, inverse(fma(exponential, 0.5, 0.5))
+
+
+def _soft_cap(x: Float32, cap: Float32) -> Float32:
+    """Its error is absolute, which is all that a logit needs. That takes half the work of `_tanh`."""
+    return _do("copysign", x, fma(_cap_terms(x, cap)[1], cap, -cap))
+
+
+def _soft_cap_slope(y: Float32, x: Float32, cap: Float32) -> Float32:
+    exponential, more = _cap_terms(x, cap)
+    return exponential * more * more
+
+
 _maximum, _minimum = _extreme("max", operator.or_), _extreme("min", operator.and_)
 
 EXACT: dict[str, Callable[..., Any]] = {
@@ -175,6 +191,7 @@ EXACT: dict[str, Callable[..., Any]] = {
     "bitwise_right_shift": _shift("shr.s"),
     "where": lambda condition, a, b: _pick(condition, a, b, a),
     **{name: getattr(cute.math, name) for name in ("tanh", "exp", "exp2", "log", "log2", "pow")},
+    "soft_cap": lambda x, cap: _do("mul.rn", cute.math.tanh(_do("div.rn", x, cap)), cap),
     "sigmoid": lambda x: _do("rcp.rn", _do("add.rn", cute.math.exp(-x), 1.0)),
     "sqrt": lambda x: _do("sqrt.rn", x),
     "rsqrt": lambda x: _do("rcp.rn", _do("sqrt.rn", x)),
@@ -188,6 +205,7 @@ EXACT: dict[str, Callable[..., Any]] = {
 FAST: dict[str, Callable[..., Any]] = EXACT | {
     "div": lambda a, b: _do("mul.rn", a, inverse(b)),
     "tanh": _tanh,
+    "soft_cap": _soft_cap,
     "exp": lambda x: ptx.exp2(_do("mul.rn", x, _LOG2_E)),
     "exp2": ptx.exp2,
     "log": lambda x: _do("mul.rn", _do("lg2.approx", x), 1 / _LOG2_E),
@@ -233,6 +251,7 @@ PARTIALS: dict[str, tuple[Callable[..., Any], ...]] = {
         lambda y, a, b: _pick((a == 0) & (b >= 0), 0.0, y * FAST["log"](a), a),
     ),
     "tanh": (lambda y, x: _sigmoid_slope(x, 2.0) * 4.0,),
+    "soft_cap": (_soft_cap_slope,),
     "exp": (lambda y, x: y,),
     "exp2": (lambda y, x: y * (1 / _LOG2_E),),
     "log": (lambda y, x: inverse(x),),

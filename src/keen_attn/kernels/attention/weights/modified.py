@@ -37,6 +37,13 @@ class Modifier:
     def result(self) -> int:
         return self.program.expression.find("modified")[0]
 
+    @property
+    def only_caps(self) -> bool:
+        """Whether nothing but a soft cap bends the scores, so that every slope is finite."""
+        expression = self.program.expression
+        steps = {x.operation for i, x in enumerate(expression.nodes) if "score" in expression.inputs(i)}
+        return steps - {"add"} == {"score", "soft_cap", "modified"}
+
     def is_late(self, sweep: Tiling) -> bool:
         return self.bends and self.backward and sweep.outputs != ("dv",)
 
@@ -126,6 +133,7 @@ class _ModifiedTile(_Wrapper):
             for x in modifier.learners(place.sweep)
         ]
         self.slopes: dict[int, Float32] = {}
+        self.only_caps = modifier.only_caps
 
     def weigh(self, product: Float32, i: int) -> tuple[Float32, Float32]:
         if not self.is_late:
@@ -134,10 +142,9 @@ class _ModifiedTile(_Wrapper):
         cell = self.cells[i] = self.cells[i]._replace(product=product)
         score = ptx.select(product == -math.inf, -math.inf, evaluation.value(result, cell), Float32)
         slopes = [evaluation.slope(result, x, cell) for x in evaluation.program.expression.find("score")]
-        # Where a score is hidden, the expression may give anything.
-        self.slopes[i] = ptx.select(
-            score == -math.inf, 0.0, sum(slopes[1:], slopes[0]) if slopes else 0, Float32
-        )
+        self.slopes[i] = Float32(sum(slopes[1:], slopes[0]) if slopes else 0)
+        if not self.only_caps:  # where a score is hidden, others may give anything
+            self.slopes[i] = ptx.select(score == -math.inf, 0.0, self.slopes[i], Float32)
         weight, slope = self.inner.weigh(self.inner.shifted(score, i), i)
         return self.inner.bend(weight, self.slopes[i], i), slope
 
