@@ -4,6 +4,7 @@
 import pytest
 import torch
 
+import keen_attn as ka
 import sass
 from behaviour import batch_invariance, dsa_paged
 from behaviour.dsa_paged import (  # noqa: F401
@@ -57,6 +58,13 @@ def test_few_heads_in_fp16(site, simulation):
 def test_the_indexer_with_a_deep_ring(site, simulation):
     dsa_paged.test_a_long_request_among_short_ones(site, 47, 3)
     sass.assert_all_sound(simulation)
+
+
+def test_too_many_slots_are_named_as_such(site):
+    cache = torch.zeros(1, 64, 1, 656, dtype=torch.uint8).expand(2**24, -1, -1, -1)
+    q, slots = torch.zeros(1, 8, 576, dtype=torch.bfloat16), torch.zeros(1, 4, dtype=torch.int32)
+    with pytest.raises(ValueError, match="a cache of fewer than 1073741824 slots"):
+        ka.sparse_mla_paged(q, cache, slots, scale=1.0, backend=site.backend)
 
 
 def test_more_rows_than_a_launch_takes(site, simulation, monkeypatch):

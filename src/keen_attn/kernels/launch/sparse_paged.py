@@ -10,12 +10,11 @@ from keen_attn.kernels.launch import sparse
 from keen_attn.kernels.launch.arguments import address_of, dtype_name
 from keen_attn.kernels.launch.loading import load
 from keen_attn.kernels.launch.staging import readable_pages
+from keen_attn.kernels.specs.attention import MAX_ROWS
 from keen_attn.kernels.specs.dsa_paged import CacheNumbers, PagedSparseSpec
 from keen_attn.kernels.specs.tuning import dsa_paged as tuning
 from keen_attn.options import SparseOptions, Tensors, pick
 from keen_attn.runtime.devices import Device
-
-_MOST_SLOTS = 2**31 - 1
 
 
 @functools.cache
@@ -26,8 +25,8 @@ def make_spec(arch: str, dtype: torch.dtype, head_dim: int, heads: int) -> Paged
 def _source(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, CacheNumbers]:
     """The pages and the slots as kernels read them, and the numbers of those pages."""
     pages, size, count = readable_pages(cache), max(cache.shape[1], 1), cache.shape[0] * cache.shape[1]
-    if count > _MOST_SLOTS:
-        raise ValueError(f"the kernels take a cache of at most {_MOST_SLOTS} slots, got {count}")
+    if count >= MAX_ROWS:
+        raise ValueError(f"the kernels take a cache of fewer than {MAX_ROWS} slots, got {count}")
     shift = 31 + (size - 1).bit_length()  # with which the quotient is exact for every slot
     numbers = CacheNumbers(pages.data_ptr(), pages.stride(0), count, size, -(-(1 << shift) // size), shift)
     return pages, sparse.plain_ids(slots, count), numbers
