@@ -13,8 +13,10 @@ from keen_attn.kernels.indexer.paged import select as paged_indexer
 from keen_attn.kernels.indexer.sm80 import select as sm80_indexer
 from keen_attn.kernels.indexer.sm90 import select as sm90_indexer
 from keen_attn.kernels.sparse import passes as sparse
+from keen_attn.kernels.sparse.dense import call as dense_mla
 from keen_attn.kernels.sparse.loss import divergence, gradients, head_sums
 from keen_attn.kernels.sparse.paged import call as paged_sparse
+from keen_attn.kernels.sparse.sm80 import dense as sm80_dense
 from keen_attn.kernels.sparse.sm80 import launch as sm80_sparse
 from keen_attn.kernels.sparse.sm80 import paged as sm80_paged
 from keen_attn.kernels.sparse.sm80.gather import WarpProducts
@@ -24,6 +26,7 @@ from keen_attn.kernels.sparse.sm90.walk_products import WarpgroupProducts
 from keen_attn.kernels.sparse.warmup import compiled as warmup
 from keen_attn.kernels.sparse.warmup import divergence as warmup_divergence
 from keen_attn.kernels.specs.attention import AttentionSpec
+from keen_attn.kernels.specs.dense_mla import DenseMlaSpec
 from keen_attn.kernels.specs.dsa_paged import PagedIndexerSpec, PagedSparseSpec
 from keen_attn.kernels.specs.indexer import IndexerSpec, RangesSpec, WarpIndexerSpec
 from keen_attn.kernels.specs.warmup import WarmupDivergenceSpec, WarmupSpec
@@ -51,6 +54,7 @@ BUILDERS: dict[type, Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]]]
     PagedIndexerSpec: paged_indexer.build,
     RangesSpec: lambda spec: ranges.build(),
     PagedSparseSpec: lambda spec: paged_sparse.build(spec, (sm90_paged if spec.sweep else sm80_paged).launch),
+    DenseMlaSpec: lambda spec: dense_mla.build(spec, (sm90_sparse if spec.sweep else sm80_dense).launch),
     SparseSpec: lambda spec: sparse.build(spec, sm90_sparse.launch),
     WarpSparseSpec: lambda spec: sparse.build(spec, sm80_sparse.launch),
     HeadSumsSpec: lambda spec: head_sums.build(spec, _PRODUCTS[spec.family]),

@@ -1,14 +1,15 @@
 """Launching softmax attention over a paged cache, on validated tensors.
 
 The decoding sweep serves any request. Where a GPU family's own forward can read the cache, that takes the
-requests with many queries. The choice is made on the device, from a request's own length.
+requests with many queries. The choice is made on the device, from a request's own length. Dense MLA has
+kernels of its own.
 """
 
 import dataclasses
 
 import torch
 
-from keen_attn.kernels.launch import attention, softmax
+from keen_attn.kernels.launch import attention, dense_mla, softmax
 from keen_attn.kernels.launch.arguments import Launch
 from keen_attn.kernels.launch.scoring import changes_of
 from keen_attn.kernels.launch.staging import readable, staged, writable
@@ -55,6 +56,24 @@ def prefill_arch(arch: str, page_size: int) -> str:
 
 
 def prepare(device: Device, tensors: Tensors, options: PagedOptions) -> Launch:
+    if not dense_mla.may_serve(tensors, options):
+        return _prepare_separate(device, tensors, options)
+    launches: dict[bool, Launch] = {}
+
+    def launch(tensors: Tensors) -> None:
+        """Layouts do not show whether the values are a view of the keys, so each call finds that out."""
+        is_view = tensors["v_cache"].data_ptr() == tensors["k_cache"].data_ptr()
+        if is_view not in launches:
+            launches[is_view] = (dense_mla.prepare if is_view else _prepare_separate)(
+                device, tensors, options
+            )
+        launches[is_view](tensors)
+
+    return launch
+
+
+def _prepare_separate(device: Device, tensors: Tensors, options: PagedOptions) -> Launch:
+    """For kernels that load keys and values apart."""
     q, k, v = tensors["q"], tensors["k_cache"], tensors["v_cache"]
     scoring, batch = options.scoring or Scoring(), len(tensors["seqlens_k"])
     changes = changes_of(scoring, tensors)

@@ -17,9 +17,18 @@ _FEATURES = 64  # of four lanes, in the order of an accumulator's first row
 
 
 def merge(splits: Attending, whole: Attending, of: Selection, stream: Any) -> None:
-    """A warp for each query and head."""
-    block = [VALUE_DIM // _FEATURES * 4, 1, 1]
-    _merge(splits, of.splits, whole).launch(grid=[of.queries * of.heads, 1, 1], block=block, stream=stream)
+    launch(_merge(splits, of.splits, whole), of.queries * of.heads, stream)
+
+
+def launch(kernel: Any, warps: Int32, stream: Any) -> None:
+    """With a warp for each query and head."""
+    kernel.launch(grid=[warps, 1, 1], block=[VALUE_DIM // _FEATURES * 4, 1, 1], stream=stream)
+
+
+def own_row(whole: Attending) -> tuple[Int32, Int32]:
+    """The warp's query and head."""
+    row = ptx.divide(ptx.block(), whole.normalisers.heads)
+    return row, ptx.block() - row * whole.normalisers.heads
 
 
 def _first_feature() -> Int32:
@@ -38,19 +47,23 @@ def _values(splits: Attending, split: Int32, head: Int32) -> list[Float32]:
 
 @cute.kernel
 def _merge(splits: Attending, count: Int32, whole: Attending) -> None:
-    row = ptx.divide(ptx.block(), whole.normalisers.heads)
-    head = ptx.block() - row * whole.normalisers.heads
+    row, head = own_row(whole)
+    write(gather(splits, row * count, (row + 1) * count, head), whole, row, head)
+
+
+@cute.jit
+def gather(splits: Attending, first: Int32, end: Int32, head: Int32) -> Merged:
     merged, softmax = Merged.of_none(_FEATURES // 4), splits.normalisers.softmax
-    for split in cutlass.range(row * count, (row + 1) * count, unroll=4):
+    for split in cutlass.range(first, end, unroll=4):
         values, stats = (
             _values(splits, split, head),
             ptx.load("global", softmax.stats.at(head, split), 2, Float32),
         )
         merged = merged.adding(values, stats, softmax.factor)
-    _write(merged, whole, row, head)
+    return merged
 
 
-def _write(merged: Merged, whole: Attending, row: Int32, head: Int32) -> None:
+def write(merged: Merged, whole: Attending, row: Int32, head: Int32) -> None:
     offset, scale = merged.close()
     share = whole.normalisers.close(row, head, offset, merged.shift, ptx.lane() == 0)
     acc = cute.make_rmem_tensor(_FEATURES // 2, Float32)

@@ -69,6 +69,10 @@ class Selection:
         """For each row: its head or else the last one, and whether it exists."""
         return [(ptx.least(work.head + row, self.heads - 1), work.head + row < self.heads) for row in rows]
 
+    def ids_of(self, work: Work) -> "Selection":
+        """What to ask for the ids of this work."""
+        return self
+
     def at(self, query: Int32, index: Int32) -> Int64:
         return self.ids + ptx.wide(query, self.row_bytes) + ptx.wide(index, 4)
 

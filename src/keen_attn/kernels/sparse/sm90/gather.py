@@ -93,7 +93,7 @@ class Gatherer:
 
     def read(self, work: Work, first: Int32) -> list[Int32]:
         places = (first + (ptx.thread() >> 3) + i for i in range(0, self.shared.sweep.tile_columns, AT_ONCE))
-        return [self.selection.read(work.query, place, place < work.end) for place in places]
+        return [self.selection.ids_of(work).read(work.query, place, place < work.end) for place in places]
 
     def announce(self, count: Int32, cue: Int32) -> None:
         ptx.store("shared", self.shared.steps.buffer(count), cue, when=ptx.thread() == 0)
@@ -133,4 +133,4 @@ class Gatherer:
         for i in cutlass.range_constexpr(len(self.rows)):
             self.prefetch_heads(self.rows[i], work)
         for index in cutlass.range(work.start + ptx.thread() * 32, work.end, THREADS * 32, unroll=1):
-            ptx.asm("prefetch.global.L2 [%0];", self.selection.at(work.query, index))
+            ptx.asm("prefetch.global.L2 [%0];", self.selection.ids_of(work).at(work.query, index))

@@ -1,8 +1,9 @@
-"""The tiles of DSA's kernels over FP8 caches. They follow from the budgets, and none has been timed."""
+"""The tiles of DSA's kernels over FP8 caches, and of dense MLA's. They follow from the budgets alone."""
 
 from dataclasses import replace
 from typing import Any
 
+from keen_attn.kernels.specs.dense_mla import DenseMlaSpec
 from keen_attn.kernels.specs.dsa_paged import PagedIndexerSpec, PagedSparseSpec
 from keen_attn.kernels.specs.indexer import MAX_HEADS
 from keen_attn.kernels.specs.tuning import sm90_wide
@@ -27,6 +28,16 @@ def sparse(dtype: Any, width: int, heads: int, arch: str) -> PagedSparseSpec:
     if width > VALUE_DIM:  # the accumulating warpgroups then hold their weights
         sweep = replace(sweep, registers=(40, 136, 168, 168))
     return PagedSparseSpec(dtype, width, SparseTiling(ROWS, sweep.tile_columns), converts, sweep)
+
+
+def dense(dtype: Any, width: int, heads: int, arch: str) -> DenseMlaSpec:
+    if arch == HOPPER and heads > _FEW_HEADS:
+        sweep = sm90_wide.sparse_forward(width)
+        return DenseMlaSpec(dtype, width, SparseTiling(ROWS, sweep.tile_columns), sweep)
+    tiling = _warp_tiling(heads, LIMITS[arch].shared_bytes)
+    if tiling.residents > 2:  # fewer blocks with deeper rings leave fewer pieces to merge
+        tiling = replace(tiling, stages=tiling.stages + 1, residents=2)
+    return DenseMlaSpec(dtype, width, tiling)
 
 
 def _warp_tiling(heads: int, shared_bytes: int) -> SparseTiling:
