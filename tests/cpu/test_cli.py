@@ -15,6 +15,7 @@ from keen_attn.eager import hstu as eager_hstu
 from keen_attn.eager import indexer as eager_indexer
 from keen_attn.kernels.launch import (
     attention,
+    dense_mla,
     indexer,
     indexer_loss,
     indexer_paged,
@@ -114,6 +115,7 @@ def test_the_catalog_agrees_with_the_operators(operator, monkeypatch):
     monkeypatch.setattr(backends, "_find", lambda *arguments: HOPPER)
     for launcher in (
         attention,
+        dense_mla,
         indexer,
         indexer_loss,
         indexer_paged,

@@ -15,6 +15,7 @@ OPERATORS = (
     "softmax",
     "softmax-scores",
     "softmax-paged",
+    "dense-mla",
     "indexer",
     "indexer-paged",
     "sparse-mla",
@@ -75,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     pages = [2**exponent for exponent in range(9)]
     _add_list(precompile, "--page-sizes", "of the paged functions", (32,), type=int, choices=pages)
     _add_list(precompile, "--index-heads", "of the indexer", (32, 64), type=_count)
-    _add_list(precompile, "--latent-dims", "of sparse MLA and the indexer's loss", (576,), type=_count)
+    _add_list(precompile, "--latent-dims", "of MLA and the indexer's loss", (576,), type=_count)
     precompile.add_argument("--jobs", type=_count, help="processes (default: one for each core, up to 8)")
     precompile.add_argument("--dry-run", action="store_true", help="list the kernels and compile nothing")
     return parser

@@ -246,6 +246,23 @@ def _attend_to(q: Tensor, keys: Tensor) -> Tensor:
     return (q @ keys.mT * _LATENT_DIM**-0.5).softmax(2) @ keys[..., :_VALUE_DIM]
 
 
+def _dense_mla(length: int, device: torch.device) -> Case:
+    """The last token of each sequence. Its heads go in two calls, which have a kernel each."""
+    draw, size = _Draw(device), _SIZES.page_size
+    table = _shuffled_table(-(-length // size), device)
+    metadata = _offsets(1, device), torch.full((BATCH,), length, device=device), table
+
+    def ours(q: Tensor, kv: Tensor, backend: Any) -> Tensor:
+        parts, values = q.split([16, _MLA_HEADS - 16], 1), kv[..., :_VALUE_DIM]
+        return torch.cat([ka.attention_paged(x, kv, values, *metadata, backend=backend) for x in parts], 1)
+
+    operands = {
+        "q": draw.normal(BATCH, _MLA_HEADS, _LATENT_DIM),
+        "kv": draw.normal(table.numel(), size, 1, _LATENT_DIM),
+    }
+    return Case(operands, ours, lambda q, kv: _attend_to(q, kv[table].flatten(1, 3)[:, :length]))
+
+
 def _sparse_mla(length: int, device: torch.device) -> Case:
     draw, scale = _Draw(device), _LATENT_DIM**-0.5
     ids = draw.ids(length)
@@ -322,6 +339,7 @@ CASES: dict[str, Callable[[int, torch.device], Case]] = {
     "softmax": _softmax,
     "softmax-scores": _softmax_scores,
     "softmax-paged": _softmax_paged,
+    "dense-mla": _dense_mla,
     "indexer": _indexer,
     "indexer-paged": _indexer_paged,
     "sparse-mla": _sparse_mla,

@@ -9,6 +9,7 @@ import torch
 from keen_attn.cli import scores
 from keen_attn.expressions import parse
 from keen_attn.kernels.launch import (
+    dense_mla,
     hstu,
     indexer,
     indexer_loss,
@@ -138,6 +139,11 @@ def _softmax_paged(arch: str, v: Sizes) -> list[KernelSpec]:
     return specs if prefill is None else [*specs, make_spec(prefill, paged.prefill_arch(arch, v.page_size))]
 
 
+def _dense_mla(arch: str, v: Sizes) -> list[KernelSpec]:
+    """For any number of heads."""
+    return [dense_mla.make_spec(arch, v.dtype, v.latent_dim, heads) for heads in (16, 64)]
+
+
 def _indexer(arch: str, v: Sizes) -> list[KernelSpec]:
     scalings = _BOTH if v.dtype == torch.float8_e4m3fn else (False,)
     return [*(indexer.make_spec(arch, v.dtype, v.index_heads, scaled) for scaled in scalings), RangesSpec()]
@@ -182,6 +188,7 @@ KERNELS = {
     "softmax": Kernels(_softmax_unsupported, _softmax),
     "softmax-scores": Kernels(_softmax_unsupported, lambda arch, v: _softmax(arch, _with_scores(v))),
     "softmax-paged": Kernels(_softmax_paged_unsupported, _softmax_paged),
+    "dense-mla": Kernels(_sparse_unsupported, _dense_mla),
     "indexer": Kernels(
         lambda target, v: indexer.unsupported(target, v.dtype, HEAD_DIM, v.index_heads, 1), _indexer
     ),
