@@ -123,6 +123,11 @@ def test_a_score_of_minus_infinity_hides_its_key(site, kind):
     check(packed(site, "full", kind), score_mod=score_mod)
 
 
+def test_a_dense_table_whose_index_follows_from_the_score(site):
+    table = normal(site, 150, 203, learns=False).expand(2, -1, -1)  # so the side of a tie does not matter
+    check(padded(site), score_mod=lambda s, b, h, i, j, t: s + t[(s > 0).long(), i, j], tables=[table])
+
+
 def test_a_score_mod_that_ignores_the_score(site):
     got = check(padded(site), score_mod=lambda score, b, h, i, j, t: t[j], tables=[normal(site, 203)])
     assert not got["dq"].any() and not got["dk"].any()

@@ -92,6 +92,14 @@ def test_warmup_with_other_sizes(site, dim, index_dim, index_heads):
     problem.replace(**narrowed).check()
 
 
+def test_the_weights_of_a_query_without_keys_change_no_gradient_in_fp16(site):
+    problem = Warmup(site, 9, 200, dtype=torch.float16)
+    problem.weights, problem.ends[-1] = problem.weights.float(), 0
+    clean = problem.autograd(deterministic=True)
+    problem.weights[-1] = 1e30
+    assert_same(problem.autograd(deterministic=True), clean)
+
+
 def test_warmup_with_the_most_distant_bounds(site):
     problem = Warmup(site, 6, 40, index_heads=2)
     problem.starts = torch.tensor([-(2**63), 2**32 + 3, 5, -(2**32) + 9, 2**63 - 1, 0], device=site.device)

@@ -119,9 +119,8 @@ def test_the_text_of_a_soft_cap_and_a_bias():
     (table,), scoring = traced(softcap=30, bias=bias)
     assert table is bias and scoring.reals == [30] and scoring.integers == [0, 0]
     assert scoring.expression == (
-        "score float32; head int32; key int32; real0 float32; div float32 0 3; tanh float32 4; "
-        "mul float32 5 3; integer0 int32; integer1 int32; table0 float64 7 1 8 2; cast float32 9; "
-        "add float32 6 10; modified float32 11"
+        "score float32; head int32; key int32; real0 float32; soft_cap float32 0 3; integer0 int32; "
+        "integer1 int32; table0 float64 5 1 6 2; cast float32 7; add float32 4 8; modified float32 9"
     )
 
 

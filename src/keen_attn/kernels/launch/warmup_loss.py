@@ -180,7 +180,8 @@ def _differentiate(work: _Pass, strip: _Strip, keys: Tensor, key_sums: Tensor) -
     strip.norms[:, 1, -1:] += pulls * 0  # a NaN, like the operands', reaches only the slopes in its range
     pulls.nan_to_num_(0, 0, 0)
     factors = (strip.weights * pulls).nan_to_num_(0, 0, 0)
-    # For fp16. As a power of two, it leaves other documents' bits as they are.
+    factors.masked_fill_(work.ranges[strip.rows, 1:] == 0, 0)  # a query without keys may hold anything
+    # For fp16. As a power of two, it changes no bit of a smaller factor until that turns subnormal.
     unit = factors.abs().amax().log2().ceil().clamp(-100, 127).exp2()
     rows, (heads, pitch) = _padded(len(queries), TILE), (queries.shape[1], work.table.shape[1])
     by_heads = work.scratch(heads, rows).zero_()

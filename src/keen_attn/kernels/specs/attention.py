@@ -127,6 +127,7 @@ class Sweep(Tiling):
         assert self.warpgroups > 1 or not self.take_turns
         assert self.warpgroups == 2 or not self.adds_dq
         assert self.gradient_parts == 1 or self.adds_dq
+        assert self.exchange_stages == 2 or self.take_turns, "a turn keeps a warp off what its siblings read"
 
     @property
     def tile_rows(self) -> int:
@@ -233,9 +234,11 @@ class AttentionSpec(Variant):
         return self.modifies or (self.softmax and (sweep.adds_dq or not sweep.by_keys))
 
     def carry_width(self, sweep: Tiling) -> int:
-        """The most sums that a block has for one row. An SM has no more than 40,960 in all."""
+        """The most sums that a block has for one row. With no other bound, an SM has at most 2 ** 15."""
+        if sweep.adds_dq and sweep.family == "sm90" and self.head_dim > 128:
+            return sum(self.widths)
         width = max(self.head_dim, self.value_dim) * (1 + sweep.differentiates) // sweep.slices
-        return min(width, 40960 // (sweep.tile_rows * sweep.residents))
+        return min(width, 2**15 // (sweep.tile_rows * sweep.residents))
 
     @cached_property
     def carry_bytes(self) -> int:

@@ -17,7 +17,8 @@ def _axes(expression: Expression, read: int) -> list[str]:
 
 
 def _reads(expression: Expression) -> list[int]:
-    return [x for x in expression.find("table") if {"query", "key"} <= {*_axes(expression, x)}]
+    reads = (x for x in expression.find("table") if "score" not in expression.inputs(x))
+    return [x for x in reads if {"query", "key"} <= {*_axes(expression, x)}]
 
 
 def prefetch(program: Program, origin: Coordinates, sweep: Tiling) -> None:

@@ -86,6 +86,9 @@ class _Wrapper:
             raise AttributeError(name)
         return getattr(self.inner, name)
 
+    def from_column(self, first: int) -> TileWeights:
+        raise NotImplementedError("the wrapped tile's answer would lose the wrapper")
+
 
 def modifying(rows: RowState, sweep: Tiling, modifier: Modifier | None, weighting: Any) -> Any:
     """`weighting.gradient_unit(place)` is the factor that makes true gradients of the scores'."""
