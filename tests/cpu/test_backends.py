@@ -25,7 +25,7 @@ def unsupported(target, *reasons):
 def gpu(monkeypatch):
     monkeypatch.setattr(backends, "describe", lambda index: HOPPER)
     monkeypatch.setattr(backends, "is_capturing", lambda device: False)
-    monkeypatch.setattr(backends.compiler, "unusable_toolchain", lambda: None)
+    monkeypatch.setattr(backends, "unusable_gpu", lambda index: None)
     monkeypatch.setattr("keen_attn.errors._warned", set())
     backends._examine.cache_clear()
     yield
@@ -45,7 +45,7 @@ def test_auto_warns_once_for_each_reason(gpu):
 
 
 def test_cute_gives_every_reason(gpu, monkeypatch):
-    monkeypatch.setattr(backends.compiler, "unusable_toolchain", lambda: "install the DSL")
+    monkeypatch.setattr(backends, "unusable_gpu", lambda index: "install the DSL")
     with pytest.raises(ka.UnsupportedError, match="wide; fp32; install the DSL"):
         backends.choose("cute", ON_GPU, unsupported, "wide", "fp32")
 

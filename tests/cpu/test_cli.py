@@ -98,13 +98,18 @@ def test_info_names_the_kernels_of_each_gpu(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a made-up GPU")
     monkeypatch.setattr(site, "describe", [HOPPER, Device("sm_70", 80, "sm_70")].__getitem__)
-    monkeypatch.setattr(catalog, "missing_toolchain", lambda: None)
+    monkeypatch.setattr(site, "unusable_gpu", lambda index: None)
     assert cli.main(["info"]) == 0
     versions, hopper, older, cache = capsys.readouterr().out.split("\n\n")
     assert f"torch {torch.__version__}" in versions
     assert re.search(r"hstu +cute: HSTU forward \(bfloat16, 128/128", hopper)
     assert re.search("hstu +torch: .*sm_70", older) and "cute" not in older
     assert cache == f"Cache: {tmp_path}, 1 kernels in 0.5 MiB\n"
+
+    monkeypatch.setattr(site, "unusable_gpu", lambda index: "the driver is too old")
+    assert cli.main(["info"]) == 0
+    hopper = capsys.readouterr().out.split("\n\n")[1]
+    assert re.search("hstu +torch: the driver is too old", hopper) and "cute" not in hopper
 
 
 @pytest.mark.parametrize("operator", cli.OPERATORS)

@@ -12,7 +12,7 @@ import torch
 import keen_attn as ka
 from hstu_problems import Problem
 from keen_attn import cli
-from keen_attn.cli import bench, catalog, check, report, site
+from keen_attn.cli import bench, check, report, site
 from keen_attn.first_use import gate, process, verdicts
 from keen_attn.first_use.trial import Gpu, Verdict
 from keen_attn.kernels.launch import attention, hstu, softmax
@@ -224,8 +224,7 @@ def test_the_report(world, command, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(report, "driver_version", lambda: "580.1, for CUDA 13.0")
     for module in (site, report):
         monkeypatch.setattr(module, "describe", lambda index: B200)
-    for module in (site, catalog):
-        monkeypatch.setattr(module, "missing_toolchain", lambda: None)
+    monkeypatch.setattr(site, "unusable_gpu", lambda index: None)
     cases = {name: lambda n, _, make=make: make(n, torch.device("cpu")) for name, make in check.CASES.items()}
     monkeypatch.setattr(command, "CASES", cases)
     monkeypatch.setattr(check, "_error", lambda got, want: 0.0)

@@ -27,7 +27,6 @@ from keen_attn.kernels.specs.indexer import HEAD_DIM, RangesSpec
 from keen_attn.kernels.specs.scoring import Changes
 from keen_attn.kernels.specs.warmup import Job, WarmupDivergenceSpec
 from keen_attn.kernels.specs.wide import INDEX_DIM, VALUE_DIM, DivergenceSpec
-from keen_attn.runtime.compile import missing_toolchain
 
 _BOTH = False, True
 
@@ -52,12 +51,6 @@ class Kernels(NamedTuple):
 
     unsupported: Callable[[str, Sizes], list[str]]
     specs: Callable[[str, Sizes], list[KernelSpec]]  # of every pass, for sizes that are supported
-
-
-def obstacles(operator: str, target: str, sizes: Sizes) -> list[str]:
-    """Every reason why `operator` would get no kernel on this machine's toolchain."""
-    missing = missing_toolchain()
-    return KERNELS[operator].unsupported(target, sizes) + ([missing] if missing else [])
 
 
 def _hstu_unsupported(target: str, v: Sizes) -> list[str]:

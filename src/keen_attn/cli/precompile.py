@@ -16,7 +16,8 @@ from keen_attn.cli.worker import compile_quietly
 from keen_attn.kernels.launch.program import Program
 from keen_attn.kernels.specs import KernelSpec
 from keen_attn.runtime import cache
-from keen_attn.runtime.compile import missing_toolchain
+from keen_attn.runtime.compile import Spec, missing_toolchain
+from keen_attn.runtime.empty_kernel import EmptyKernel
 
 _MOST_JOBS = (
     8  # a compiler's process is large, and a container may see many more cores than it has memory for
@@ -36,23 +37,24 @@ def run(options: Namespace) -> int:
         raise SystemExit(f"keen-attn: {problem}")
     _check_writable()
 
-    jobs = min(options.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS), len(work))
-    print(f"Compiling {len(work)} kernels into {cache.directory()}, {jobs} at a time", flush=True)
+    programs: list[tuple[Spec, str]] = [(Program(spec), target) for spec, target in work]
+    programs += [(EmptyKernel(), target) for target in dict.fromkeys(target for _, target in work)]
+    jobs = min(options.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS), len(programs))
+    print(f"Compiling {len(programs)} kernels into {cache.directory()}, {jobs} at a time", flush=True)
     start, failures = time.monotonic(), 0
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
     try:
-        futures = {
-            pool.submit(compile_quietly, Program(spec), target): (spec, target) for spec, target in work
-        }
+        futures = {pool.submit(compile_quietly, *program): program for program in programs}
         for done, future in enumerate(as_completed(futures), 1):
             spec, target = futures[future]
             error = future.exception()
             outcome = f"FAILED: {error}" if error else future.result()
             failures += error is not None
-            print(f"[{done}/{len(work)}] {spec} for {target}: {outcome}", flush=True)
+            print(f"[{done}/{len(programs)}] {spec} for {target}: {outcome}", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
-    print(f"{len(work) - failures} of {len(work)} kernels are ready, after {time.monotonic() - start:.0f} s")
+    seconds = time.monotonic() - start
+    print(f"{len(programs) - failures} of {len(programs)} kernels are ready, after {seconds:.0f} s")
     return 1 if failures else 0
 
 

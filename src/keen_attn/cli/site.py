@@ -2,12 +2,12 @@
 
 import torch
 
-from keen_attn.cli.catalog import KERNELS, Sizes, obstacles
+from keen_attn.cli.catalog import KERNELS, Sizes
 from keen_attn.first_use import gate, verdicts
 from keen_attn.kernels.specs import KernelSpec
 from keen_attn.kernels.specs.attention import AttentionSpec
-from keen_attn.runtime.compile import missing_toolchain
 from keen_attn.runtime.devices import describe
+from keen_attn.runtime.probe import unusable_gpu
 from keen_attn.runtime.targets import HOPPER
 
 
@@ -32,7 +32,10 @@ def device_name(device: torch.device) -> str:
 def reasons_against_kernel(operator: str, device: torch.device) -> list[str]:
     if device.type == "cpu":
         return ["kernels need a CUDA device"]
-    return obstacles(operator, describe(device.index).arch, Sizes())
+    unusable = unusable_gpu(device.index)
+    return KERNELS[operator].unsupported(describe(device.index).arch, Sizes()) + (
+        [unusable] if unusable else []
+    )
 
 
 def kernels_of(operator: str, device: torch.device) -> list[KernelSpec]:
@@ -59,7 +62,7 @@ def is_emulated(device: torch.device) -> bool:
 
 def is_checked(device: torch.device) -> bool:
     """Whether its kernels have a first-use check."""
-    return device.type == "cuda" and gate.applies(describe(device.index)) and not missing_toolchain()
+    return device.type == "cuda" and gate.applies(describe(device.index)) and not unusable_gpu(device.index)
 
 
 def was_refused(operator: str, device: torch.device) -> bool:

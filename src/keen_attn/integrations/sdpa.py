@@ -23,8 +23,8 @@ from keen_attn.ops.scored_dispatch import must_repeat
 from keen_attn.ops.sdpa import local_attention
 from keen_attn.ops.sdpa_arguments import check_types
 from keen_attn.ops.softmax import Precision, check_options
-from keen_attn.runtime.compile import unusable_toolchain
 from keen_attn.runtime.devices import describe
+from keen_attn.runtime.probe import unusable_gpu
 
 _Function = Callable[..., Tensor]
 
@@ -162,5 +162,7 @@ def _obstacles(query: Tensor, value: Tensor, mask: Tensor | None) -> list[str]:
 
 @torch.compiler.assume_constant_result
 def _gpu(device: torch.device) -> tuple[str | None, str | None]:
-    """The target of a CUDA device, and what is missing to compile for it."""
-    return (describe(device.index).arch, unusable_toolchain()) if device.type == "cuda" else (None, None)
+    """The target of a CUDA device, and why no kernel can be built for it or loaded on it."""
+    return (
+        (describe(device.index).arch, unusable_gpu(device.index)) if device.type == "cuda" else (None, None)
+    )

@@ -11,6 +11,7 @@ from keen_attn.first_use.gate import admit
 from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime import compile as compiler
 from keen_attn.runtime.devices import Device, describe
+from keen_attn.runtime.probe import unusable_gpu
 from keen_attn.runtime.streams import is_capturing
 
 Backend = Literal["auto", "cute", "torch"]
@@ -44,7 +45,7 @@ def _find(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) -
     if not x.is_cuda:
         if backend == "cute":
             reasons = [f"the inputs are on {x.device}, and kernels need a CUDA device"]
-            raise _refusal(reasons + _obstacles("sm_90a", unsupported, facts))
+            raise _refusal(reasons + _obstacles("sm_90a", unsupported, facts, compiler.unusable_toolchain()))
         return None
 
     if backend == "torch":
@@ -67,11 +68,12 @@ def _find(backend: str, x: Tensor, unsupported: Unsupported, *facts: Hashable) -
 @cache
 def _examine(index: int, unsupported: Unsupported, facts: tuple[Hashable, ...]) -> tuple[Device, list[str]]:
     device = describe(index)
-    return device, _obstacles(device.arch, unsupported, facts)
+    return device, _obstacles(device.arch, unsupported, facts, unusable_gpu(index))
 
 
-def _obstacles(target: str, unsupported: Unsupported, facts: tuple[Hashable, ...]) -> list[str]:
-    missing = compiler.unusable_toolchain()
+def _obstacles(
+    target: str, unsupported: Unsupported, facts: tuple[Hashable, ...], missing: str | None
+) -> list[str]:
     return unsupported(target, *facts) + ([missing] if missing else [])
 
 
