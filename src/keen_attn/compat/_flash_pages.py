@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from keen_attn.compat._shared import first_wrong
+from keen_attn.eager.kept_rows import repeat_kept
 from keen_attn.ops.arguments import FLOATS, INTEGERS, check_shaped, check_tensor
 from keen_attn.ops.modes import any_autocast
 
@@ -30,9 +31,7 @@ class Cache(NamedTuple):
         positions = positions.clamp(0, self.room - 1)
         pages = sequences if self.table is None else self.table[sequences, positions // size].long()
         wanted = wanted & (pages >= 0) & (pages < count)
-        # Leaving rows out would wait for their count. So each unwanted row repeats a wanted row's write, or
-        # if there is none, stores what its place holds already.
-        rows = torch.where(wanted, torch.arange(k.shape[0], device=k.device), wanted.byte().argmax())
+        rows = repeat_kept(wanted)  # if none is wanted, each stores what its place holds already
         place, stored = (pages[rows].clamp(0, count - 1), positions[rows] % size), wanted[rows, None, None]
         for cache, new in ((self.k, k), (self.v, v)):
             cache[place] = torch.where(stored, new[rows], cache[place])

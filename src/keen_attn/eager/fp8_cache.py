@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from keen_attn.eager.kept_rows import repeat_kept
+
 E4M3 = torch.float8_e4m3fn
 
 _FRACTION_BITS, _INFINITY = 23, 0x7F800000  # of fp32
@@ -57,16 +59,12 @@ def read(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def write(cache: Tensor, slots: Tensor, values: Tensor) -> None:
-    """Slots outside the cache are skipped.
-
-    Leaving their rows out would take their count on the host. So each repeats the write of a row that is
-    kept, or if none is, writes slot 0 with what it holds.
-    """
+    """Slots outside the cache are skipped. If all are, slot 0 is written with what it holds."""
     if not len(slots) or not slot_count(cache):
         return
     form, slots = FORMATS[cache.shape[3]], slots.long()
     is_kept = (slots >= 0) & (slots < slot_count(cache))
-    rows = torch.arange(len(slots), device=slots.device).where(is_kept, is_kept.byte().argmax())
+    rows = repeat_kept(is_kept)
     slots, any_kept = (slots * is_kept)[rows], is_kept.any()
     place = slots // cache.shape[1], slots % cache.shape[1]
     for plane, part in zip(_planes(cache), _records(values[rows], form).split(form.planes, 1), strict=True):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.generation.continuous_batching import continuous_api, initialization
 
+from keen_attn.eager.kept_rows import repeat_kept
 from keen_attn.errors import UnsupportedError
 from keen_attn.integrations.transformers.options import refuse_others
 from keen_attn.integrations.transformers.packing import NAME
@@ -117,7 +118,7 @@ def _decode(
     options: dict[str, Any],
 ) -> Tensor:
     """Row `b` is request `b`'s new token. A row of padding has no page, so repeats the first write."""
-    rows = torch.arange(len(lengths), device=q.device) * (lengths > 0)
+    rows = repeat_kept(lengths > 0)
     last, page_size = lengths[rows] - 1, k_cache.shape[1]
     place = table[rows, last // page_size], last % page_size
     k_cache[place], v_cache[place] = k[rows].to(k_cache.dtype), v[rows].to(v_cache.dtype)
