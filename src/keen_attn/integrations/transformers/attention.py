@@ -22,6 +22,8 @@ from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.sdpa import local_attention, unexpanded
 from keen_attn.ops.softmax import Precision, attention, attention_packed, check_options
 
+_Mask = Visibility | Tensor | None
+
 
 def register(
     *, backend: Backend = "auto", precision: Precision = "high", ignore_keywords: Iterable[str] = ()
@@ -52,7 +54,7 @@ def _forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Visibility | Tensor | None = None,
+    attention_mask: _Mask = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -77,61 +79,40 @@ def _forward(
     if others.get("indices") is not None or others.get("block_indices") is not None:
         refuse_separate_values(module)
     refuse_others(others)
+    options: dict[str, Any] = {"scale": scaling, "dropout_p": dropout}
+    options |= {"precision": precision, "backend": backend}
     if patch_offsets is not None:
-        shared = {"scale": scaling, "dropout_p": dropout, "precision": precision, "backend": backend}
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-        return attention_packed(q, k, v, patch_offsets, deterministic=bool(deterministic), **shared)[
-            None
-        ], None
+        out = attention_packed(q, k, v, patch_offsets, deterministic=bool(deterministic), **options)
+        return out[None], None
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, which the whole batch shares
         query = query.expand(key.shape[0], -1, -1, -1)
-    batch, queries, keys, device = query.shape[0], query.shape[2], key.shape[2], query.device
-    given = attention_mask if isinstance(attention_mask, Tensor) else None
-    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    if isinstance(attention_mask, Visibility) and attention_mask.bounds is None:
-        causal = attention_mask.causal
+    queries, keys, device = query.shape[2], key.shape[2], query.device
+    causal = _is_causal(module, is_causal, attention_mask)
     if not (causal or _reads_text(module)):  # a model hands its text's keywords to its other encoders too
         position_ids = cu_seq_lens_q = None
 
     shards = None
     if context_parallel.active():
-        if not causal or given is not None or position_bias is not None or queries != keys:
-            raise UnsupportedError(
-                "context_parallel needs causal self-attention with no earlier keys in the cache, and no 4D "
-                "mask, overlay or position bias"
-            )
-        shards = context_parallel.Shards.of(queries, query)
+        shards = _shards(query, key, causal, attention_mask, position_bias)
         if position_ids is not None and attention_mask is None:
             position_ids = shards.gather(position_ids)
         queries = keys = queries * shards.group.size()
         s_aux = None if s_aux is None else shards.own_heads(s_aux)
 
-    if isinstance(attention_mask, Visibility):
-        seen = attention_mask
-        seen.check_keys(keys)
-    elif attention_mask is None:
-        seen = _unmasked(causal, sliding_window, queries, keys, device)
-    elif given is None:
-        raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}")
-    else:
-        seen = Visibility(placed=True)  # a full mask is the last word on positions
+    seen = _visibility(attention_mask, causal, sliding_window, queries, keys, device)
     if cu_seq_lens_q is not None:
-        seen = seen.within(cu_seq_lens_q, cu_seq_lens_k, batch, queries, keys)
+        seen = seen.within(cu_seq_lens_q, cu_seq_lens_k, query.shape[0], queries, keys)
     elif position_ids is not None and not seen.placed and queries == keys:
-        seen = _apart(seen, position_ids, batch, queries)
+        seen = _apart(seen, position_ids, query.shape[0], queries)
     seen = seen.to(device)
     if shards is not None and not shards.trades(query.shape[1]):
         own = shards.positions(query.shape[2], device)
         seen = Visibility(bounds=seen.ranges(queries, keys, device)[:, own], valid=seen.valid)
 
-    bias = None if position_bias is None else unexpanded(position_bias)
-    if given is not None and given.is_floating_point():
-        bias = unexpanded(given) if bias is None else bias + unexpanded(given)
-        given = None
-    options: dict[str, Any] = {"scale": scaling, "dropout_p": dropout}
-    options |= {"precision": precision, "backend": backend}
+    given, bias = _mask_and_bias(attention_mask, position_bias)
     if backend == "auto" and _suits_sdpa(query, softcap, s_aux):
         run = partial(_hand_over, seen, given, bias, options)
     else:
@@ -139,6 +120,49 @@ def _forward(
         run = partial(_attend, seen, given, options)
     out = run(query, key, value) if shards is None else shards.attend(run, query, key, value, dropout != 0)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _is_causal(module: nn.Module, is_causal: bool | None, mask: _Mask) -> bool:
+    """The mask's word goes before the call's, and that before the layer's."""
+    if isinstance(mask, Visibility) and mask.bounds is None:
+        return mask.causal
+    return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+
+
+def _shards(
+    query: Tensor, key: Tensor, causal: bool, mask: _Mask, position_bias: Tensor | None
+) -> context_parallel.Shards:
+    """How `context_parallel` has spread a call's tokens over the ranks."""
+    if not causal or isinstance(mask, Tensor) or position_bias is not None or query.shape[2] != key.shape[2]:
+        raise UnsupportedError(
+            "context_parallel needs causal self-attention with no earlier keys in the cache, and no 4D "
+            "mask, overlay or position bias"
+        )
+    return context_parallel.Shards.of(query.shape[2], query)
+
+
+def _visibility(
+    mask: _Mask, causal: bool, window: int | None, queries: int, keys: int, device: torch.device
+) -> Visibility:
+    """What each query sees, before packed documents are told apart."""
+    if isinstance(mask, Visibility):
+        mask.check_keys(keys)
+        return mask
+    if mask is None:
+        return _unmasked(causal, window, queries, keys, device)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask must be a tensor or None, got {type(mask).__name__}")
+    return Visibility(placed=True)  # a full mask is the last word on positions
+
+
+def _mask_and_bias(mask: _Mask, position_bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """A full boolean mask, and all that is added to the scores, a full float mask included."""
+    bias = None if position_bias is None else unexpanded(position_bias)
+    if not isinstance(mask, Tensor):
+        return None, bias
+    if not mask.is_floating_point():
+        return mask, bias
+    return None, unexpanded(mask) if bias is None else bias + unexpanded(mask)
 
 
 def _suits_sdpa(query: Tensor, softcap: float | None, sink: Tensor | None) -> bool:
