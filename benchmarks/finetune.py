@@ -12,7 +12,6 @@ Compiling the whole model always gives SDPA a full mask.
 """
 
 import argparse
-import statistics
 import sys
 from functools import partial
 
@@ -24,13 +23,11 @@ from torch import Tensor
 import measure
 import model_steps as steps
 from keen_attn.integrations.transformers import register
-from measure import Table
 
 LLAMA = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632}
 LLAMA |= {"num_attention_heads": 16, "num_key_value_heads": 4}
 LAYOUTS = ("whole", "padded", "packed")
 COMPILER = "inductor"
-WARM_UP = 2  # steps that compile, and are not timed
 
 
 def adapted(implementation: str, options: argparse.Namespace) -> torch.nn.Module:
@@ -66,23 +63,8 @@ def loss_of(model: torch.nn.Module, batch: dict[str, Tensor]) -> Tensor:
 def compare(layout: str, options: argparse.Namespace) -> None:
     torch.compiler.reset()
     models = {name: adapted(name, options) for name in ("keen", "sdpa")}
-    optimizers = {name: steps.adam(model, options.rate) for name, model in models.items()}
-    formats = {"keen loss": ".4f", "sdpa loss": ".4f", "keen ms": ".1f", "sdpa ms": ".1f"}
-    table, rows = Table(f"{layout}: {options.batch} x {options.tokens:,} tokens.", {"step": 4}, formats), []
-    for step in range(options.steps):
-        batch, row = inputs(layout, step, options), {}
-        for name, model in models.items():
-            row[f"{name} loss"], row[f"{name} ms"] = steps.step(
-                partial(loss_of, model, batch), optimizers[name]
-            )
-        table.row(str(step), figures=row)
-        rows.append(row)
-
-    ms = {key: statistics.median(row[key] for row in rows[WARM_UP:]) for key in ("keen ms", "sdpa ms")}
-    gap = torch.tensor([row["keen loss"] - row["sdpa loss"] for row in rows]).abs().max().item()
-    formats = {"keen ms": ".1f", "sdpa ms": ".1f", "keen / sdpa": ".3f", "largest loss gap": ".1e"}
-    figures = ms | {"keen / sdpa": ms["keen ms"] / ms["sdpa ms"], "largest loss gap": gap}
-    Table("Median step.", {"layout": 6}, formats).row(layout, figures=figures)
+    title = f"{layout}: {options.batch} x {options.tokens:,} tokens."
+    steps.race(title, models, loss_of, partial(inputs, layout, options=options), options)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -94,7 +76,7 @@ def main(arguments: list[str] | None = None) -> int:
         add(f"--{flag}", type=int, default=default, help="default: %(default)s")
     add("--rate", type=float, default=2e-4, help="of learning; default: %(default)s")
     options = parser.parse_args(arguments)
-    least = {"layers": 1, "batch": 1, "tokens": 8, "steps": WARM_UP + 1}
+    least = {"layers": 1, "batch": 1, "tokens": 8, "steps": steps.WARM_UP + 1}
     steps.begin(parser, {flag: (getattr(options, flag), value) for flag, value in least.items()})
     register(backend=steps.BACKEND)
     # Newer releases of transformers set and restore a global inside each layer.

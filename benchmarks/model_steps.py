@@ -1,17 +1,22 @@
 """What the benchmarks of whole models share: text to learn, a timed training step, and their preamble."""
 
 import argparse
+import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
+from types import ModuleType
 
 import torch
 import transformers
 from torch import Tensor
 
 import keen_attn as ka
+from measure import Table
 
 DEVICE, DTYPE, BACKEND = "cuda", torch.bfloat16, "cute"
+WARM_UP = 2  # steps that compile, and are not timed
 
 
 def text(step: int, batch: int, tokens: int) -> Tensor:
@@ -47,7 +52,34 @@ def step(loss_of: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> tup
     return loss.item(), 1e3 * elapsed
 
 
-def begin(parser: argparse.ArgumentParser, limits: dict[str, tuple[int, int]]) -> None:
+def race(
+    title: str,
+    models: dict[str, torch.nn.Module],
+    loss_of: Callable[[torch.nn.Module, dict[str, Tensor]], Tensor],
+    inputs: Callable[[int], dict[str, Tensor]],
+    options: argparse.Namespace,
+) -> None:
+    """Train the models "keen" and "sdpa" in turn on each step's inputs. Print each step, and the median."""
+    optimizers = {name: adam(model, options.rate) for name, model in models.items()}
+    formats = {"keen loss": ".4f", "sdpa loss": ".4f", "keen ms": ".1f", "sdpa ms": ".1f"}
+    table, rows = Table(title, {"step": 4}, formats), []
+    for number in range(options.steps):
+        batch, row = inputs(number), {}
+        for name, model in models.items():
+            row[f"{name} loss"], row[f"{name} ms"] = step(partial(loss_of, model, batch), optimizers[name])
+        table.row(str(number), figures=row)
+        rows.append(row)
+
+    ms = {key: statistics.median(row[key] for row in rows[WARM_UP:]) for key in ("keen ms", "sdpa ms")}
+    gap = torch.tensor([row["keen loss"] - row["sdpa loss"] for row in rows]).abs().max().item()
+    formats = {"keen ms": ".1f", "sdpa ms": ".1f", "keen / sdpa": ".3f", "largest loss gap": ".1e"}
+    figures = ms | {"keen / sdpa": ms["keen ms"] / ms["sdpa ms"], "largest loss gap": gap}
+    Table("Median step.", {}, formats).row(figures=figures)
+
+
+def begin(
+    parser: argparse.ArgumentParser, limits: dict[str, tuple[int, int]], library: ModuleType = transformers
+) -> None:
     """Check each flag's `(value, least value)` and that there is a GPU, then say what will run."""
     for flag, (value, least) in limits.items():
         if value < least:
@@ -56,5 +88,5 @@ def begin(parser: argparse.ArgumentParser, limits: dict[str, tuple[int, int]]) -
         parser.exit(2, "error: the benchmarks need a GPU, and PyTorch finds none\n")
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}, "
-        f"transformers {transformers.__version__}, keen-attn {ka.__version__}, {DTYPE}, random weights"
+        f"{library.__name__} {library.__version__}, keen-attn {ka.__version__}, {DTYPE}, random weights"
     )
