@@ -106,7 +106,7 @@ def test_bad_pages(site, fault, lengths, mask):
     problem = Problem(site, lengths, [90, 1300, 300], mask, heads=(2, 1), dims=(128, 128))
     pages = problem.pages(16, beside=mask == "groups")
     sound, ids, starts = problem.paged(pages), pages["page_ids"], pages["page_indptr"]
-    last, rows, cause = int(starts[2]) - 1, slice(lengths[0], sum(lengths[:2])), "outside kv_cache"
+    last, rows, cause = int(starts[2]) - 1, slice(lengths[0], sum(lengths[:2])), "outside the cache"
     if fault == "a page short":
         pages["page_ids"], cause = torch.cat([ids[:last], ids[last + 1 :]]), "too few pages"
         starts[2:] -= 1

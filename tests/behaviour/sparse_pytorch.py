@@ -130,7 +130,8 @@ def test_dispatch_modes_see_one_operator_a_pass(site, kind):
     with Recorder():
         results = problem.autograd()
     ours = [name for name in names if name.startswith("keen_attn::") or "mm" in name]
-    assert ours == [f"keen_attn::{kind.function}_{name}_v2" for name in ("forward", "backward")]
+    version = {Attention: 2, Loss: 3}[kind]
+    assert ours == [f"keen_attn::{kind.function}_{name}_v{version}" for name in ("forward", "backward")]
     problem.verify(results)
 
 
