@@ -1,8 +1,12 @@
-"""Train the first two layers of a GLM-5 at full width, with use_sparse_kernels and as transformers has it.
+"""Train two layers of a DSA model at full width, with use_sparse_kernels and as transformers has it.
 
 A step is the forward, the backward and AdamW, on one sequence. Each model runs every length, from the same
 random weights, until it is out of memory. Both compute the loss in chunks, since whole logits would take more
 memory than the layers. Peaks count the weights and the optimizer.
+
+families:
+  glm_moe_dsa  GLM-5's first two layers, which have no experts
+  deepseek_v4  a layer of DeepSeek-V4 for each rate of pooling, with 16 of its 256 experts
 """
 
 import argparse
@@ -22,10 +26,24 @@ import model_steps as steps
 from keen_attn.integrations.transformers import use_sparse_kernels
 from measure import Table
 
-GLM = {"num_hidden_layers": 2}  # every other default is GLM-5's, whose first layers have no experts
+# The defaults of transformers are the sizes of GLM-5 and DeepSeek-V4-Flash.
+FAMILIES = {
+    "glm_moe_dsa": {"num_hidden_layers": 2},
+    "deepseek_v4": {
+        "num_hidden_layers": 2,
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["moe", "moe"],
+        "n_routed_experts": 16,  # all of them would take 96 GiB to train
+    },
+}
 TOKENS = [16384, 20480, 24576, 32768]
 MODELS = ("keen", "stock")
 CHUNK = 2048
+
+
+def build(family: str) -> torch.nn.Module:
+    """With transformers' own choice of attention: SDPA where the family has it, and else the eager one."""
+    return steps.build(transformers.AutoConfig.for_model(family, **FAMILIES[family]), None)
 
 
 def loss_of(model: torch.nn.Module, ids: Tensor) -> Tensor:
@@ -39,7 +57,7 @@ def loss_of(model: torch.nn.Module, ids: Tensor) -> Tensor:
 
 def train(name: str, tokens: int, options: argparse.Namespace) -> dict[str, float]:
     torch.cuda.reset_peak_memory_stats()
-    model = steps.build(transformers.GlmMoeDsaConfig(**GLM), "sdpa")
+    model = build(options.family)
     if name == "keen":
         use_sparse_kernels(model, steps.BACKEND, options.attention_backend or steps.BACKEND)
     optimizer = steps.adam(model, 1e-5)
@@ -70,6 +88,7 @@ def climb(name: str, options: argparse.Namespace) -> None:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
+    add("--family", choices=FAMILIES, default="glm_moe_dsa", help="default: %(default)s")
     add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: both")
     add("--tokens", nargs="+", type=int, default=TOKENS, help="default: %(default)s")
     add("--steps", type=int, default=5, help="default: %(default)s")

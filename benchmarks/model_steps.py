@@ -26,7 +26,7 @@ def text(step: int, batch: int, tokens: int) -> Tensor:
     return data[places].long().view(batch, tokens).to(DEVICE)
 
 
-def build(config: transformers.PreTrainedConfig, implementation: str) -> torch.nn.Module:
+def build(config: transformers.PreTrainedConfig, implementation: str | None) -> torch.nn.Module:
     """A language model with the same random weights every time."""
     torch.manual_seed(0)
     with torch.device(DEVICE):

@@ -11,9 +11,11 @@ pytest.importorskip("peft")
 import dsa_model  # noqa: E402
 import finetune  # noqa: E402
 import model_steps  # noqa: E402
+from dsa_models import COUNTED, OTHERS  # noqa: E402
 from transformers_problems import FAMILIES  # noqa: E402
 
 WIDTHS = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+GLM = WIDTHS | FAMILIES["deepseek_v32"]
 TINY = ["--layers", "1", "--batch", "2", "--tokens", "24", "--steps", "4", "--rate", "1e-2"]
 
 
@@ -23,7 +25,7 @@ def pretend_gpu(monkeypatch):
         monkeypatch.setattr(model_steps, name, value)
     monkeypatch.setattr(finetune, "LLAMA", WIDTHS | {"num_key_value_heads": 2})
     monkeypatch.setattr(finetune, "COMPILER", "eager")
-    monkeypatch.setattr(dsa_model, "GLM", dsa_model.GLM | WIDTHS | FAMILIES["deepseek_v32"])
+    monkeypatch.setitem(dsa_model.FAMILIES, "glm_moe_dsa", {"num_hidden_layers": 2} | GLM)
     monkeypatch.setattr(dsa_model, "CHUNK", 7)
     for module in (model_steps, dsa_model):
         pretend_cuda(monkeypatch, module)
@@ -61,8 +63,18 @@ def test_each_dsa_model_runs_until_it_is_out_of_memory(monkeypatch, capsys):
     assert ours == pytest.approx(theirs, abs=1e-3)
 
 
+@pytest.mark.skipif(not COUNTED, reason="needs a later release of transformers")
+def test_deepseek_v4_learns_as_the_stock_model_does(monkeypatch, capsys):
+    sizes = WIDTHS | OTHERS["deepseek_v4"] | dsa_model.FAMILIES["deepseek_v4"]
+    monkeypatch.setitem(dsa_model.FAMILIES, "deepseek_v4", sizes)
+    assert dsa_model.main(["--family", "deepseek_v4", "--tokens", "30", "--steps", "2"]) == 0
+    ours, theirs = table_rows(capsys.readouterr().out)
+    assert (ours["model"], theirs["model"]) == dsa_model.MODELS
+    assert float(ours["last loss"]) == pytest.approx(float(theirs["last loss"]), abs=1e-3)
+
+
 def test_the_chunked_loss_is_the_model_s():
-    model = model_steps.build(dsa_model.transformers.GlmMoeDsaConfig(**dsa_model.GLM), "sdpa")
+    model = dsa_model.build("glm_moe_dsa")
     ids = model_steps.text(0, 1, 20)
     torch.testing.assert_close(dsa_model.loss_of(model, ids), model(ids, labels=ids).loss)
 
