@@ -100,6 +100,16 @@ def test_packed_positions_beside_padding(family):
     assert_same(results(keen_twin(stock), inputs), each_alone(stock, inputs))
 
 
+def test_one_row_of_packed_positions_beside_a_mask(fresh_compiler):
+    stock, ids = build("llama", num_hidden_layers=1), batch("whole")["input_ids"]
+    model, positions = keen_twin(stock), torch.cat([torch.arange(7), torch.arange(12)])[None]
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+    apart = torch.cat([stock(part).logits for part in ids.split([7, 12], 1)], 1)
+    assert_same({"logits": model(**inputs).logits}, {"logits": apart})
+    with pytest.raises(RuntimeError, match="expand them to the batch"):
+        torch.compile(model, fullgraph=True, backend="aot_eager")(**inputs)
+
+
 @pytest.mark.parametrize("extra", ["nothing", "offsets", "a mask of ones", "a static cache", "dropout"])
 def test_the_flattening_collator(extra):
     stock, ids = build("qwen2"), batch("whole")["input_ids"][0]

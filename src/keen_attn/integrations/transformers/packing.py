@@ -17,6 +17,9 @@ from keen_attn.errors import UnsupportedError
 from keen_attn.ops import context_parallel
 
 NAME = "keen"
+_SHARED_POSITIONS = (
+    "beside an attention_mask, packed position_ids need a row for each sequence: expand them to the batch"
+)
 
 
 class Placement(NamedTuple):
@@ -46,10 +49,13 @@ def find_documents(positions: Tensor, valid: Tensor | None) -> Tensor | None:
     """`[B or 1, Sq]`: the number of each token's document, or None if no row has two.
 
     Outside a graph, finding out waits for the GPU once. A padded batch whose rows share their positions is
-    spared that, since they are the model's default.
+    spared that, since they are nearly always the model's default. It fails on the device if they restart.
     """
     if valid is not None and valid.shape[0] != positions.shape[0]:
-        return None
+        positions = positions.expand(valid.shape[0], -1)
+        if not positions.is_cpu or is_tracing(positions):
+            torch._assert_async(~restarts(positions, valid.to(positions.device)).any(), _SHARED_POSITIONS)
+            return None
     begins = restarts(positions, None if valid is None else valid.to(positions.device))
     return begins.cumsum(1) if is_tracing(begins) or begins.is_meta or begins.any() else None
 
