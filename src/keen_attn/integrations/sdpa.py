@@ -18,7 +18,7 @@ from keen_attn.kernels.launch import softmax as kernels
 from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend
 from keen_attn.ops.causal_bias import pytorch_attention, recognise_stock_function
-from keen_attn.ops.modes import any_autocast, autocast
+from keen_attn.ops.modes import any_autocast, autocast, inside_autograd_function
 from keen_attn.ops.scored_dispatch import must_repeat
 from keen_attn.ops.sdpa import local_attention
 from keen_attn.ops.sdpa_arguments import check_types
@@ -51,7 +51,7 @@ class override_sdpa:  # named like a function, as `torch.no_grad` is
         self.__enter__()
 
     def __enter__(self) -> "override_sdpa":
-        self._recomputed = _inside_autograd_function()  # then a checkpoint's backward enters it again
+        self._recomputed = inside_autograd_function()  # then a checkpoint's backward enters it again
         with _lock:
             recognise_stock_function()
             if not _stack:
@@ -93,7 +93,7 @@ def _replacement(precision: Precision, backend: Backend) -> _Function:
             if isinstance(x, Proxy):  # passes over such a graph know only PyTorch's function
                 return pytorch_attention(*arguments)
         check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
-        if not is_compiling() and _inside_autograd_function():
+        if not is_compiling() and inside_autograd_function():
             _hold_for_recomputation(precision, backend)
         if context_parallel.active():
             return context_parallel.attention(attend, precision, backend, *arguments)
@@ -119,11 +119,6 @@ def _math_only() -> bool:
     if flags._get_flash_sdp_enabled() or flags._get_mem_efficient_sdp_enabled():
         return False
     return flags._get_math_sdp_enabled() and not flags._get_cudnn_sdp_enabled()
-
-
-def _inside_autograd_function() -> bool:
-    """Only their forwards and inference mode turn forward-mode differentiation off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _hold_for_recomputation(precision: Precision, backend: Backend) -> None:

@@ -38,6 +38,11 @@ def needs_operator(*tensors: Any) -> bool:
     return tensors[0].is_meta or _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()
 
 
+def vectorized(*grads: Tensor | None) -> bool:
+    """Whether a backward is run for a batch of gradients at once, as by `jacobian(..., vectorize=True)`."""
+    return any(x is not None and torch._C._functorch.is_legacy_batchedtensor(x) for x in grads)
+
+
 def any_mode() -> bool:
     """Whether a tracer, a dispatch mode, a transform or forward-mode differentiation is active."""
     return bool(
@@ -46,6 +51,11 @@ def any_mode() -> bool:
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def inside_autograd_function() -> bool:
+    """Only their forwards and inference mode turn forward-mode differentiation off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def constant_to_dynamo(function: _F) -> _F:
