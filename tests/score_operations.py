@@ -16,6 +16,7 @@ FAMILIES = {
         "abs": lambda s, t, i, j: s * s.abs() / 4 + t.abs(),
         "sign": lambda s, t, i, j: s * t.sign(),
         "pow": lambda s, t, i, j: (1 + s * s) ** (t / 8),
+        "detach": lambda s, t, i, j: (s.detach() * t + s * t.detach()) / 4,
     },
     "bounds": {
         "minimum": lambda s, t, i, j: s * torch.minimum(t, i / 64),
@@ -51,6 +52,7 @@ FAMILIES = {
         "trunc_divide": lambda s, t, i, j: torch.div(t, -0.5, rounding_mode="trunc"),
         "remainder": lambda s, t, i, j: t % -0.75,
         "fmod": lambda s, t, i, j: t.fmod(0.75),
+        "remainder of a timestamp": lambda s, t, i, j: (i * 2.0**25) % 7.0 + (j * 2.0**60).fmod(-3.0),
     },
     "integers": {
         "floor_divide": lambda s, t, i, j: i // (j % 9 + 5),

@@ -39,6 +39,10 @@ def test_a_block_mask_that_all_heads_share(site, mask_mod):
     check_block_mask(padded(site, "full"), mask_mod, 64, shared=True)
 
 
+def test_a_mask_mod_whose_products_pass_int32(site):
+    check_block_mask(padded(site, "full"), lambda b, h, i, j: (i * 15_485_863 + j) % 3 == 0, shared=True)
+
+
 @pytest.mark.parametrize("band", ["causal", "window"])
 def test_a_band_restricts_a_block_mask(site, band):
     check_block_mask(padded(site, band), documents(site), 32)

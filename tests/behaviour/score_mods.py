@@ -123,6 +123,20 @@ def test_a_score_of_minus_infinity_hides_its_key(site, kind):
     check(packed(site, "full", kind), score_mod=score_mod)
 
 
+@operators
+@pytest.mark.parametrize("least", [-torch.inf, torch.finfo(BF16).min])
+def test_no_score_mod_brings_back_a_key_that_a_bias_hides(site, kind, least):
+    def bounded(score, b, h, i, j):
+        return 2 * torch.tanh(score / 2)
+
+    def masked(score, b, h, i, j):
+        return torch.where(j % 3 == 1, -torch.inf, bounded(score, b, h, i, j))
+
+    problem, bias = learn(packed(site, "full", kind)), torch.zeros(131, dtype=BF16, device=site.device)
+    bias[1::3] = least
+    compare(run(problem, bias=bias, score_mod=bounded), expected(problem, [], score_mod=masked), BF16)
+
+
 def test_a_dense_table_whose_index_follows_from_the_score(site):
     table = normal(site, 150, 203, learns=False).expand(2, -1, -1)  # so the side of a tie does not matter
     check(padded(site), score_mod=lambda s, b, h, i, j, t: s + t[(s > 0).long(), i, j], tables=[table])

@@ -38,6 +38,18 @@ def test_no_second_derivative_is_dropped(site, name, path):
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_batch_of_first_derivatives_is_served(site, name):
+    """As `jacobian(..., vectorize=True)` asks for them."""
+    call = DIFFERENTIABLE[name](site)
+    leaves = leaves_of(call)
+    out, inputs = first_of(call(**leaves)), list(leaves.values())
+    douts = torch.stack([out.detach().cos(), out.detach().sin()])
+    wanted = zip(*(torch.autograd.grad(out, inputs, x, retain_graph=True) for x in douts), strict=True)
+    got = torch.autograd.grad(out, inputs, douts, is_grads_batched=True)
+    assert all(map(torch.equal, got, map(torch.stack, wanted)))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_a_tangent_of_the_incoming_gradient_is_not_dropped(site, name):
     call = DIFFERENTIABLE[name](site)
     out = first_of(call(**leaves_of(call)))

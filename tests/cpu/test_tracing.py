@@ -33,6 +33,12 @@ def in_place(s, t, i, j):
     return alias + total
 
 
+def partly_without_gradients(s, t, i, j):
+    with torch.no_grad():
+        gate = (s + t).sigmoid()
+    return s * t * gate
+
+
 CANONICAL = {f"{family} {name}": x for family in FAMILIES for name, x in FAMILIES[family].items()}
 SPELLINGS = {
     "reflected": lambda s, t, i, j: (
@@ -62,6 +68,12 @@ SPELLINGS = {
         F.relu(s) + torch.special.expit(s) + torch.exp2(-j) + F.tanh(t) + i.floor()
     ),
     "builtins": lambda s, t, i, j: abs(i) + pow(t, 2) + (+s) + t.round(decimals=1),
+    "no_grad": partly_without_gradients,
+    "a copy of the value": lambda s, t, i, j: s * s.detach().clone() + torch.as_tensor(t),
+    "a cast that is changed in place": lambda s, t, i, j: (s * t).float().add_(j),
+    "scaled sums": lambda s, t, i, j: torch.addcmul(s, s, t, value=0.5) + s.addcdiv(t, j / 2),
+    "activations": lambda s, t, i, j: F.gelu(s + t, approximate="tanh") + F.softsign(s * t),
+    "nan_to_num": lambda s, t, i, j: s * torch.nan_to_num(i / (j % 3), neginf=-3.0).clamp(max=99),
 }
 OTHERS = {
     "erf": lambda s, t, i, j: torch.erf(s * t) + torch.special.erf(i),
@@ -74,7 +86,6 @@ OTHERS = {
     "atan2": lambda s, t, i, j: torch.atan2(s, t + j),
     "lerp": lambda s, t, i, j: torch.lerp(s, t, 0.25),
     "isnan": lambda s, t, i, j: t.log().isnan() * s,
-    "detach": lambda s, t, i, j: s.detach() * t + s,
     "pow of integers": lambda s, t, i, j: (i % 5 - 2) ** (j % 4),
 }
 
@@ -173,6 +184,73 @@ def test_whole_tensors_made_inside_the_function(fresh_compiler, compiles):
     torch.testing.assert_close(got, ka.attention(q, q, q, bias=bias))
 
 
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def maybe_compiled(function, compiles):
+    return torch.compile(function, fullgraph=True, backend="aot_eager") if compiles else function
+
+
+def plain_attention(q, modify):
+    return modify(q @ q.mT / 8**0.5).softmax(-1) @ q
+
+
+def assert_same_with_gradients(got, want, leaves):
+    got, want = ([x, *torch.autograd.grad(x.square().sum(), leaves)] for x in (got, want))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("function", [Rounded, Reversed])
+def test_a_backward_of_the_users_own_is_never_dropped(fresh_compiler, function, compiles):
+    def attend(q):
+        return ka.attention(q, q, q, score_mod=lambda s, b, h, i, j: function.apply(s))
+
+    with pytest.raises(Exception, match="cannot apply a torch.autograd.Function"):
+        maybe_compiled(attend, compiles)(Q.clone().requires_grad_())
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_function_of_a_whole_tensor_keeps_its_backward(fresh_compiler, compiles):
+    def attend(q):
+        return ka.attention(q, q, q, score_mod=lambda s, b, h, i, j: s + Rounded.apply(table)[j])
+
+    q, table = torch.randn(1, 2, 5, 8, requires_grad=True), torch.randn(5, requires_grad=True)
+    want = plain_attention(q, lambda s: s + Rounded.apply(table))
+    assert_same_with_gradients(maybe_compiled(attend, compiles)(q), want, [q, table])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_no_grad_and_an_embedding(fresh_compiler, compiles):
+    def score_mod(s, b, h, i, j):
+        with torch.no_grad():
+            held = embedding(i)[h]
+        return partly_without_gradients(s, embedding(j)[h], i, j) * held
+
+    q, embedding = torch.randn(1, 2, 5, 8, requires_grad=True), torch.nn.Embedding(5, 2)
+    got = maybe_compiled(lambda q: ka.attention(q, q, q, score_mod=score_mod), compiles)(q)
+    table = embedding.weight.T[:, None]
+    want = plain_attention(q, lambda s: partly_without_gradients(s, table, 0, 0) * table.mT.detach())
+    assert_same_with_gradients(got, want, [q, embedding.weight])
+
+
 TABLE = torch.zeros(4, 5)
 MANY = [torch.zeros(5) for _ in range(9)]
 
@@ -193,7 +271,10 @@ MANY = [torch.zeros(5) for _ in range(9)]
         (lambda s, b, h, i, j: torch.stack([s, s]), TypeError, "got stack"),
         (lambda s, b, h, i, j: s.data, TypeError, "got data"),
         (lambda s, b, h, i, j: s[None], TypeError, "got indexing of a score"),
-        (lambda s, b, h, i, j: F.gelu(s, approximate="tanh"), TypeError, "cannot give gelu approximate"),
+        (lambda s, b, h, i, j: F.gelu(s, approximate="fast"), ValueError, "approximate must be"),
+        (lambda s, b, h, i, j: F.embedding(h, TABLE, padding_idx=0)[j], TypeError, "padding_idx"),
+        (lambda s, b, h, i, j: s.float().add_(1) + s, ValueError, "another name for it"),
+        (lambda s, b, h, i, j: torch.no_grad()(torch.Tensor.add_)(s, 1), ValueError, "in place under no_grad"),
         (lambda s, b, h, i, j: s + TABLE, ValueError, r"too few indices for shape \[4, 5\]"),
         (lambda s, b, h, i, j: s + TABLE[h], ValueError, r"too few indices for shape \[4, 5\]"),
         (lambda s, b, h, i, j: s + TABLE[h, i, j], ValueError, "too many indices"),

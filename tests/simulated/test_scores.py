@@ -31,7 +31,7 @@ def test_hard_inputs_with_a_gradient_through_the_lse(site, case):
     scored_precision.check_hard_case(site, "bias+lse+dropout", case, BF16)
 
 
-@pytest.mark.parametrize("family", ["functions", "integers"])
+@pytest.mark.parametrize("family", ["functions", "integers", "rounding"])
 def test_operations(site, family):
     score_mods.test_each_operation(site, family)
 

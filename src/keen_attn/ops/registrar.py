@@ -18,7 +18,7 @@ from keen_attn.errors import UnsupportedError
 from keen_attn.kernels.launch.arguments import Launch
 from keen_attn.ops import flops, repeats, sharded
 from keen_attn.ops.derivatives import first_order
-from keen_attn.ops.modes import has_tangent, needs_operator
+from keen_attn.ops.modes import has_tangent, needs_operator, vectorized
 from keen_attn.ops.outputs import claim, deliver
 from keen_attn.ops.parameters import Parameters
 from keen_attn.options import Tensors
@@ -246,7 +246,7 @@ class Differentiable:
         kept = *saved, *ctx.constants
         if ctx.repeats:
             kept = self._inputs_of_backward(kept, self.forward.registered(*kept[:-1], True))
-        if needs_operator(*saved, *grads):
+        if needs_operator(*saved, *grads) or vectorized(*grads):
             found = self.backward.registered(*grads, *kept)
             pairs = zip(self._learned_among(kept), found, strict=True)
             return tuple(gradient if x is not None and x.requires_grad else None for x, gradient in pairs)

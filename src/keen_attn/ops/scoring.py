@@ -1,5 +1,6 @@
 """From a call's soft cap, bias, `score_mod` and `mask_mod` to one expression and its tables."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,14 @@ import torch
 from torch import Tensor
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.expressions import COORDINATES
+from keen_attn.expressions import COORDINATES, parse
+from keen_attn.kernels.specs.scoring import bends
 from keen_attn.ops import repeats
 from keen_attn.ops.arguments import broadcasts_to, check_real
+from keen_attn.ops.modes import constant_to_dynamo
 from keen_attn.ops.sharded import is_sharded
 from keen_attn.ops.tracing.graph import Graph, Term, is_number
+from keen_attn.ops.tracing.lowering import lower
 from keen_attn.ops.tracing.standins import trace
 from keen_attn.options import Scoring, Tables
 
@@ -19,6 +23,7 @@ from keen_attn.options import Scoring, Tables
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _MODEST_CAP = 128.0  # above this, the error of `soft_cap` would show in an LSE
+_GROWING = "mul", "pow", "bitwise_left_shift"
 
 
 def check_floats(name: str, x: Any, q: Tensor) -> None:
@@ -49,22 +54,43 @@ def compose(
         longest = _check_bias(bias, q, k, batch)
         # A constant index tells a kernel that the bias does not vary along that dimension.
         indices = [0 if size == 1 else place[axis - bias.ndim] for axis, size in enumerate(bias.shape)]
-        score = graph.node("add", kind, [score, graph.cast(graph.load(bias, indices), kind)])
+        added = graph.load(bias, indices)
+        score = graph.node("add", kind, [score, graph.cast(added, kind)])
     if score_mod is not None:
         score = graph.cast(_result("score_mod", graph, score_mod, [score, *place]), kind)
-    if score.place != given.place:
-        graph.node("modified", kind, [score])
+        if bias is not None and _bends(graph.finish([graph.node("modified", kind, [score])]).expression):
+            # A function such as tanh would bring back the keys that an additive mask hides.
+            is_hidden = lower(graph, "le", [added, torch.finfo(bias.dtype).min], {})
+            score = lower(graph, "masked_fill", [score, is_hidden, -math.inf], {})
+    results = [] if score.place == given.place else [graph.node("modified", kind, [score])]
     if mask_mod is not None:
-        seen = graph.term(_result("mask.mask_mod", graph, mask_mod, place))
-        if seen.kind != "bool":
-            raise TypeError(f"mask.mask_mod must return a bool, got torch.{seen.kind}")
-        graph.node("seen", "bool", [seen])
+        seen = _seen(graph, mask_mod, place)
+        if _may_overflow(graph.finish([seen]).expression):  # `create_block_mask` gave it int64 indices
+            seen = _seen(graph, mask_mod, [graph.cast(x, "int64") for x in place])
+        results.append(seen)
 
-    expression, tables, integers, reals, coordinates = graph.finish()
+    expression, tables, integers, reals, coordinates = graph.finish(results)
     if is_sharded(q):
         _check_whole(q, coordinates)
     tables = [_readable(x, q.device) for x in tables]
     return Tables(*tables), Scoring(expression, integers, reals, 0, [0, 0], longest)
+
+
+def _seen(graph: Graph, mask_mod: Any, place: list[Term]) -> Term:
+    seen = graph.term(_result("mask.mask_mod", graph, mask_mod, place))
+    if seen.kind != "bool":
+        raise TypeError(f"mask.mask_mod must return a bool, got torch.{seen.kind}")
+    return graph.node("seen", "bool", [seen])
+
+
+@constant_to_dynamo
+def _bends(text: str) -> bool:
+    return bends(text)
+
+
+@constant_to_dynamo
+def _may_overflow(text: str) -> bool:
+    return any(x.dtype == "int32" and x.operation in _GROWING for x in parse(text).nodes)
 
 
 def _result(name: str, graph: Graph, function: Any, arguments: list[Term]) -> Any:

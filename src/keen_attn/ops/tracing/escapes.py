@@ -1,7 +1,8 @@
 """Finding what Dynamo did with a stand-in behind the recording's back.
 
 It puts Python's `abs` of a tensor in its graph without asking any mode. The result of that, or of any other
-such operation, must not pass for a captured tensor.
+such operation, must not pass for a captured tensor. It also inlines the forward of an `autograd.Function`,
+since no stand-in requires a gradient, and that must not pass for the whole of the function.
 """
 
 import operator
@@ -37,6 +38,22 @@ def _look(context: Any) -> None:
     _found.answer = name, nodes.index(source) if source in nodes else -1
 
 
+def inlined_functions() -> int:
+    """How many `autograd.Function`s the graph has had so far that it does not differentiate."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_count)
+    return _answer()
+
+
+def _count(context: Any) -> None:
+    from torch._dynamo.variables.misc import AutogradFunctionContextVariable as Context
+
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    made = [x for x in output.side_effects.id_to_variable.values() if type(x) is Context]
+    _found.answer = sum(not any(x.needs_input_grad or ()) for x in made)
+
+
 @constant_to_dynamo
-def _answer() -> tuple[str, int]:
+def _answer() -> Any:
     return _found.answer

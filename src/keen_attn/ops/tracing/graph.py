@@ -133,7 +133,7 @@ class Graph:
             return self._number("integer", "int32" if -(2**31) <= x < 2**31 else "int64", x)
         if is_number(x):
             return self.cast(x, "float32")
-        raise TypeError(f"a score_mod or mask_mod computes with tensors and numbers, got {x!r}")
+        raise TypeError(f"a score_mod or mask_mod computes with tensors and numbers, got {type(x).__name__}")
 
     def promote(self, operands: Sequence[Any], least: str = "bool") -> list[Term]:
         """The operands in the dtype that PyTorch would compute in, or in `least` if that is later."""
@@ -152,14 +152,12 @@ class Graph:
             kind = kind if "int32" in tensors else "int64"
         return [self.cast(x, kind) for x in ready]
 
-    def finish(self) -> Traced:
-        """All that the `modified` and `seen` nodes follow from."""
-        live = set()
+    def finish(self, results: Sequence[Term]) -> Traced:
+        """All that those terms follow from."""
+        live = {x.place for x in results}
         for place in range(len(self._nodes) - 1, -1, -1):
-            operation, _, arguments, _ = self._nodes[place]
-            if place in live or operation == "modified" or operation == "seen":
-                live.add(place)
-                live.update(arguments)
+            if place in live:
+                live.update(self._nodes[place][2])
         numbers: dict[str, list[Any]] = {"integer": [], "real": []}
         places: dict[int, str] = {}
         slots: dict[int, int] = {}

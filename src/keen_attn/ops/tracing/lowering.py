@@ -32,6 +32,8 @@ _CASTS = {
     "bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int": "int32", "long": "int64",
     "half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64",
 }  # fmt: skip
+# PyTorch's result may be the operand itself, or share its memory.
+VIEWS = "to", "type", "type_as", "contiguous", "pos", "positive", "detach", *_CASTS
 
 
 def lower(graph: Graph, name: str, args: Any, kwargs: dict[str, Any]) -> Term:
@@ -154,6 +156,39 @@ def _named_cast(kind: str, graph: Graph, input: Any) -> Term:
     return graph.cast(input, kind)
 
 
+def _detach(graph: Graph, input: Any) -> Term:
+    x = graph.term(input)
+    return graph.node("detach", x.kind, [x]) if is_real(x.kind) else x
+
+
+def _add_scaled(name: str, graph: Graph, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Term:
+    return _sum("add", graph, input, lower(graph, name, [tensor1, tensor2], {}), alpha=value)
+
+
+def _gelu(graph: Graph, input: Any, approximate: str = "none") -> Term:
+    if approximate == "none":
+        return pointwise.record(graph, "gelu", [input], {})
+    if approximate != "tanh":
+        raise ValueError(f"gelu's approximate must be 'none' or 'tanh', got {approximate!r}")
+    cubic = _sum("add", graph, input, _pow(graph, input, 3), alpha=0.044715)
+    gate = _unary("sigmoid", "float32", graph, _binary("mul", graph, cubic, math.sqrt(8 / math.pi)))
+    return _binary("mul", graph, input, gate)
+
+
+def _softsign(graph: Graph, input: Any) -> Term:
+    return _div(graph, input, _sum("add", graph, _unary("abs", "bool", graph, input), 1))
+
+
+def _nan_to_num(graph: Graph, input: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Term:
+    x = graph.term(input)
+    if not is_real(x.kind):
+        return x
+    most = torch.finfo(getattr(torch, x.kind)).max
+    result = _where(graph, _compare("ne", graph, x, x), 0.0 if nan is None else nan, x)
+    result = _where(graph, _compare("gt", graph, x, most), most if posinf is None else posinf, result)
+    return _where(graph, _compare("lt", graph, x, -most), -most if neginf is None else neginf, result)
+
+
 _REAL = "tanh", "exp", "exp2", "log", "log2", "sigmoid", "sqrt", "rsqrt"
 _BINARY = "mul", "minimum", "maximum", "floor_divide", "remainder", "fmod"
 _BITWISE = "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"
@@ -174,6 +209,12 @@ _RULES: dict[str, Callable[..., Term]] = {
     "where": _where,
     "masked_fill": _masked_fill,
     "to": _to,
+    "detach": _detach,
+    "addcmul": partial(_add_scaled, "mul"),
+    "addcdiv": partial(_add_scaled, "div"),
+    "gelu": _gelu,
+    "softsign": _softsign,
+    "nan_to_num": _nan_to_num,
     "min": partial(_extreme, "minimum"),
     "max": partial(_extreme, "maximum"),
     "clamp_min": lambda graph, input, min: _clamp(graph, input, min),

@@ -8,16 +8,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from keen_attn.ops.modes import constant_to_dynamo
-from keen_attn.ops.tracing.escapes import escape_of
+from keen_attn.ops.modes import constant_to_dynamo, inside_autograd_function
+from keen_attn.ops.tracing.escapes import escape_of, inlined_functions
 from keen_attn.ops.tracing.graph import Graph, Term, is_integer, is_number, is_real, name_of, too_few_indices
-from keen_attn.ops.tracing.lowering import lower
+from keen_attn.ops.tracing.lowering import VIEWS, lower
 from keen_attn.ops.tracing.pointwise import refusal
 
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
 _FACTORIES = "tensor", "as_tensor", "scalar_tensor", "full", "zeros", "ones"
 _QUESTIONS = "dim", "size", "numel", "is_floating_point", "repr", "format", "hash"
 _READINGS = "item", "tolist", "numpy", "__float__", "__int__", "__index__"
+_OWN_BACKWARD = (
+    "a score_mod or mask_mod cannot apply a torch.autograd.Function, since its backward would be lost; write "
+    "it with detach(), as in x + (x.round() - x).detach(), or apply it to a whole tensor beforehand"
+)
 
 
 def trace(graph: Graph, function: Callable[..., Any], arguments: list[Term]) -> Any:
@@ -26,8 +30,12 @@ def trace(graph: Graph, function: Callable[..., Any], arguments: list[Term]) -> 
         return _trace(graph, function, arguments)
     from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as unchecked
 
+    before = inlined_functions()
     # Inside a checkpoint, Dynamo would take entering a mode for a side effect, though it is left again.
-    return unchecked(_trace, graph, function, arguments)
+    result = unchecked(_trace, graph, function, arguments)
+    if torch.is_grad_enabled() and inlined_functions() > before:
+        raise TypeError(_OWN_BACKWARD)
+    return result
 
 
 def _trace(graph: Graph, function: Callable[..., Any], arguments: list[Term]) -> Any:
@@ -51,6 +59,8 @@ class _Entry:
     def __init__(self, stand_in: Tensor, meaning: Term | _Part, constant: Any = None) -> None:
         self.stand_in, self.meaning, self.constant = stand_in, meaning, constant
         self.has_changed = False
+        # In PyTorch, those with one `memory` might share theirs, so a write to one leaves the others unknown.
+        self.memory, self.is_unknown = stand_in, False
 
 
 class _Recording(TorchFunctionMode):
@@ -59,6 +69,7 @@ class _Recording(TorchFunctionMode):
         # Stand-ins need no memory, but Dynamo answers for their device without asking a mode.
         self.graph, self.home = graph, graph.device if is_dynamo_compiling() else "meta"
         self.entries: list[_Entry] = []  # newest first. The Dynamo of torch 2.11 cannot key them by `id`
+        self.has_gradients = torch.is_grad_enabled()
 
     def stand_in(self, x: Term, constant: Any = None) -> Tensor:
         made = torch.empty((), dtype=getattr(torch, x.kind), device=self.home)
@@ -93,6 +104,11 @@ class _Recording(TorchFunctionMode):
             return x
         if isinstance(entry.meaning, _Part):
             raise too_few_indices(entry.meaning.table)
+        if entry.is_unknown:
+            raise ValueError(
+                "a score_mod or mask_mod changed a value in place, and then used another name for it, such "
+                "as one from to() or detach(); clone() it first"
+            )
         return entry.meaning
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,8 +123,12 @@ class _Recording(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "get":
             return self._attribute(function.__self__.__name__, args[0])
+        if self._gradients_are_off() and not is_dynamo_compiling() and inside_autograd_function():
+            raise TypeError(_OWN_BACKWARD)
         if name == "getitem":
             return self._index(args[0], args[1])
+        if name == "embedding":
+            return self._embed(*args, **kwargs)
         if name in ("to", "type_as") and self.find(args[0]) is None:
             return args[0].to(self.graph.device, found[0].stand_in.dtype)
         if found[0].constant is not None and all(entry.constant is not None for entry in found):
@@ -121,11 +141,19 @@ class _Recording(TorchFunctionMode):
         if name == "Tensor.where":
             name, operands = "where", [operands[1] if args[1:] else keywords.pop("condition"), *operands[::2]]
         result = lower(self.graph, name, operands[::-1] if is_reflected else operands, keywords)
-        return (
-            self._overwrite(name, args[0], result)
-            if in_place or kwargs.get("inplace")
-            else self.stand_in(result)
-        )
+        if in_place or kwargs.get("inplace"):
+            return self._overwrite(name, args[0], result)
+        return self._result(result, args[0] if name in VIEWS and args else None)
+
+    def _gradients_are_off(self) -> bool:
+        """Whether the user's function has turned them off."""
+        return self.has_gradients and not torch.is_grad_enabled()
+
+    def _result(self, term: Term, viewed: Any = None) -> Tensor:
+        made = self.stand_in(lower(self.graph, "detach", [term], {}) if self._gradients_are_off() else term)
+        if (source := self.find(viewed)) is not None and viewed.dtype == made.dtype:
+            self.entries[0].memory = source.memory
+        return made
 
     def _attribute(self, name: str, x: Tensor) -> Any:
         if name == "device":
@@ -145,8 +173,26 @@ class _Recording(TorchFunctionMode):
         kind = name_of(target.dtype)
         if is_real(result.kind) and not is_real(kind):
             raise ValueError(f"{name}_ in a score_mod or mask_mod cannot write floats into {target.dtype}")
+        if self._gradients_are_off() and is_real(kind):  # PyTorch would keep the gradient of the old value
+            raise ValueError(f"a score_mod or mask_mod cannot work in place under no_grad, got {name}_")
+        for other in self.entries:
+            other.is_unknown = other.is_unknown or (other.memory is entry.memory and other is not entry)
         entry.meaning, entry.constant, entry.has_changed = self.graph.cast(result, kind), None, True
         return target
+
+    def _embed(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Tensor:
+        if padding_idx is not None or max_norm is not None or scale_grad_by_freq or sparse:
+            raise refusal("an embedding with padding_idx, max_norm, scale_grad_by_freq or sparse")
+        return self._index(weight, input)
 
     def _index(self, x: Tensor, index: Any) -> Tensor:
         part = _Part(x, [None] * x.ndim) if (entry := self.find(x)) is None else entry.meaning
@@ -171,7 +217,7 @@ class _Recording(TorchFunctionMode):
             place += 1
         shape = [table.shape[axis] for axis, each in enumerate(indices) if each is None]
         if not shape:
-            return self.stand_in(self.graph.load(table, indices))
+            return self._result(self.graph.load(table, indices))
         made = torch.empty(shape, dtype=table.dtype, device=self.home)
         self.entries.insert(0, _Entry(made, _Part(table, indices)))
         return made
@@ -185,7 +231,10 @@ class _Recording(TorchFunctionMode):
                 return None
             value = {"zeros": 0.0, "ones": 1.0}.get(name, args[1] if args[1:] else kwargs.get("fill_value"))
         if self.find(value) is not None:
-            return self.stand_in(lower(self.graph, "to", [self.operand(value)], kwargs))
+            term = lower(self.graph, "to", [self.operand(value)], kwargs)
+            if name == "tensor":  # which copies the value alone
+                term = lower(self.graph, "detach", [term], {})
+            return self._result(term, value if name == "as_tensor" else None)
         if not is_number(value) or kwargs.get("requires_grad"):
             return None
         if kwargs.get("dtype") is not None:

@@ -108,8 +108,16 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return quotient - _pick((quotient * b != a) & ((a ^ b) < 0), 1, 0, a)
 
 
-def _left_over(a: Any, b: Any, quotient: Any) -> Any:
-    return fma(-quotient, b, a) if _is_real(a) else a - quotient * b
+def _fmod(a: Any, b: Any) -> Any:
+    """The compiler's own is exact for reals, also where their quotient has more digits than they have."""
+    return a % b if _is_real(a) else a - _do("div", a, b) * b
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    if not _is_real(a):
+        return a - _floor_divide(a, b) * b
+    rest = _fmod(a, b)
+    return _pick(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), _do("add.rn", rest, b), rest, a)
 
 
 def _whole_quotient(a: Any, b: Any, rounding: str) -> Any:
@@ -179,8 +187,8 @@ EXACT: dict[str, Callable[..., Any]] = {
     "relu": lambda x: _maximum(x, 0),
     "floor_divide": _floor_divide,
     "trunc_divide": lambda a, b: _whole_quotient(a, b, "rn"),
-    "remainder": lambda a, b: _left_over(a, b, _floor_divide(a, b)),
-    "fmod": lambda a, b: _left_over(a, b, _whole_quotient(a, b, "rz")),
+    "remainder": _remainder,
+    "fmod": _fmod,
     **{name: _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge", "eq")},
     "ne": _comparison(lambda a, b: ~(a == b)),
     "bitwise_and": operator.and_,
@@ -199,6 +207,7 @@ EXACT: dict[str, Callable[..., Any]] = {
     "ceil": lambda x: _whole("rpi", x),
     "trunc": lambda x: _whole("rzi", x),
     "round": lambda x: _whole("rni", x),
+    "detach": lambda x: x,
 }
 
 # For fp32 values that reach no step function.
