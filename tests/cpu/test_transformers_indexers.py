@@ -110,22 +110,40 @@ def test_lora(stage):
     assert_same(outcome(use_sparse_kernels(adapted(stock_model("glm_moe_dsa")), train_indexer=stage)), wanted)
 
 
+def one_step(folder):
+    """Of three batches, after which each parameter has fallen by its gradient."""
+    return transformers.TrainingArguments(
+        folder, per_device_train_batch_size=1, gradient_accumulation_steps=3, max_steps=1, optim="sgd",
+        learning_rate=1.0, max_grad_norm=0.0, gradient_checkpointing=True, use_cpu=True, report_to=[],
+    )  # fmt: skip
+
+
 @stages
 def test_trainer_accumulates_the_mean(stage, tmp_path):
     pytest.importorskip("accelerate")
     model, stock = pair(stage)
     inputs = labelled({"input_ids": batch("whole")["input_ids"]})
     rows = [{name: x[row] for name, x in inputs.items()} | {"unused": 0} for row in range(3)]
-    arguments = transformers.TrainingArguments(
-        tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=3, max_steps=1, optim="sgd",
-        learning_rate=1.0, max_grad_norm=0.0, gradient_checkpointing=True, use_cpu=True, report_to=[],
-    )  # fmt: skip
-    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    trainer = transformers.Trainer(model, one_step(tmp_path), train_dataset=rows, eval_dataset=rows)
     got = {"loss": torch.tensor(trainer.train().training_loss)}
     got |= {name: stock.get_parameter(name) - x for name, x in model.named_parameters()}
     wanted = expected(stock, inputs)
     assert_same(got, {name: wanted[name] for name in got})
     assert trainer.evaluate()["eval_loss"] == pytest.approx(model(**inputs).loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("head", "shape"), [("Sequence", (3,)), ("Token", (3, 19))])
+def test_trainer_accumulates_the_mean_under_a_classifier(head, shape, tmp_path):
+    pytest.importorskip("accelerate")
+    config = stock_model("axk2", pad_token_id=0).config
+    model = changed(getattr(transformers, f"AXK2For{head}Classification")(config), train_indexer="sparse")
+    before, ids = copy.deepcopy(model), batch("whole")["input_ids"]
+    rows = [{"input_ids": x, "labels": y} for x, y in zip(ids, torch.ones(shape).long(), strict=True)]
+    for row in rows if head == "Token" else []:
+        row["labels"][1:] = -100
+    transformers.Trainer(model, one_step(tmp_path), train_dataset=rows).train()
+    got = {name: before.get_parameter(name) - x for name, x in model.named_parameters()}
+    assert_same(of_indexers(got), gradients_of(before, before(ids).indexer_loss), 1e-3)
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
@@ -148,6 +166,8 @@ def test_the_output():
     assert isinstance(output, type(wanted)) and [*output] == [*wanted, "indexer_loss"]
     assert_same(*(dict(enumerate(x.hidden_states)) for x in (output, wanted)))
     assert pytree.tree_map(torch.Tensor.detach, output).indexer_loss == output.indexer_loss
+    twin = pickle.loads(pickle.dumps(output))
+    assert type(twin) is type(output) and [*twin] == [*output] and twin.indexer_loss == output.indexer_loss
     assert model(**batch("whole"), return_dict=False)[-1] == output.indexer_loss
     assert "indexer_loss" not in model.eval()(**batch("whole"))
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
@@ -120,7 +121,16 @@ def _extend_outputs(model_class: type) -> None:
 
 def _extend(kind: type) -> None:
     field = "indexer_loss", Tensor | None, dataclasses.field(default=None)
-    _OUTPUTS[kind] = dataclasses.make_dataclass(f"{kind.__name__}WithIndexerLoss", [field], bases=(kind,))
+    # pickle could not find this class by its name.
+    methods = {"__reduce__": lambda output: (_extended, (kind, dict(output)))}
+    name = f"{kind.__name__}WithIndexerLoss"
+    _OUTPUTS[kind] = dataclasses.make_dataclass(name, [field], bases=(kind,), namespace=methods)
+
+
+def _extended(kind: type, fields: dict[str, Any]) -> Any:
+    if kind not in _OUTPUTS:
+        _extend(kind)
+    return _OUTPUTS[kind](**fields)
 
 
 def _forward(
@@ -142,18 +152,18 @@ def _forward(
 
     fields = {name: value for name, value in output.items()}  # noqa: C416
     if "loss" in fields:
-        share = _share(dict(zip(names, args, strict=False)) | kwargs, loss.device)
+        share = _share(model, dict(zip(names, args, strict=False)) | kwargs, loss.device)
         fields["loss"] = fields["loss"] + (loss * (weight * share)).to(fields["loss"].device)
-    if type(output) not in _OUTPUTS:
-        _extend(type(output))
-    output = _OUTPUTS[type(output)](**fields, indexer_loss=loss)
+    output = _extended(type(output), {**fields, "indexer_loss": loss})
     return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
 
-def _share(arguments: dict[str, Any], device: torch.device) -> Tensor | float:
+def _share(model: Any, arguments: dict[str, Any], device: torch.device) -> Tensor | float:
     """This call's part of an optimiser's step. `Trainer` sums the losses of calls that it gives a total."""
     total, labels = arguments.get("num_items_in_batch"), arguments.get("shift_labels")
     if total is None:
         return 1.0
-    labels = arguments["labels"][..., 1:] if labels is None else labels
+    if labels is None:  # counted as `Trainer` counts the total
+        shifts = LOSS_MAPPING.get(model.loss_type) is ForCausalLMLoss
+        labels = arguments["labels"][..., 1:] if shifts else arguments["labels"]
     return (labels != -100).sum().to(device) / torch.as_tensor(total, device=device)
