@@ -38,6 +38,14 @@ def restarts(positions: Tensor, valid: Tensor | None) -> Tensor:
     return valid & (positions == lowest) & (valid.cumsum(1) > 1)
 
 
+def require(holds: Tensor, message: str) -> None:
+    """Raise unless a condition holds. A graph cannot look, so it fails an assertion on the device."""
+    if is_tracing(holds) or holds.is_meta:
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise UnsupportedError(message)
+
+
 def may_be_packed(positions: object, batch: int, queries: int) -> bool:
     """Some models give tokens positions along several axes, and those say nothing of documents."""
     if not isinstance(positions, Tensor) or positions.ndim != 2 or queries < 2:

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
-from keen_attn.errors import UnsupportedError
+from keen_attn.integrations.transformers.packing import require
 from keen_attn.integrations.transformers.slots import Slots, rows_at
 
 
@@ -35,9 +34,10 @@ def pool(states: Tensor, slots: Slots, cache: Any, how: Pooling) -> Pools:
     keys, queries = _update(states, slots.counts, cache, how), states.shape[1]
     if slots.counts.ndim == 1 or slots.counts.shape[1] == queries + 1:
         return _of_documents(states, slots, how)
-    if queries > 1 and not is_tracing(states) and slots.bounds[..., 0].any():
-        raise UnsupportedError(
-            "a model that pools its keys takes packed documents only with an empty dynamic cache or none"
+    if queries > 1:
+        require(
+            ~slots.bounds[..., 0].any(),
+            "a model that pools its keys takes packed documents only with an empty dynamic cache or none",
         )
     firsts = torch.arange(keys.shape[1], device=keys.device).expand(keys.shape[0], -1) * how.size
     return Pools(keys, slots.bounds // how.size, firsts)

@@ -10,7 +10,7 @@ from keen_attn.integrations.transformers.choice import Lesson, Scorer, Settings,
 from keen_attn.integrations.transformers.indexer import Angles
 from keen_attn.integrations.transformers.latent import check_call, check_mask
 from keen_attn.integrations.transformers.pools import Pooling, Pools, pool
-from keen_attn.integrations.transformers.slots import Slots, by_counts, by_ranges, through_batch
+from keen_attn.integrations.transformers.slots import Slots, by_counts, by_ranges, rows_at, through_batch
 from keen_attn.integrations.transformers.training import Losses, check_collected
 from keen_attn.masks import Intervals
 from keen_attn.ops.pooled import range_ids
@@ -77,8 +77,12 @@ def forward(
     if pools is None:
         out = _attend(q, kv, ids, options)[0]
     elif chosen is not None:
-        ids = torch.cat([ids, torch.where(chosen < 0, -1, chosen + tokens)], -1)
-        out = _attend(q, torch.cat([kv, pools.keys], 1), ids, options)[0]
+        keys, rows, count = pools.keys, chosen, queries * chosen.shape[2]
+        if cache is not None and count < keys.shape[1]:  # a few queries take only their own out of the cache
+            keys = rows_at(keys, chosen.flatten(1))
+            rows = torch.arange(count, device=q.device, dtype=chosen.dtype).view(queries, -1)
+        ids = torch.cat([ids, torch.where(chosen < 0, -1, rows + tokens)], -1)
+        out = _attend(q, torch.cat([kv, keys], 1), ids, options)[0]
     else:  # the warm-up, where ids for all keys would take too much memory
         kv = torch.cat([kv, pools.keys], 1)[:, None]
         mask = Intervals(torch.stack([window.bounds, pools.bounds + tokens], 2))
