@@ -1,9 +1,11 @@
 """The forward of a DSA layer with latent attention: on `ka.sparse_mla`, or densely in the warm-up."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.integrations.transformers import caches
@@ -45,6 +47,10 @@ def forward(
     dense, plain, ids = settings.stage == "warmup", layer.qk_nope_head_dim, prev_topk_indices
     if layer.indexer is None and ids is None and not dense:
         raise ValueError(f"layer {layer.layer_idx} has no indexer, so it needs an earlier layer with one")
+    if _is_given(layer.kv_b_proj, "alora_offsets"):
+        raise UnsupportedError(
+            "kv_b_proj must treat all tokens alike, got an activated LoRA. Leave it out of target_modules"
+        )
 
     latent, turned = _keys(layer, family, hidden_states, angles, cache, shared_kv_states)
     q, index_input, gate = family.queries(layer, hidden_states)
@@ -58,8 +64,8 @@ def forward(
         k, v = _expanded(layer, slots.gather(latent), slots.gather(turned))
     else:
         # Each head's keys and values are linear in `latent`. Queries move into its space, and results out.
-        expansion = _matrix(layer.kv_b_proj, latent).unflatten(0, (-1, plain + layer.v_head_dim))
-        q = torch.einsum("bshd,hdr->bshr", q, expansion[:, :plain])
+        expansion = _matrix(layer.kv_b_proj, latent).unflatten(-2, (-1, plain + layer.v_head_dim))
+        q = torch.einsum("...shd,...hdr->...shr", q, expansion[..., :plain, :])
     q = torch.cat([q, q_turned], -1)
 
     if layer.indexer is not None:
@@ -81,7 +87,7 @@ def forward(
         assert ids is not None
         kv, rows = _joined(latent, turned, ids, cache is not None)
         out, _ = sparse_mla(q.flatten(0, 1), kv, rows, value_dim=layer.kv_lora_rank, **options)
-        out = torch.einsum("thr,hdr->thd", out, expansion[:, plain:]).unflatten(0, q.shape[:2])
+        out = torch.einsum("...shr,...hdr->...shd", out.unflatten(0, q.shape[:2]), expansion[..., plain:, :])
     if gate is not None:
         out = (out * gate.sigmoid()).to(out.dtype)
     out = layer.o_proj(out.flatten(2))
@@ -124,19 +130,38 @@ def _keys(
     layer: Any, family: Family, x: Tensor, angles: Angles, cache: Any, shared: Any
 ) -> tuple[Tensor, Tensor]:
     """The latent and the turned part of every key so far, each `[B, K, size]`."""
-    kind, rank = "rope" if layer.qk_rope_head_dim else "nope", layer.kv_lora_rank
+    if family.shares_keys and (layer.is_kv_shared_layer or layer.store_full_length_kv):
+        _refuse_reentrant(layer)
     if family.shares_keys and layer.is_kv_shared_layer:
-        latent, turned = shared[kind]
+        latent, turned = shared[layer._key_source]
         return latent[:, 0], turned[:, 0]
-    joint = layer.kv_a_proj_with_mqa(x)
+    joint, rank = layer.kv_a_proj_with_mqa(x), layer.kv_lora_rank
     latent, turned = family.keys(layer, joint[..., :rank], joint[..., rank:])
     turned = rotate(turned[:, :, None].to(latent.dtype), angles, family.interleaved)
     latent, turned = latent[:, None], turned.transpose(1, 2)
     if cache is not None:
         latent, turned = caches.update(cache, layer.layer_idx, latent, turned)
     if family.shares_keys and layer.store_full_length_kv:
-        shared[kind] = latent, turned
+        shared[layer.layer_idx] = latent, turned  # kept apart, since a checkpoint reads them after later ones
     return latent[:, 0], turned[:, 0]
+
+
+def key_source(layer: Any) -> int:
+    """The layer whose keys this one shares: the latest to store any of its kind, with RoPE or without."""
+    modes, kinds = layer.config.kv_sharing_modes, layer.config.no_rope_layers
+    stored = (i for i in range(layer.layer_idx) if modes[i] == "store" and kinds[i] == layer.use_rope)
+    return max(stored, default=layer.config.kv_source_layers[layer.layer_idx])
+
+
+def _refuse_reentrant(layer: nn.Module) -> None:
+    """Such a checkpoint runs its layer in an autograd function, which turns off forward gradients too."""
+    if not layer.training or is_compiling() or torch.is_inference_mode_enabled():
+        return
+    if not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled():
+        raise UnsupportedError(
+            "layers that share their keys would lose those keys' gradients under reentrant checkpointing. "
+            "Checkpoint with use_reentrant=False"
+        )
 
 
 def _expanded(layer: Any, latent: Tensor, turned: Tensor) -> tuple[Tensor, Tensor]:
@@ -160,7 +185,10 @@ def _joined(latent: Tensor, turned: Tensor, ids: Tensor, cached: bool) -> tuple[
 
 
 def _matrix(projection: nn.Module, like: Tensor) -> Tensor:
-    """The `[outputs, inputs]` matrix of `kv_b_proj`, whatever adapts, quantizes or shards it."""
+    """The `[outputs, inputs]` matrix of `kv_b_proj`, whatever adapts, quantizes or shards it.
+
+    Where each sequence of `like` has an adapter of its own, each gets a matrix.
+    """
     hooked = projection._forward_pre_hooks or projection._forward_hooks or hasattr(projection, "_old_forward")
     if type(projection) is nn.Linear and projection.bias is None and not hooked:
         return projection.weight
@@ -172,4 +200,13 @@ def _matrix(projection: nn.Module, like: Tensor) -> Tensor:
             )
         if isinstance(part, nn.Linear) and part.bias is not None:
             raise UnsupportedError("kv_b_proj must be linear to be absorbed, got a bias in it")
-    return projection(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)).T
+    identity = torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+    if _is_given(projection, "adapter_names"):
+        identity = identity.repeat(like.shape[0], 1, 1)
+    return projection(identity).mT
+
+
+def _is_given(projection: nn.Module, keyword: str) -> bool:
+    """Whether PEFT hands a keyword to the adapters in this call, which it does with a hook."""
+    hooks = [hook for part in projection.modules() for hook in part._forward_pre_hooks.values()]
+    return any(isinstance(hook, partial) and keyword in hook.keywords for hook in hooks)

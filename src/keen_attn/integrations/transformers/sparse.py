@@ -103,6 +103,8 @@ def _change_latent(layer: Any, name: str, settings: Settings) -> None:
         return _describe_masks(layer.config)
     if not settings.counted:
         _describe_masks(layer.config)
+    if family.shares_keys and layer.is_kv_shared_layer:
+        layer._key_source = latent.key_source(layer)
     _replace_forward(layer, latent.forward, family, settings)
     if layer.indexer is not None:
         _replace_forward(layer.indexer, indexer.forward, family, settings)
