@@ -4,6 +4,7 @@
 import pytest
 
 from behaviour import bad_metadata, hstu_precision, long_walks, softmax_verdicts
+from exhaustive import exhaustive
 from keen_attn.kernels.launch import attention
 from keen_attn.runtime.compile import missing_toolchain
 from simulator import simulate
@@ -37,7 +38,8 @@ def test_softmax_splits(arch):
 
 @pytest.mark.parametrize(
     ("simulation", "dim"),
-    [("sm_90a", 80), ("sm_90a", 128), ("sm_120a", 128), ("sm_80", 64), ("sm_86", 256)],
+    [("sm_90a", 80), ("sm_90a", 128), ("sm_120a", 128), ("sm_80", 64), ("sm_86", 256)]
+    + [pytest.param("sm_90a", 256, marks=exhaustive)],
     indirect=["simulation"],
 )
 def test_redone_heads(site, dim):

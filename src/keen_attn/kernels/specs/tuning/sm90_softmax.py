@@ -103,4 +103,6 @@ def redo(head_dim: int, value_dim: int) -> Sweeps:
         gradients = by_queries, replace(by_keys, outputs=("dk",))
     sweeps, long = forward(head_dim, head_dim, "intervals")
     (mean_key,) = long or sweeps
-    return *gradients, replace(mean_key, held=(0, 0)) if head_dim == 192 else mean_key  # or it spills
+    if head_dim > 128:  # where the forward's own choice would spill here
+        mean_key = replace(mean_key, held=(0, 0)) if head_dim == 192 else replace(mean_key, tile_columns=64)
+    return *gradients, mean_key
