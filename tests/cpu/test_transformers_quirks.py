@@ -103,3 +103,17 @@ def test_a_stray_keyword_can_be_let_through():
         register(ignore_keywords="task_ids")
     with pytest.raises(ValueError, match="must not name sinks"):
         register(ignore_keywords=["sinks"])
+
+
+def test_a_model_that_knows_only_eager_attention_goes_by_its_mask():
+    """BridgeTower marks its layers for images as causal, and gives them no mask."""
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2}
+    text = sizes | {"num_attention_heads": 2, "intermediate_size": 48, "vocab_size": 97}
+    vision = sizes | {"image_size": 16, "patch_size": 4}
+    config = transformers.BridgeTowerConfig(text_config=text, vision_config=vision, **text)
+    torch.manual_seed(0)
+    stock = transformers.BridgeTowerModel(config).eval()
+    inputs = batch("right") | {"pixel_values": torch.randn(3, 3, 16, 16)}
+    model = keen_twin(stock)
+    assert model.config._attn_implementation == "keen"
+    assert_same(*({"": each(**inputs).image_features} for each in (model, stock)))

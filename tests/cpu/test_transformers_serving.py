@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from transformers_problems import VOCABULARY, assert_same, batch, build, generat
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # 5.17 has no other name
 NEW_TOKENS = 7
+MODELS_CALL_THE_CACHE = "kwargs" in inspect.signature(batching.PagedAttentionCache.update).parameters
 
 
 @pytest.fixture
@@ -36,15 +38,18 @@ def prompts():
     return [ids[0], ids[1][:1], ids[2][:9], ids[0][:17] + ids[1][:3], ids[1][5:8]]
 
 
-def batched(model, page_size=4, **settings):
+def requests(model, page_size=4, **settings):
     fields = {field.name for field in dataclasses.fields(transformers.ContinuousBatchingConfig)}
     settings["page_size" if "page_size" in fields else "block_size"] = page_size
-    outputs = model.generate_batch(
+    return model.generate_batch(
         prompts(),
         transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=24, **settings),
     )
-    return [output.generated_tokens for output in outputs.values()]
+
+
+def batched(model, **settings):
+    return [output.generated_tokens for output in requests(model, **settings).values()]
 
 
 def one_by_one(model):
@@ -65,6 +70,21 @@ def test_generate_batch_gives_the_stock_tokens(family, table_steps):
 def test_generate_batch_without_block_tables(settings, table_steps):
     stock = build("llama").eval()
     assert batched(keen_twin(stock), **settings) == one_by_one(stock) and not table_steps
+
+
+@pytest.mark.skipif(not MODELS_CALL_THE_CACHE, reason="needs transformers 5.27")
+@pytest.mark.parametrize(("family", "changes"), [("diffllama", {}), ("jetmoe", {"kv_channels": 16})])
+def test_generate_batch_of_models_that_change_what_they_cached(family, changes, table_steps):
+    stock = build(family, "eager", num_key_value_heads=2, **changes).eval()
+    assert batched(keen_twin(stock)) == one_by_one(stock)
+
+
+def test_such_a_model_is_refused_where_it_would_be_wrong(table_steps, monkeypatch):
+    if MODELS_CALL_THE_CACHE:
+        monkeypatch.setattr(batching, "_CHANGES_CACHED", ())
+    model = keen_twin(build("diffllama", num_key_value_heads=2).eval())
+    cause = "max_blocks_per_request=0" if MODELS_CALL_THE_CACHE else "needs transformers 5.27"
+    assert all(cause in output.error for output in requests(model).values())
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

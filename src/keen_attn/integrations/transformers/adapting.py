@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from keen_attn.errors import UnsupportedError
@@ -19,6 +19,14 @@ _TOWERS = {
     "modeling_qwen2_5_vl": "Qwen2_5_VLVisionAttention",
     "modeling_qwen3_vl": "Qwen3VLVisionAttention",
 }
+
+_ALTERNATIVES = "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn"
+_eager_only: set[str] = set()  # names of modules
+
+
+def knows_only_eager(layer: nn.Module) -> bool:
+    """Whether its model has no other attention. That reads only the mask, so `is_causal` may be wrong."""
+    return type(layer).__module__ in _eager_only
 
 
 @functools.cache
@@ -42,6 +50,9 @@ def _adapt(module_name: str) -> None:
     for name, table in list(vars(module).items()):
         if name.endswith("ATTENTION_CLASSES") and type(table) is dict:
             setattr(module, name, _Classes(table))
+    models = [x for x in vars(module).values() if isinstance(x, type) and issubclass(x, PreTrainedModel)]
+    if not any(getattr(x, name, False) for x in models for name in _ALTERNATIVES):
+        _eager_only.add(module_name)
     if tower := getattr(module, _TOWERS.get(module_name.rpartition(".")[2], ""), None):
         tower.forward = _in_one_call(tower.forward)
 

@@ -126,6 +126,8 @@ def _is_causal(module: nn.Module, is_causal: bool | None, mask: _Mask) -> bool:
     """The mask's word goes before the call's, and that before the layer's."""
     if isinstance(mask, Visibility) and mask.bounds is None:
         return mask.causal
+    if mask is None and adapting.knows_only_eager(module):
+        return False
     return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
 
