@@ -23,7 +23,7 @@ History = list[Event]
 
 
 def read_movielens(path: Path) -> list[History]:
-    """Every rating counts as an interaction. Ratings of the same second keep the file's order."""
+    """Every rating counts as an interaction. Ratings of the same time keep the file's order."""
     import ratings_file  # generated data needs none of its libraries
 
     events = defaultdict(list)
@@ -35,7 +35,7 @@ def read_movielens(path: Path) -> list[History]:
     items = _in_order({item for _, item in chain(*events.values())})
     numbers = {item: number for number, item in enumerate(items)}
     histories = _tidy(
-        [Event(numbers[item], time) for time, item in sorted(events[user], key=lambda event: event[0])]
+        [Event(numbers[item], int(time)) for time, item in sorted(events[user], key=lambda event: event[0])]
         for user in _in_order(events)
     )
     if not histories:

@@ -62,6 +62,38 @@ def test_reads_each_form(tmp_path, name):
     assert interactions.read_movielens(tmp_path / name) == HISTORIES
 
 
+def histories_of(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "ratings").write_text(text, encoding)
+    return interactions.read_movielens(tmp_path / "ratings")
+
+
+@pytest.mark.parametrize(
+    ("title", "encoding"),
+    [('"Up, 7"', "utf-8"), ('"Up\n""7"""', "utf-8"), ("Été", "utf-8"), ("Été", "cp1252")],
+    ids=["comma", "lines", "utf-8", "cp1252"],
+)
+def test_reads_what_first_comes_late(tmp_path, title, encoding):
+    start = "title,user,item,time\n" + f"{'Up' * 100},7,99,5\n" * 1100
+    assert histories_of(tmp_path, start + lines(title + ",{0},{1},{3}"), encoding) == HISTORIES
+
+
+@pytest.mark.parametrize(
+    ("times", "seconds"),
+    [
+        *(([x * 10**n for x in (1706659200, 1706659201, 1706659260)], [0, 1, 60]) for n in (0, 3, 6, 9)),
+        ([1706659200100, 1706659200200, 1706659201999], [0, 0, 1]),
+        ([20240131, 20240201, "20240301.0"], [0, 86400, 30 * 86400]),
+        ([202401310000, 202401310059, 202401310100], [0, 3540, 3600]),
+        ([20240131000000, 20240131000059, 20240131000100], [0, 59, 60]),
+        ([5, 20240131, 1706659200], [5 - 1706659200, 20240131 - 1706659200, 0]),
+    ],
+    ids=str,
+)
+def test_times_come_out_in_seconds(tmp_path, times, seconds):
+    text = "".join(f"1,{item},5,{times[item]}\n" for item in (2, 1, 0))
+    assert histories_of(tmp_path, text) == [[(item, 1706659200 + x) for item, x in enumerate(seconds)]]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -71,6 +103,12 @@ def test_reads_each_form(tmp_path, name):
         (b"userId,movieId,rating,timestamp\n", "no user who rated 3"),
         (b"userId,movieId,tag,timestamp\n1,2,funny,3\n", "line 1: the header is that of tags"),
         (b"userId,movieId,rating\n1,2,3\n", "line 1: the header needs one timestamp column"),
+        (b"user,item,Date,Time\n1,2,20240131,1805\n", "each of ['Date', 'Time'] could be the timestamp"),
+        (b"user,item,movie,time\n1,2,3,4\n", "line 1: each of ['item', 'movie'] could be the item"),
+        (b'user,item,time,title\n1,2,3,Up\n1,3,4,"Up\n1,4,5,Up\n', "line 3: a field that opens with a quote"),
+        (b"1,2,3,45322\n1,3,3,45323\n", "line 1: timestamps such as 45322 may be a spreadsheet's days"),
+        (b"1,2,3,20240131\n1,3,3,20240231\n", "line 2: the timestamp must be a date such as 20240131"),
+        (b"1,2,3,20240131\n1,3,3,20240201\n1,4,3,0\n", "line 3: the timestamp must be a date such as"),
         (b"user,item,rating,time\n1,2,3,4\n1,3,3,5,9\n", "line 3: expected the header's 4 fields, got 5"),
         (b"user,item,rating,time\n1,2,3,4\n1,,3,5\n", "line 3: the item is missing"),
         (b"1,2,3,4\n#N/A,3,3,5\n", "line 2: the user is missing, got '#N/A'"),
