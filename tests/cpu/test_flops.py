@@ -23,6 +23,13 @@ def test_sequences_without_values_count_as_equally_long(mode):
         assert counted(lambda: ka.attention_packed(q, q, q, offsets)) == stock(2, [20] * 3, [20] * 3, 16, 16)
 
 
+@pytest.mark.parametrize("keys", [3, 5, 20])
+def test_causal_sdpa_counts_every_key(keys):
+    q, k, v = (torch.ones(2, 3, *shape, requires_grad=True) for shape in ((5, 8), (keys, 8), (keys, 4)))
+    got = counted(lambda: ka.scaled_dot_product_attention(q, k, v, is_causal=True).sum().backward())
+    assert got == stock(3, [5] * 2, [keys] * 2, 8, 4, passes=2)
+
+
 def test_a_counter_may_be_older_than_an_operator():
     q, attention = torch.randn(1, 2, 20, 16), ka.attention
     counter = FlopCounterMode(display=False)

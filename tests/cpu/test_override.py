@@ -1,5 +1,9 @@
 """`ka.override_sdpa` on the torch backend: the shared behaviour, the switch itself, and fallbacks."""
 
+import copy
+import pickle
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -161,3 +165,72 @@ def test_torchscript_compiles_pytorchs_function():
     with ka.override_sdpa():
         scripted = torch.jit.script(module)
     torch.testing.assert_close(*(each(x, x, x, need_weights=False)[0] for each in (scripted, module)))
+
+
+class Holder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attend = F.scaled_dot_product_attention
+
+    def forward(self, q):
+        return self.attend(q, q, q, is_causal=True, scale=0.5)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+def test_a_module_that_holds_the_function_is_saved_copied_and_scripted(passes):  # noqa: F811
+    q = torch.randn(1, 2, 5, 8)
+    with ka.override_sdpa():
+        module = Holder()
+        saved, scripted = pickle.dumps(module), torch.jit.script(module)
+        assert pickle.loads(saved).attend is module.attend
+    assert pickle.loads(saved).attend is STOCK and b"keen_attn" not in saved
+    assert torch.equal(scripted(q), Holder()(q)) and passes == []
+    torch.testing.assert_close(copy.deepcopy(module)(q), Holder()(q))
+    assert passes == ["forward"]
+
+
+def test_a_class_may_hold_the_function():
+    q = torch.randn(1, 2, 5, 8)
+    with ka.override_sdpa():
+        holder = type("Holder", (), {"attend": F.scaled_dot_product_attention})()
+    torch.testing.assert_close(holder.attend(q, q, q), STOCK(q, q, q))
+
+
+@pytest.mark.parametrize("name", ["dropout_p", "scale"])
+@pytest.mark.parametrize("number", [False, True, np.False_, *map(torch.tensor, (0.0, 1, False))], ids=repr)
+def test_takes_what_pytorch_takes_for_a_float(name, number):
+    q, keywords = torch.randn(1, 2, 5, 8), {name: number}
+    with ka.override_sdpa():
+        for function in (F.scaled_dot_product_attention, ka.scaled_dot_product_attention):
+            torch.testing.assert_close(function(q, q, q, **keywords), STOCK(q, q, q, **keywords))
+
+
+def heads_last(*shape):
+    return torch.randn(*shape).transpose(-2, -3)
+
+
+LAYOUTS = {
+    "fused": {},
+    "grouped": {"key": heads_last(2, 5, 2, 8), "value": heads_last(2, 5, 2, 8), "enable_gqa": True},
+    "groups differ": {"key": heads_last(2, 5, 2, 8), "enable_gqa": True},
+    "mask": {"attn_mask": torch.eye(5)},
+    "expanded": {"query": heads_last(1, 5, 4, 8).expand(2, -1, -1, -1)},
+    "3-D": dict.fromkeys(("query", "key", "value"), heads_last(5, 4, 8)),
+    "5-D": dict.fromkeys(("query", "key", "value"), heads_last(3, 2, 5, 4, 8)),
+    "dropout": {"dropout_p": 0.5},
+    "value size": {"value": heads_last(2, 5, 4, 3)},
+    "shared batch": {"key": heads_last(1, 5, 4, 8)},
+    "shared head": {"key": heads_last(2, 5, 1, 8), "value": heads_last(2, 5, 1, 8)},
+    "strided query": {"query": torch.randn(2, 4, 8, 5).mT},
+    "strided key": {"key": torch.randn(2, 4, 8, 5).mT},
+    "3-D mask": {"attn_mask": torch.eye(5)[None]},
+    "learned mask": {"attn_mask": torch.eye(5, requires_grad=True)},
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_result_has_pytorchs_strides(name):
+    call = {operand: heads_last(2, 5, 4, 8) for operand in ("query", "key", "value")} | LAYOUTS[name]
+    with ka.override_sdpa():
+        for _ in range(3):  # a repeated call takes a shorter way
+            assert F.scaled_dot_product_attention(**call).stride() == STOCK(**call).stride()

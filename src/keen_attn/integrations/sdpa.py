@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pkgutil
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +21,7 @@ from keen_attn.ops.backends import Backend
 from keen_attn.ops.causal_bias import pytorch_attention, recognise_stock_function
 from keen_attn.ops.modes import any_autocast, autocast, inside_autograd_function
 from keen_attn.ops.scored_dispatch import must_repeat
-from keen_attn.ops.sdpa import local_attention
+from keen_attn.ops.sdpa import across_ranks, as_number, local_attention
 from keen_attn.ops.sdpa_arguments import check_types
 from keen_attn.ops.softmax import Precision, check_options
 from keen_attn.runtime.devices import describe
@@ -75,10 +76,18 @@ class override_sdpa:  # named like a function, as `torch.no_grad` is
                     context_parallel.rewrap()
 
 
-@functools.cache  # the same function each time, so that entering a block again recompiles nothing
-def _replacement(precision: Precision, backend: Backend) -> _Function:
-    # PyTorch's `context_parallel` puts its wrapper under the name of the function that it finds.
-    def scaled_dot_product_attention(
+class _Replacement:
+    """Like PyTorch's builtin, and unlike a function, it can be an attribute of a class or scripted module."""
+
+    def __init__(self, precision: Precision, backend: Backend) -> None:
+        self.precision, self.backend = precision, backend
+        # PyTorch's `context_parallel` puts its wrapper under the name of the function that it finds.
+        self.__name__ = self.__qualname__ = "scaled_dot_product_attention"
+        # TorchScript cannot compile it, and takes PyTorch's function for it.
+        _register_builtin(self, "aten::scaled_dot_product_attention")
+
+    def __call__(
+        self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -88,29 +97,41 @@ def _replacement(precision: Precision, backend: Backend) -> _Function:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
+        if type(dropout_p) not in (float, int):
+            dropout_p = as_number(dropout_p)
         arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        for x in arguments:
-            if isinstance(x, Proxy):  # passes over such a graph know only PyTorch's function
-                return pytorch_attention(*arguments)
-        check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+        try:
+            check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+            symbolic = isinstance(scale, Proxy)
+        except TypeError:
+            if not (symbolic := any(isinstance(x, Proxy) for x in arguments)):
+                raise
+        if symbolic:  # passes over such a graph know only PyTorch's function
+            return pytorch_attention(*arguments)
         if not is_compiling() and inside_autograd_function():
-            _hold_for_recomputation(precision, backend)
+            _hold_for_recomputation(self.precision, self.backend)
         if context_parallel.active():
-            return context_parallel.attention(attend, precision, backend, *arguments)
-        return attend(*arguments)
+            return across_ranks(self._attend, self.precision, self.backend, *arguments)
+        return self._attend(*arguments)
 
-    def attend(*arguments: Any) -> Tensor:
+    def _attend(self, *arguments: Any) -> Tensor:
         if _math_only():
             return pytorch_attention(*arguments)
-        if backend == "auto" and (reasons := _obstacles(arguments[0], arguments[2], arguments[3])):
+        if self.backend == "auto" and (reasons := _obstacles(arguments[0], arguments[2], arguments[3])):
             if not is_compiling():  # a warning would break the graph
                 warn_once("PyTorch's scaled_dot_product_attention", reasons)
             return pytorch_attention(*arguments)
-        return local_attention(*arguments, precision, backend)  # type: ignore[call-arg]
+        return local_attention(*arguments, self.precision, self.backend)  # type: ignore[call-arg]
 
-    # TorchScript cannot compile this function, and takes PyTorch's for it.
-    _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
-    return scaled_dot_product_attention
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It loads as what `torch.nn.functional` then holds, so a saved model does not need this library."""
+        return pkgutil.resolve_name, ("torch.nn.functional:scaled_dot_product_attention",)
+
+    def __deepcopy__(self, memo: object) -> "_Replacement":
+        return self
+
+
+_replacement = functools.cache(_Replacement)  # the same each time, so that a block recompiles nothing
 
 
 def _math_only() -> bool:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.fx import Proxy
+from torch.utils import flop_counter
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from keen_attn.errors import UnsupportedError, warn_once
 from keen_attn.kernels.launch import softmax as kernels
@@ -55,12 +58,27 @@ def scaled_dot_product_attention(
     Returns:
         `[..., L, Ev]`.
     """
+    if type(dropout_p) not in (float, int):
+        dropout_p = as_number(dropout_p)
     check_types(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if context_parallel.active():
         local = partial(local_attention, precision=precision, backend=backend)
-        return context_parallel.attention(local, precision, backend, *arguments)
+        return across_ranks(local, precision, backend, *arguments)
     return local_attention(*arguments, precision, backend)
+
+
+def as_number(x: Any) -> Any:
+    """PyTorch takes a bool, or a tensor without dimensions, for a float. The rest is left for validation."""
+    if x is None or isinstance(x, (float, int, Proxy)):
+        return float(x) if isinstance(x, bool) else x
+    return float(x) if getattr(x, "ndim", None) == 0 and not getattr(x, "requires_grad", False) else x
+
+
+def across_ranks(local: Any, precision: Precision, backend: Backend, *arguments: Any) -> Tensor:
+    """`local` of PyTorch's eight arguments, inside its `context_parallel`."""
+    arguments = *arguments[:6], as_number(arguments[6]), *arguments[7:]  # the scale
+    return context_parallel.attention(local, precision, backend, *arguments)
 
 
 @repeatable
@@ -77,8 +95,7 @@ def local_attention(
     backend: Backend,
 ) -> Tensor:
     """`scaled_dot_product_attention` of whole sequences, after `check_types`."""
-    if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
-        scale = scale.item()
+    scale = as_number(scale)
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
 
@@ -95,6 +112,8 @@ def local_attention(
     else:
         leading = check_operands(query, key, value, mask, enable_gqa)
         if query.shape[-1] != 0 and value.shape[-1] != 0 and (not leading or leading[-1] != 0):
+            if not query.is_contiguous():
+                query = _in_pytorchs_order(query, key, value, mask, dropout_p, enable_gqa)
             options = {"dropout_p": dropout_p, "scale": scale, "precision": precision, "backend": backend}
             return _attend(query, key, value, mask, is_causal, lower_right, leading, options)
         check_options(scale, precision, False, backend)  # no heads, or empty ones: nothing for a backend
@@ -133,6 +152,29 @@ def _unsupported(target: str, reasons: tuple[str, ...], *facts: Any) -> list[str
     return [*reasons, *kernels.unsupported(target, *facts)]
 
 
+def _in_pytorchs_order(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, enable_gqa: bool
+) -> Tensor:
+    """`q` in the order in memory of PyTorch's result, which ours then takes.
+
+    That follows `q` where PyTorch has a fused kernel, and is contiguous elsewhere.
+    """
+    if q.ndim != 4 or k.ndim != 4 or v.ndim != 4:
+        return q.contiguous()
+    (batch, heads, _, size), of_k, of_v, strides = q.shape, k.shape, v.shape, q.stride()
+    fused = batch == of_k[0] == of_v[0] and (enable_gqa or heads == of_k[1] == of_v[1])
+    fused = fused and strides[3] == k.stride(3) == v.stride(3) == 1
+    if q.is_cpu:
+        fused = fused and dropout_p == 0 and size == of_v[3] and of_k[1] == of_v[1]
+        fused = fused and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
+    elif q.dtype == torch.float64:
+        fused = False
+    if not fused:
+        return q.contiguous()
+    # `attention` finds no order in an expanded `q`.
+    return q.clone() if strides[0] == 0 and strides[1] < strides[2] else q
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -143,11 +185,11 @@ def _attend(
     leading: list[int],
     options: dict[str, Any],
 ) -> Tensor:
-    window = None
+    window, hidden = None, None
     if is_causal:  # `attention` aligns the last query with the last key, and PyTorch the first with the first
         rows, keys = q.shape[-2], k.shape[-2]
         if rows < keys:
-            k, v = k[..., :rows, :], v[..., :rows, :]
+            k, v, hidden = k[..., :rows, :], v[..., :rows, :], keys - rows
             mask = mask if mask is None or mask.ndim == 0 else mask[..., :rows]
         elif rows > keys:
             window, is_causal = (None, rows - keys), False
@@ -162,7 +204,25 @@ def _attend(
         if mask.dtype != torch.bool:
             bias, mask = unexpanded(mask), None
     out = attention(q, k, v, causal=is_causal or lower_right, window=window, mask=mask, bias=bias, **options)
+    if hidden is not None and not is_compiling() and _get_current_dispatch_mode_stack():
+        _count_hidden(out, hidden, q.shape[3])
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
+
+
+def _count_hidden(out: Tensor, keys: int, head_dim: int) -> None:
+    """Tell each `FlopCounterMode` of keys that never reach the operator, since a mask changes no count."""
+    batch, heads, rows, value_dim = shape = out.shape
+    operands = (batch, heads, rows, head_dim), (batch, heads, keys, head_dim), (batch, heads, keys, value_dim)
+
+    def count(flops: int) -> None:
+        for mode in _get_current_dispatch_mode_stack():
+            if isinstance(mode, flop_counter._FlopCounterMode):
+                for module in mode.counter.mod_tracker.parents:
+                    mode.counter.flop_counts[module]["keen_attn.hidden_keys"] += flops
+
+    count(flop_counter.sdpa_flop_count(*operands))
+    if out.requires_grad:
+        out.register_hook(lambda _: count(flop_counter.sdpa_backward_flop_count(shape, *operands)))
 
 
 def _heads(x: Tensor) -> int:
