@@ -164,6 +164,20 @@ def test_flash_compiles_into_one_graph(site, fresh_compiler):
     assert_both_passes(compiled(*leaves, **options)[0], want, leaves)
 
 
+@pytest.mark.parametrize("module", [flash_attn, flash_attn_3], ids=["2", "3"])
+@pytest.mark.parametrize(("causal", "softcap"), [(1, 0.0), (None, 2.0), (0, False)])
+def test_flash_takes_the_originals_flags_and_a_tensor_scale(site, module, causal, softcap):
+    leaves, cu = flash_operands(site, *[(20, 4, 64)] * 3), offsets([20], site.device)
+    keywords = {"causal": causal, "softcap": softcap, "deterministic": 0, "return_attn_probs": None}
+    for scale in (torch.tensor(0.25), torch.tensor([0.25], device=site.device)):
+        for out in (
+            module.flash_attn_func(*(x[None] for x in leaves), softmax_scale=scale, **keywords)[0],
+            module.flash_attn_varlen_func(*leaves, cu, cu, 20, 20, softmax_scale=scale, **keywords),
+        ):
+            want, _ = oracle.attention(*leaves, causal=bool(causal), softcap=softcap, softmax_scale=0.25)
+            assert_both_passes(out, want, leaves)
+
+
 def test_flash_refusals(site):
     q, k, v = flash_operands(site, *[(2, 8, 4, 64)] * 3)
     for module, error, message, keywords in [
@@ -171,6 +185,7 @@ def test_flash_refusals(site):
         (flash_attn, ValueError, "alibi_slopes must have shape", {"alibi_slopes": q[0, 0, :3, 0]}),
         (flash_attn, ValueError, "dropout_p must be from 0 to 1", {"dropout_p": 2}),
         (flash_attn, TypeError, "window_size must be a pair", {"window_size": 5}),
+        (flash_attn, TypeError, "causal must be a bool, got tuple", {"causal": (-1, 0)}),
         (flash_attn, TypeError, "softmax_scale must be a number", {"softmax_scale": "1"}),
         (flash_attn, ValueError, r"v must have shape \[B, Sk, Hk, Dv\]", {"v": v[:, 1:]}),
         (flash_attn_3, ka.UnsupportedError, "k_descale", {"k_descale": q[:, 0, :, 0]}),

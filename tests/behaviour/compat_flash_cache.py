@@ -223,6 +223,40 @@ def test_flash_bad_counts_store_nothing(site, monkeypatch, message):
     step.assert_caches(after)
 
 
+@each_version
+@pytest.mark.parametrize(("page_size", "leftpad"), [(16, None), (6, None), (6, [5, 0, 7])], ids=str)
+@pytest.mark.parametrize("position", [12, 42], ids=["read", "written"])
+def test_flash_bad_page_raises_before_any_is_written(site, monkeypatch, module, page_size, leftpad, position):
+    monkeypatch.setenv("KEEN_ATTN_CHECK", "1")
+    step, column, pages = Step(site, page_size), position // page_size, 144 // page_size
+    step.arguments["block_table"][2, column] = pages
+    before = [step.arguments[name].clone() for name in ("k_cache", "v_cache")]
+    name = "block_table" if module is flash_attn else "page_table"
+    message = rf"{name} must name .* \[0, {pages}\), got {pages} in column {column} for sequence 2"
+    with pytest.raises(ValueError, match=message):
+        step.call(module, cache_leftpad=leftpad and step.integers(leftpad))
+    step.assert_caches(before)
+
+
+def test_flash_pages_out_of_use_may_be_bad(site, monkeypatch):
+    """Those are the pages after the keys, before `cache_leftpad`, and before the window."""
+    monkeypatch.setenv("KEEN_ATTN_CHECK", "1")
+    step = Step(site, 6)
+    keywords = {"cache_leftpad": step.integers([6, 0, 0]), "window_size": (20, 0)}
+    want, table = step.call(flash_attn, **keywords), step.arguments["block_table"]
+    table[0, 0] = table[0, 4:] = table[1, 1:] = table[2, :3] = -1
+    assert torch.equal(step.call(flash_attn, **keywords), want)
+
+
+@each_version
+def test_flash_cache_takes_the_originals_flags_and_a_tensor_scale(site, module):
+    step = Step(site, 16).with_rotary(16, 1)
+    step.check(module, causal=1, softmax_scale=torch.tensor(0.25, device=site.device), softcap=2.0)
+    on_meta = {name: x.to("meta") for name, x in step.arguments.items() if torch.is_tensor(x)}
+    keywords = {"softmax_scale": torch.ones((), device="meta"), "causal": None, "return_softmax_lse": 0}
+    assert step.call(module, **on_meta, **keywords).shape == (3, 5, 4, 64)  # so the scale is not read
+
+
 def test_flash_cache_refusals(site):
     step = Step(site, 16).with_rotary(16, True)
     k, table, wide = step.arguments["k"], step.arguments["block_table"], step.normal(48, 33)

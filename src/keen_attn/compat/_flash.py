@@ -11,6 +11,7 @@ from keen_attn.compat._shared import UNMASKED
 from keen_attn.ops.arguments import FLOATS, check_flag, check_int, check_offset_pair, check_real, check_tensor
 from keen_attn.ops.operands import Q_AXES
 from keen_attn.ops.scoring import ScoreMod
+from keen_attn.ops.sdpa import as_number
 from keen_attn.ops.softmax import attention, attention_packed
 
 PADDED_Q = ("B", "Sq", "H", "D")
@@ -21,7 +22,7 @@ Results = tuple[Tensor, Tensor | None]  # `out`, and an `lse` of `[B, H, Sq]` or
 class Scores(NamedTuple):
     """The arguments that shape a call's scores, as its caller gave them."""
 
-    softmax_scale: float | None
+    softmax_scale: Tensor | float | None
     causal: bool
     window_size: tuple[int, int]
     softcap: float
@@ -43,27 +44,52 @@ class Scores(NamedTuple):
 
     def keywords(self, q: Tensor, batch: int, shifts: Tensor | int) -> dict[str, Any]:
         """For an operator. Query `i` of sequence `b` stands at key `i + shifts[b]`."""
-        check_flag("causal", self.causal)
-        window, scale = self.window(), self.softmax_scale
+        window, scale, factor = self.window(), self.softmax_scale, None
+        if isinstance(scale, Tensor) and scale.numel() == 1 and scale.device == q.device:
+            factor, scale = scale.detach().reshape(1).to(torch.promote_types(q.dtype, torch.float32)), 1
+        cap = softcap if (softcap := check_real("softcap", number(self.softcap))) > 0 else None
+        modifies = factor is not None or self.needs_shifts()
         return {
-            "causal": self.causal,
+            "causal": flag("causal", self.causal),
             "window": None if window == UNMASKED else window,
-            "scale": None if scale is None else check_real("softmax_scale", scale),
-            "softcap": self.softcap if check_real("softcap", self.softcap) > 0 else None,
-            "score_mod": self._score_mod(q, batch, shifts) if self.needs_shifts() else None,
+            "scale": None if scale is None else check_real("softmax_scale", number(scale)),
+            "softcap": cap if factor is None else None,
+            "score_mod": self._score_mod(q, batch, shifts, factor, cap) if modifies else None,
         }
 
-    def _score_mod(self, q: Tensor, batch: int, shifts: Tensor | int) -> ScoreMod:
+    def _score_mod(
+        self, q: Tensor, batch: int, shifts: Tensor | int, factor: Tensor | None, cap: float | None
+    ) -> ScoreMod:
+        """A scale that stays on the device is a `factor` here, and the cap has to follow it."""
         slopes = None if self.alibi_slopes is None else _check_slopes(self.alibi_slopes, q, batch)
         chunk, shifts = self.attention_chunk, shifts.int() if isinstance(shifts, Tensor) else shifts
 
         def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            if factor is not None:
+                score = score * factor[0] if cap is None else cap * torch.tanh(score * factor[0] / cap)
             position = i + (shifts[b] if isinstance(shifts, Tensor) else shifts)
             if slopes is not None:
                 score = score - slopes[b, h] * (position - j).abs()
             return torch.where(position // chunk == j // chunk, score, -math.inf) if chunk else score
 
         return score_mod
+
+
+def number(x: Any) -> Any:
+    """The original also takes a bool, or a tensor of one element. One on a GPU is left for validation."""
+    if type(x) is float or type(x) is int:
+        return x
+    if isinstance(x, Tensor):
+        return float(x.detach()) if x.is_cpu and x.numel() == 1 else x
+    return as_number(x)
+
+
+def flag(name: str, x: Any) -> bool:
+    """The original also takes None or a number."""
+    if x is not True and x is not False and (x is None or isinstance(number(x), (int, float))):
+        x = True if x else False  # noqa: SIM210, since the compiler keeps `bool(x)` symbolic
+    check_flag(name, x)
+    return x
 
 
 def _integer(x: Any) -> Any:
@@ -94,8 +120,8 @@ def padded(
     results = attention(
         *(x.transpose(1, 2) for x in (q, k, v)),
         **scores.keywords(q, batch, keys - rows),
-        dropout_p=dropout_p or 0,
-        deterministic=deterministic,
+        dropout_p=number(dropout_p or 0),
+        deterministic=flag("deterministic", deterministic),
         return_lse=return_lse,
     )
     out, lse = results if return_lse else (results, None)
@@ -117,6 +143,6 @@ def packed(
     batch, cu_k = check_offset_pair(cu_q, cu_k, q.device)
     shifts = (cu_k - cu_q).diff() if scores.needs_shifts() and cu_k is not cu_q else 0
     keywords = scores.keywords(q, batch, shifts)
-    keywords |= {"deterministic": deterministic, "return_lse": return_lse}
-    results = attention_packed(q, k, v, cu_q, cu_k, dropout_p=dropout_p or 0, **keywords)
+    keywords |= {"deterministic": flag("deterministic", deterministic), "return_lse": return_lse}
+    results = attention_packed(q, k, v, cu_q, cu_k, dropout_p=number(dropout_p or 0), **keywords)
     return (results[0], results[1].T.contiguous()) if return_lse else (results, None)

@@ -10,11 +10,20 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from keen_attn.compat._flash import PADDED_Q, Results, Scores
+from keen_attn.compat._flash import PADDED_Q, Results, Scores, flag
 from keen_attn.compat._flash_pages import Cache
 from keen_attn.compat._flash_rotary import Rotary
 from keen_attn.compat._shared import UNMASKED, first_wrong, may_read, places_in
-from keen_attn.ops.arguments import FLOATS, INTEGERS, check_int, check_offsets, check_shaped, check_tensor
+from keen_attn.eager.pages import seen_keys
+from keen_attn.ops.arguments import (
+    FLOATS,
+    INTEGERS,
+    LONGEST,
+    check_int,
+    check_offsets,
+    check_shaped,
+    check_tensor,
+)
 from keen_attn.ops.metadata import check_rising
 from keen_attn.ops.modes import needs_operator
 from keen_attn.ops.operands import K_AXES, Q_AXES, check_heads
@@ -87,10 +96,12 @@ def step(
     held = _held(cache.room if cache_seqlens is None else cache_seqlens, q, batch)
     lengths = held if new is None and leftpad is None else _lengths(held, new, leftpad, cache.room)
     if rotary is not None and new is not None and batch > 0:
-        moves = scores.causal or scores.window() != UNMASKED
+        moves = flag("causal", scores.causal) or scores.window() != UNMASKED
         q, new, missed = _turned(rotary, held, queries, new, moves)
         lengths = lengths.masked_fill(missed, -1)
     keywords = scores.keywords(q, batch, lengths - queries.offsets.diff() if scores.needs_shifts() else 0)
+    if cache.table is not None and may_read(cache.table):  # before any is written, or split for the operator
+        cache.check_pages(*_positions_used(queries, held, lengths, leftpad, new is not None, scores))
 
     with torch.no_grad():
         if new is not None and batch > 0:
@@ -100,7 +111,7 @@ def step(
         if qv is not None:
             q, joined = torch.cat([qv, q], 2), _side_by_side(cache.v, cache.k)
             cache = Cache(joined, joined[..., : qv.shape[2]], cache.table)
-        k, v, table = cache.for_operator(batch, leftpad)
+        k, v, table, _ = cache.for_operator(batch, leftpad)
         if num_splits == 1:
             keywords["deterministic"] = True
         results = attention_paged(q, k, v, queries.offsets, lengths, table, return_lse=return_lse, **keywords)
@@ -143,6 +154,17 @@ def _lengths(held: Tensor, new: tuple[Tokens, Tensor] | None, leftpad: Tensor | 
             )
         ends, wrong = ends - leftpad, wrong | outside
     return ends.masked_fill(wrong, -1).int()
+
+
+def _positions_used(
+    queries: Tokens, held: Tensor, lengths: Tensor, leftpad: Tensor | None, appends: bool, scores: Scores
+) -> tuple[Tensor, Tensor]:
+    """The range of each sequence's positions that are read or written."""
+    len_q, skipped = queries.offsets.diff(), 0 if leftpad is None else leftpad
+    starts = seen_keys(len_q, lengths, min(scores.window()[0], LONGEST))[0] + skipped
+    ends = lengths.long() + skipped
+    starts = torch.where(len_q > 0, starts, ends)
+    return torch.minimum(starts, held) if appends else starts, ends
 
 
 def _turned(

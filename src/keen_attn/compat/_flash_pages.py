@@ -17,11 +17,26 @@ class Cache(NamedTuple):
     k: Tensor
     v: Tensor
     table: Tensor | None
+    table_name: str = "block_table"
 
     @property
     def room(self) -> int:
         """How many positions each sequence has."""
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+    def check_pages(self, starts: Tensor, ends: Tensor) -> None:
+        """Check the pages of each sequence's positions from `starts` up to `ends`."""
+        if self.table is None:
+            return
+        (count, size), columns = self.k.shape[:2], self.table.shape[1]
+        firsts = torch.arange(columns, device=starts.device) * size
+        used = torch.maximum(firsts, starts[:, None]) < torch.minimum(firsts + size, ends[:, None])
+        if (i := first_wrong((used & ((self.table < 0) | (self.table >= count))).flatten())) is not None:
+            b, column = divmod(i, columns)
+            raise ValueError(
+                f"{self.table_name} must name pages of the cache, in [0, {count}), "
+                f"got {int(self.table[b, column])} in column {column} for sequence {b}"
+            )
 
     def write(self, sequences: Tensor, positions: Tensor, wanted: Tensor, k: Tensor, v: Tensor) -> None:
         """Store the `wanted` rows of `k` and `v`, whose positions are in the room. A bad page gets none."""
@@ -72,7 +87,7 @@ def check_cache(
     if chosen is None:
         if rows < batch or (table is not None and rows != batch):
             raise ValueError(f"{name} must have a row for each of the {batch} sequences, got {rows}")
-        return Cache(k, v, table)
+        return Cache(k, v, table, table_name)
 
     check_shaped("cache_batch_idx", chosen, ("B",), (batch,), q, INTEGERS)
     if rows == 0 and batch > 0:
@@ -84,4 +99,4 @@ def check_cache(
         )
     if table is None:
         return Cache(k, v, chosen[:, None])
-    return Cache(k, v, table[chosen.clamp(0, rows - 1)].masked_fill(outside[:, None], -1))
+    return Cache(k, v, table[chosen.clamp(0, rows - 1)].masked_fill(outside[:, None], -1), table_name)

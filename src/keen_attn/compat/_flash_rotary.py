@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from keen_attn.ops.arguments import FLOATS, check_flag, check_shaped, check_tensor
+from keen_attn.compat._flash import flag
+from keen_attn.ops.arguments import FLOATS, check_shaped, check_tensor
 
 _AXES = ("positions", "rotary_dim / 2")
 
@@ -38,7 +39,7 @@ def check_rotary(
         raise ValueError(f"rotary_cos and rotary_sin need the new keys k, got {type(k).__name__}")
     shape = check_tensor("rotary_cos", cos, _AXES, FLOATS, k.device)
     check_shaped("rotary_sin", sin, _AXES, shape, cos)
-    check_flag("rotary_interleaved", interleaved)
+    interleaved = flag("rotary_interleaved", interleaved)
     if shape[0] < 1 or 2 * shape[1] > k.shape[-1]:
         raise ValueError(
             f"rotary_cos must have a row or more, and at most half of the head size {k.shape[-1]} as "

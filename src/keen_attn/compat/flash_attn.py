@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from keen_attn.compat import _flash, _flash_cached
-from keen_attn.compat._flash import Results, Scores
+from keen_attn.compat._flash import Results, Scores, flag, number
 from keen_attn.compat._flash_pages import check_cache
 from keen_attn.compat._flash_rotary import check_rotary
 from keen_attn.compat._shared import learns, plus_where_empty, refuse, unstack
 from keen_attn.errors import UnsupportedError
-from keen_attn.ops.arguments import check_flag, check_offsets
+from keen_attn.ops.arguments import check_offsets
 from keen_attn.ops.dropout import check_dropout
 
 __all__ = [
@@ -46,7 +46,7 @@ def flash_attn_func(
     Query `i` stands at key `p = i + Sk - Sq`. `alibi_slopes`, `[H]` or `[B, H]`, add `-slope * |p - j|` after
     the soft cap. With `return_attn_probs` the result is `out`, an `lse` of `[B, H, Sq]`, and an empty tensor.
     """
-    _check_probs(return_attn_probs, dropout_p)
+    return_attn_probs = _check_probs(return_attn_probs, dropout_p)
     scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _with_probs(_flash.padded(q, k, v, scores, dropout_p, deterministic, return_attn_probs))
 
@@ -108,12 +108,12 @@ def flash_attn_varlen_func(
 
     With `block_table`, `k` and `v` are paged caches, and there is no backward.
     """
-    _check_probs(return_attn_probs, dropout_p)
+    return_attn_probs = _check_probs(return_attn_probs, dropout_p)
     scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is None:
         operands = q, k, v, cu_seqlens_q, cu_seqlens_k
         return _with_probs(_flash.packed(*operands, scores, dropout_p, deterministic, return_attn_probs))
-    refuse({"dropout over a paged cache (dropout_p with block_table)": check_dropout(dropout_p) > 0})
+    refuse({"dropout over a paged cache (dropout_p with block_table)": _drops(dropout_p)})
     queries = _flash_cached.queries_of(q, cu_seqlens_q)
     check_offsets("cu_seqlens_k", cu_seqlens_k, q.device, queries.batch)
     cache = check_cache(k, v, "block_table", block_table, None, q, queries.batch)
@@ -205,17 +205,22 @@ def flash_attn_with_kvcache(
     new = _flash_cached.new_tokens(k, v, None, cache, queries.batch)
     rotary = check_rotary(rotary_cos, rotary_sin, rotary_interleaved, None, k)
     scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    check_flag("return_softmax_lse", return_softmax_lse)
+    return_softmax_lse = flag("return_softmax_lse", return_softmax_lse)
     out, lse = _flash_cached.step(
         queries, cache, new, cache_seqlens, cache_leftpad, rotary, scores, num_splits, return_softmax_lse
     )
     return out if lse is None else (out, plus_where_empty(lse))
 
 
-def _check_probs(return_attn_probs: bool, dropout_p: float) -> None:
-    check_flag("return_attn_probs", return_attn_probs)
-    asked = return_attn_probs and check_dropout(dropout_p) > 0
+def _check_probs(return_attn_probs: bool, dropout_p: float) -> bool:
+    return_attn_probs = flag("return_attn_probs", return_attn_probs)
+    asked = return_attn_probs and _drops(dropout_p)
     refuse({"matrix of dropped weights to return (return_attn_probs with dropout_p above 0)": asked})
+    return return_attn_probs
+
+
+def _drops(dropout_p: float) -> bool:
+    return check_dropout(number(dropout_p or 0)) > 0
 
 
 def _with_probs(results: Results) -> Any:

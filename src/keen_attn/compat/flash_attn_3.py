@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from keen_attn.compat import _flash, _flash_cached
-from keen_attn.compat._flash import PADDED_Q, Scores
+from keen_attn.compat._flash import PADDED_Q, Scores, flag
 from keen_attn.compat._flash_pages import check_cache
 from keen_attn.compat._flash_rotary import check_rotary
 from keen_attn.compat._shared import refuse, unstack
 from keen_attn.compat._used_rows import split_offsets
-from keen_attn.ops.arguments import FLOATS, check_flag, check_int, check_shaped, check_tensor
+from keen_attn.ops.arguments import FLOATS, check_int, check_shaped, check_tensor
 from keen_attn.ops.operands import Q_AXES, check_qkv
 
 __all__ = [
@@ -51,7 +51,7 @@ def flash_attn_func(
     score is `q . k + qv . v`. With `return_attn_probs` the result is `out` and an `lse` of `[B, H, Sq]`.
     """
     _refuse_fp8(q, q_descale, k_descale, v_descale)
-    check_flag("return_attn_probs", return_attn_probs)
+    return_attn_probs = flag("return_attn_probs", return_attn_probs)
     if qv is not None:
         q, k = _widened(q, k, v, qv, PADDED_Q)
     scores = Scores(softmax_scale, causal, window_size, softcap, None, attention_chunk)
@@ -130,7 +130,7 @@ def flash_attn_varlen_func(
     `seqused_q` and `seqused_k` count the rows that each sequence uses, from its start. The others get zeros.
     """
     _refuse_fp8(q, q_descale, k_descale, v_descale)
-    check_flag("return_attn_probs", return_attn_probs)
+    return_attn_probs = flag("return_attn_probs", return_attn_probs)
     if qv is not None:
         q, k = _widened(q, k, v, qv, Q_AXES)
     offsets = cu_seqlens_q, cu_seqlens_k
@@ -182,7 +182,7 @@ def flash_attn_with_kvcache(
     the original may give its partial results.
     """
     _refuse_fp8(q, q_descale, k_descale, v_descale)
-    check_flag("return_softmax_lse", return_softmax_lse)
+    return_softmax_lse = flag("return_softmax_lse", return_softmax_lse)
     queries = _flash_cached.queries_of(q, cu_seqlens_q)
     cache = check_cache(k_cache, v_cache, "page_table", page_table, cache_batch_idx, q, queries.batch)
     new = _flash_cached.new_tokens(k, v, cu_seqlens_k_new, cache, queries.batch)
