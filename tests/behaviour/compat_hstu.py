@@ -108,6 +108,54 @@ def test_tracers_leave_the_longest_length_open(site, name, tracer):
     problem.verify(*differentiate(problem, lambda *qkv: traced(*qkv, problem.cu_q)))
 
 
+@pytest.mark.parametrize(("divisor", "window"), [(1, (133, 0)), (6, (22, 0))])
+def test_fbgemm_exports_a_window_from_a_tensor(site, divisor, window):
+    def attend(q, k, v, cu, n):
+        left = (cu.diff().max() // divisor).item()
+        return fbgemm.hstu_attn_varlen_func(
+            q, k, v, cu, cu, None, None, n, n, -1, None, None, 1, (left, 0), 0.125
+        )
+
+    exported = torch.export.export(Layer(attend), Problem(site, [100, 100, 21]).inputs[:4]).module()
+    problem = Problem(site, LENGTHS, mask={"window": window}, scaling_seqlen=133)
+    problem.verify(*differentiate(problem, lambda *qkv: exported(*qkv, problem.cu_q)))
+
+
+def test_fbgemm_compiles_whole_with_constant_lengths(site, fresh_compiler):
+    problem = Problem(site, LENGTHS, mask={"window": (20, 0)}, scaling_seqlen=133)
+    compiled = torch.compile(LAYERS["fbgemm"], fullgraph=True, dynamic=False, backend="eager")
+    problem.verify(compiled(*problem.inputs[:4], 133))
+
+
+def test_an_exported_window_beside_targets_must_hide_nothing(site):
+    def attend(q, k, v, cu, n):
+        mask = None, cu[1:] * 0, 1, (cu[1].item(), 0)
+        return fbgemm.hstu_attn_varlen_func(q, k, v, cu, cu, None, None, n, n, -1, *mask, 0.125)
+
+    problem = Problem(site, [133, 70, 18], mask={"causal": True}, scaling_seqlen=133)
+    exported = torch.export.export(Layer(attend), problem.inputs[:4]).module()
+    problem.verify(exported(*problem.inputs[:4]))
+    with pytest.raises(RuntimeError, match="Runtime assertion failed"):
+        exported(*Problem(site, LENGTHS).inputs[:4])
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_batch_without_rows_has_a_longest_length_of_0(site, name):
+    layer, (q, k, v, cu) = Layer(LAYERS[name]), Problem(site, LENGTHS).inputs[:4]
+    empty = q[:0], k[:0], v[:0], cu * 0
+    assert layer(*empty).shape == torch.export.export(layer, empty).module()(*empty).shape == v[:0].shape
+    with pytest.raises(ValueError, match="divides the result, so must be at least 1 if there are queries"):
+        LAYERS[name](q, k, v, cu, 0)
+
+
+def test_fbgemm_stays_causal_at_a_longest_length_of_0(site):
+    q, k, v, cu = Problem(site, LENGTHS).inputs[:4]
+    out = fbgemm.hstu_attn_varlen_func(
+        q, k, v, cu * 0, cu * 0, None, None, 0, 0, 9, None, cu[1:] * 0, 1, (-1, 0)
+    )
+    assert out.shape == v.shape and not out.any()
+
+
 @pytest.mark.parametrize("by_row", [False, True])
 def test_meta_scale_replaces_the_divisor(site, by_row):
     problem = Problem(site, LENGTHS, scaling_seqlen=1)

@@ -118,9 +118,9 @@ def hstu_varlen_bwd_80(
     counts, window = (num_contexts, num_targets, target_group_size), (window_size_left, window_size_right)
     if not has_drab and all(x is None for x in (seqused_q, seqused_k, rab, func)):
         longest_q = check_length("max_seqlen_q", max_seqlen_q, 0)
-        longest = torch.sym_max(check_length("max_seqlen_k", max_seqlen_k, 1), longest_q)
+        longest = max(check_length("max_seqlen_k", max_seqlen_k, 0), longest_q)
         options = mask_options(*counts, check_window(window, longest), None)
-        options.update(scaling_seqlen=divisor_of(scaling_seqlen, longest_q), alpha=alpha)
+        options.update(scaling_seqlen=divisor_of(scaling_seqlen, longest_q, q), alpha=alpha)
         options.update(deterministic=deterministic, dq=dq, dk=dk, dv=dv)
         return *hstu_attention_backward(dout, q, k, v, cu_seqlens_q, cu_seqlens_k, **options), None
 

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.masks import Intervals
-from keen_attn.ops.arguments import FLOATS, INTEGERS, check_int, check_tensor
+from keen_attn.ops.arguments import FLOATS, INTEGERS, LONGEST, check_int, check_tensor
 from keen_attn.ops.metadata import checks_requested
 from keen_attn.ops.modes import needs_operator
 from keen_attn.ops.operands import Q_AXES
@@ -74,14 +74,29 @@ def check_length(name: str, length: int, least: int) -> int:
     return check_int(name, length, least, cap=None)
 
 
+def check_divisor(name: str, length: int, q: object) -> int:
+    """A batch without queries has a longest length of 0, and nothing to divide by it."""
+    length = check_length(name, length, 0)
+    if surely(length > 0):
+        return length
+    if surely(length == 0) and isinstance(q, Tensor) and surely(q.numel() > 0):
+        raise ValueError(f"{name} divides the result, so must be at least 1 if there are queries, got 0")
+    return max(length, 1)
+
+
 def check_window(window_size: tuple[int, int], longest: int) -> tuple[int, int]:
     """Return `window_size` with -1 for a side that reaches past the longest sequence."""
     if not isinstance(window_size, (tuple, list)):
         raise TypeError(f"window_size must be a pair (left, right), got {type(window_size).__name__}")
     if len(window_size) != 2:
         raise ValueError(f"window_size must be a pair (left, right), got {len(window_size)} values")
-    left, right = (check_int(f"window_size[{side}]", window_size[side], -1) for side in (0, 1))
-    return -1 if surely(left >= longest) else left, -1 if surely(right >= longest) else right
+    left, right = (check_length(f"window_size[{side}]", window_size[side], -1) for side in (0, 1))
+    return _side(left, longest), 0 if surely(right == 0) else _side(right, longest)
+
+
+def _side(width: int, longest: int) -> int:
+    """The cap tells a tracer which of the operator's cases an unknown width is."""
+    return -1 if surely(width >= longest) else min(width, LONGEST - 1)
 
 
 def function_mask(name: str, func: Tensor | None, q: Tensor) -> Intervals | None:

@@ -4,17 +4,22 @@ from typing import Any
 
 from torch import Tensor
 
-from keen_attn.compat._shared import check_length
+from keen_attn.compat._shared import check_divisor
 from keen_attn.compat.meta import mask_of, window_of
 from keen_attn.ops.hstu import hstu_attention_backward, hstu_attention_forward
 
 
 def causal_options(
-    divisor: int, alpha: float, num_targets: Tensor | None, max_attn_len: int, contextual_seq_len: int
+    q: Tensor,
+    divisor: int,
+    alpha: float,
+    num_targets: Tensor | None,
+    max_attn_len: int,
+    contextual_seq_len: int,
 ) -> dict[str, Any]:
     mask = mask_of(num_targets, contextual_seq_len, max_attn_len, 0)
     seen = {"mask": mask} if (window := window_of(mask, True)) is None else {"window": window}
-    return {"scaling_seqlen": check_length("N", divisor, 1), "alpha": alpha, **seen}
+    return {"scaling_seqlen": check_divisor("N", divisor, q), "alpha": alpha, **seen}
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, options: dict[str, Any]) -> Tensor:

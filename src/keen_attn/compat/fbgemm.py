@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from keen_attn.compat._row_masks import restricted, rows_of
 from keen_attn.compat._shared import (
     CAUSAL,
+    check_divisor,
     check_length,
     check_window,
     first_wrong,
@@ -32,7 +33,7 @@ from keen_attn.ops.arguments import (
     check_tensor,
 )
 from keen_attn.ops.hstu import hstu_attention, hstu_attention_paged
-from keen_attn.ops.modes import as_node
+from keen_attn.ops.modes import as_node, is_exporting
 from keen_attn.ops.operands import Q_AXES
 from keen_attn.ops.scoring import ScoreMod
 
@@ -94,10 +95,14 @@ def hstu_attn_varlen_func(
         raise ValueError("has_drab=True needs a rab, got None")
     longest_q, longest_k = (
         check_length("max_seqlen_q", max_seqlen_q, 0),
-        check_length("max_seqlen_k", max_seqlen_k, 1),
+        check_length("max_seqlen_k", max_seqlen_k, 0),
     )
-    window = check_window(window_size, torch.sym_max(longest_k, longest_q))
-    options: dict[str, Any] = {"scaling_seqlen": divisor_of(scaling_seqlen, longest_q), "alpha": alpha}
+    longest = max(longest_k, longest_q)
+    window = left, right = check_window(window_size, longest)
+    if has_counts and not surely(left == -1) and not surely(left < longest) and is_exporting():
+        torch._check((left == -1) | (left >= longest))  # counts need a window that hides no earlier key
+        window = -1, right
+    options: dict[str, Any] = {"scaling_seqlen": divisor_of(scaling_seqlen, longest_q, q), "alpha": alpha}
     if has_unused:
         check_tensor("q", q, Q_AXES, FLOATS)
         cu_seqlens_q, cu_seqlens_k = split_offsets(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, q.device)
@@ -171,11 +176,11 @@ def mask_options(
     return {"mask": Targets(num_targets, 0 if num_contexts is None else num_contexts, group_size)}
 
 
-def divisor_of(scaling_seqlen: int, longest_q: int) -> float:
+def divisor_of(scaling_seqlen: int, longest_q: int, q: Tensor) -> float:
     if surely(check_real("scaling_seqlen", scaling_seqlen) == -1):
-        return check_length("max_seqlen_q", longest_q, 1)
+        return check_divisor("max_seqlen_q", longest_q, q)
     is_length = isinstance(scaling_seqlen, (int, torch.SymInt))
-    return check_length("scaling_seqlen", scaling_seqlen, 1) if is_length else scaling_seqlen
+    return check_divisor("scaling_seqlen", scaling_seqlen, q) if is_length else scaling_seqlen
 
 
 def _adding(

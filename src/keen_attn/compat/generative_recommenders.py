@@ -44,7 +44,7 @@ def triton_hstu_attention_fwd(
     num_softmax_heads: int,
 ) -> Tensor:
     _refuse_softmax(num_softmax_heads)
-    options = passes.causal_options(N, alpha, num_targets, max_attn_len, contextual_seq_len)
+    options = passes.causal_options(q, N, alpha, num_targets, max_attn_len, contextual_seq_len)
     return passes.forward(q, k, v, seq_offsets, options)
 
 
@@ -67,7 +67,7 @@ def triton_hstu_attention_bwd(
     num_softmax_heads: int,
 ) -> None:
     _refuse_softmax(num_softmax_heads)
-    options = passes.causal_options(N, alpha, num_targets, max_attn_len, contextual_seq_len)
+    options = passes.causal_options(q, N, alpha, num_targets, max_attn_len, contextual_seq_len)
     passes.backward(dout, (q, k, v), (dq, dk, dv), seq_offsets, options)
 
 

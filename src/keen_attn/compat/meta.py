@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from keen_attn.compat._row_masks import both_ways, rows_of
-from keen_attn.compat._shared import check_length, refuse
+from keen_attn.compat._shared import check_divisor, refuse
 from keen_attn.masks import Targets
 from keen_attn.ops.arguments import FLOATS, check_int, check_offsets, check_real, check_tensor
 from keen_attn.ops.hstu import hstu_attention
@@ -124,7 +124,7 @@ def _attend(
     mask: Targets,
     causal: bool,
 ) -> Tensor:
-    divisor = check_length("max_seq_len", max_seq_len, 1)
+    divisor = check_divisor("max_seq_len", max_seq_len, q)
     attend = partial(hstu_attention, q, k, v, cu_q, cu_k, scaling_seqlen=divisor, alpha=alpha)
     if (window := window_of(mask, causal)) is not None:
         return attend(window=window)

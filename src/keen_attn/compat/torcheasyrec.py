@@ -8,7 +8,7 @@ from torch.fx import Proxy
 from keen_attn.compat import _triton_passes as passes
 from keen_attn.compat import fbgemm, meta
 from keen_attn.compat._replacing import Replacement, load, mismatch, replace
-from keen_attn.compat._shared import CAUSAL, UNMASKED, check_length, refuse, surely
+from keen_attn.compat._shared import CAUSAL, UNMASKED, check_divisor, refuse, surely
 from keen_attn.ops.arguments import check_int, check_offsets
 from keen_attn.ops.modes import as_node
 
@@ -63,7 +63,7 @@ def hstu_mha(
     """`attn_func` is the whole mask, except under `Kernel.CUTLASS`, where it restricts FBGEMM's."""
     if isinstance(q, Proxy):
         return as_node(hstu_mha, q, locals())
-    divisor = _divisor(scaling_seqlen, max_seq_len)
+    divisor = _divisor(scaling_seqlen, max_seq_len, q)
     if attn_func is None:
         mask = num_targets, None, max_attn_len, contextual_seq_len, min_full_attn_seq_len
         return meta.hstu_mha(divisor, alpha, q, k, v, seq_offsets, causal, dropout_pr, training, *mask)
@@ -102,7 +102,7 @@ def delta_hstu_mha(
     if isinstance(delta_q, Proxy):
         return as_node(delta_hstu_mha, delta_q, locals())
     mask = num_targets, max_attn_len, contextual_seq_len
-    divisor = _divisor(scaling_seqlen, max_seq_len)
+    divisor = _divisor(scaling_seqlen, max_seq_len, delta_q)
     return meta.delta_hstu_mha(divisor, alpha, delta_q, k, v, seq_offsets, *mask)
 
 
@@ -123,7 +123,7 @@ def triton_hstu_attention_fwd(
 ) -> Tensor:
     _refuse_both_ways(causal)
     mask = num_targets, max_attn_len, contextual_seq_len
-    options = passes.causal_options(_divisor(scaling_seqlen, N), alpha, *mask)
+    options = passes.causal_options(q, _divisor(scaling_seqlen, N, q), alpha, *mask)
     return passes.forward(q, k, v, seq_offsets, options)
 
 
@@ -148,14 +148,14 @@ def triton_hstu_attention_bwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _refuse_both_ways(causal)
     mask = num_targets, max_attn_len, contextual_seq_len
-    options = passes.causal_options(_divisor(scaling_seqlen, N), alpha, *mask)
+    options = passes.causal_options(q, _divisor(scaling_seqlen, N, q), alpha, *mask)
     return passes.backward(dout, (q, k, v), (dq, dk, dv), seq_offsets, options)
 
 
-def _divisor(scaling_seqlen: int, max_seq_len: int) -> int:
+def _divisor(scaling_seqlen: int, max_seq_len: int, q: Tensor) -> int:
     if surely(scaling_seqlen == -1):
-        return check_length("max_seq_len", max_seq_len, 1)
-    return check_length("scaling_seqlen", scaling_seqlen, 1)
+        return check_divisor("max_seq_len", max_seq_len, q)
+    return check_divisor("scaling_seqlen", scaling_seqlen, q)
 
 
 def _refuse_both_ways(causal: bool) -> None:
