@@ -1,5 +1,7 @@
 """`use_sparse_kernels` on the families beyond GLM and DeepSeek-V3.2, at lengths above their `index_topk`."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,12 +10,20 @@ from watcher import Watcher
 
 transformers = pytest.importorskip("transformers")
 
-from dsa_models import COUNTED, OTHERS, changed, stock_model  # noqa: E402
-from keen_attn.integrations.transformers import register, use_sparse_kernels  # noqa: E402
+from dsa_models import ALL, COUNTED, OTHERS, changed, stock_model  # noqa: E402
+from keen_attn.integrations.transformers import register, use_sparse_kernels, windowed  # noqa: E402
 from transformers_problems import assert_same, batch, build, distances, each_alone, generated, results  # noqa: E402
 
 families = pytest.mark.parametrize("family", OTHERS)
 pooling = pytest.mark.parametrize("family", ["glm5_next_text", "deepseek_v4"])
+LINEAR = {"layer_types": ["linear_attention", "indexed_attention", "indexed_attention"]}
+LINEAR |= {"indexer_types": ["full", "full", "shared"], "linear_head_dim": 8, "linear_num_heads": 2}
+
+
+def apart(stock, ids, positions, lengths):
+    """The logits of a packed row, from one call for each document."""
+    parts = zip(ids.split(lengths, -1), positions.split(lengths, -1), strict=True)
+    return {"logits": torch.cat([stock(x, position_ids=at, use_cache=True).logits for x, at in parts], 1)}
 
 
 @families
@@ -38,7 +48,7 @@ def test_generate(family, layout, options):
 
 
 @pytest.mark.parametrize(
-    "family", ["dots3_note_text", "mistral_large4_text", "glm5_next_text", "deepseek_v4"]
+    "family", ["hy_v4_vl_text", "dots3_note_text", "mistral_large4_text", "glm5_next_text", "deepseek_v4"]
 )
 @pytest.mark.parametrize(("layout", "use_cache"), [("packed", False), ("packed with holes", True)])
 def test_packed_positions_keep_documents_apart(family, layout, use_cache):
@@ -49,13 +59,43 @@ def test_packed_positions_keep_documents_apart(family, layout, use_cache):
     assert_same(results(changed(stock), batch(layout), use_cache=use_cache), each_alone(stock, batch(layout)))
 
 
+@pytest.mark.parametrize("family", [name for name in ALL if name != "deepseek_v4"])
+@torch.no_grad()
+def test_any_other_step_begins_a_document_with_no_cache_and_no_mask(family):
+    stock, ids = stock_model(family, **LINEAR if "glm5" in family else {}), batch("whole")["input_ids"]
+    model, positions = changed(stock), torch.tensor([[*range(2, 9), *range(4, 9), *range(12, 19)]])
+    got = model(ids, position_ids=positions, use_cache=False).logits
+    assert_same({"logits": got}, apart(stock, ids, positions, [7, 5, 7]))
+    for options in ({"use_cache": True}, {"use_cache": False, "attention_mask": torch.ones_like(ids)}):
+        got = model(ids, position_ids=positions, **options).logits
+        assert_same({"logits": got}, apart(stock, ids, positions, [19]))
+
+
+@torch.no_grad()
+def test_positions_along_several_axes():
+    """Each document opens with an image of 2 rows and 3 columns."""
+    stock, ids = stock_model("hy_v4_vl_text").eval(), batch("whole")["input_ids"][:1, :18]
+    axes = torch.tensor([[0, 0, 0, 0, 0, 0, 3, 4, 5], [0, 0, 0, 1, 1, 1, 3, 4, 5], [0, 1, 2] * 2 + [3, 4, 5]])
+    model, packed, text = changed(stock), axes.repeat(1, 2)[:, None], torch.arange(18)[None, None]
+    for positions, lengths in [
+        (packed, [9, 9]),
+        (torch.cat([text % 9, packed]), [9, 9]),
+        (torch.cat([text % 6, text.expand(3, 1, 18)]), [6, 6, 6]),
+    ]:
+        got = model(ids, position_ids=positions, use_cache=False).logits
+        assert_same({"logits": got}, apart(stock, ids, positions, lengths))
+    cache = model(ids[:, :2], position_ids=packed[..., :2], use_cache=True).cache
+    got = model(ids[:, 2:9], position_ids=packed[..., 2:9], cache=cache).logits
+    assert_same({"logits": got}, {"logits": stock(ids[:, :9], position_ids=packed[..., :9]).logits[:, 2:]})
+
+
 @pooling
 def test_offsets_keep_pools_apart(family):
-    stock, ids = stock_model(family), batch("whole")["input_ids"][:1]
+    stock, ids = stock_model(family, **LINEAR if "glm5" in family else {}), batch("whole")["input_ids"][:1]
     offsets = torch.tensor([0, 7, 19])
     got = changed(stock)(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
-    apart = torch.cat([stock(part).logits for part in ids.split([7, 12], 1)], 1)
-    assert_same({"logits": got}, {"logits": apart})
+    alone = torch.cat([stock(part).logits for part in ids.split([7, 12], 1)], 1)
+    assert_same({"logits": got}, {"logits": alone})
 
 
 @pooling
@@ -69,10 +109,72 @@ def test_pools_after_earlier_keys(family):
         model(ids[:, :6], cache=cache, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
 
 
+@pooling
+@torch.no_grad()
+def test_a_graph_refuses_packed_pools_after_earlier_keys(family, fresh_compiler):
+    first = {name: x[:1] for name, x in OTHERS[family].items() if name.endswith("_types")}
+    stock = stock_model(family, num_hidden_layers=1, experts_implementation="batched_mm", **first).eval()
+    model, ids = changed(stock), batch("whole")["input_ids"]
+    compiled = torch.compile(model.forward, fullgraph=True, backend="eager")
+
+    def continued(positions):
+        cache = model(ids[:, :7], use_cache=True).cache
+        return compiled(ids[:, 7:], cache=cache, position_ids=positions[None]).logits
+
+    assert_same({"logits": continued(torch.arange(7, 19))}, {"logits": stock(ids).logits[:, 7:]})
+    with pytest.raises(RuntimeError, match="packed documents only with an empty dynamic cache"):
+        continued(torch.arange(12) % 6)
+
+
+@torch.no_grad()
+def test_decoding_copies_only_the_chosen_pools():
+    stock = stock_model("deepseek_v4", index_n_heads=1, index_head_dim=8).eval()
+    model, ids = changed(stock), batch("whole", 802)["input_ids"][:2]
+    cache = model(ids[:, :801], use_cache=True).cache
+    with mock.patch.object(windowed, "sparse_mla", wraps=ka.sparse_mla) as attend:
+        model(ids[:, 801:], cache=cache)
+    assert len(attend.call_args_list[0].args[1]) == 2 * (
+        stock.config.sliding_window + stock.config.index_topk
+    )
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_linear_attention_keeps_documents_apart(use_cache):
+    stock, inputs = stock_model("glm5_next_text", **LINEAR), batch("packed")
+    if use_cache:
+        inputs["attention_mask"] = batch("left")["attention_mask"]
+        inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0) % 11
+    assert_same(results(changed(stock), inputs, use_cache=use_cache), each_alone(stock, inputs))
+
+
+def test_linear_attention_refuses_what_it_cannot_keep_apart():
+    model = changed(stock_model("glm5_next_text", **LINEAR))
+    with mock.patch("torch.compiler.is_compiling", lambda: True):
+        model(**batch("whole"), position_ids=torch.arange(19)[None], use_cache=False)
+        with pytest.raises(RuntimeError, match="linear attention takes packed documents only outside"):
+            model(**batch("packed"), use_cache=False)
+    with pytest.raises(ValueError, match="linear attention needs the transformers model .* got a ModuleList"):
+        use_sparse_kernels(model.model.language_model.layers)
+
+
+def test_checkpointing_of_layers_that_share_keys():
+    layers = {"num_hidden_layers": 4, "mlp_layer_types": ["dense"] * 4, "indexer_types": ["full"] * 4}
+    stock = stock_model(
+        "mistral_large4_text", **layers, no_rope_layers=[1] * 4, kv_source_layers=[0, 0, 2, 2]
+    )
+    model = changed(stock)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same(results(model, batch("left")), results(stock, batch("left")))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(ka.UnsupportedError, match="share their keys .* use_reentrant=False"):
+        model(**batch("left"))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            model(**batch("left"))
+
+
 def test_pools_beside_linear_attention():
-    layers = {"layer_types": ["linear_attention", "indexed_attention", "indexed_attention"]}
-    layers |= {"indexer_types": ["full", "full", "shared"], "linear_head_dim": 8, "linear_num_heads": 2}
-    stock = stock_model("glm5_next_text", **layers, index_kpool_always_select_tail=True)
+    stock = stock_model("glm5_next_text", **LINEAR, index_kpool_always_select_tail=True)
     model = changed(stock, train_indexer="sparse")
     assert_same(results(model, batch("left")), results(stock, batch("left")))
 

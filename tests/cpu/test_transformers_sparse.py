@@ -10,6 +10,7 @@ from watcher import Watcher
 
 pytest.importorskip("transformers")
 
+from dsa_models import COUNTED  # noqa: E402
 from keen_attn.integrations.transformers import use_sparse_kernels  # noqa: E402
 from transformers_problems import (  # noqa: E402
     assert_same,
@@ -70,6 +71,40 @@ def test_offsets_keep_documents_apart(family):
     assert_same({"logits": got}, {"logits": apart})
 
 
+@pytest.mark.parametrize(
+    ("offsets", "words"),
+    [([0, 12, 8, 19], "not fall"), ([0, 8, 25], "end within the 19 tokens"), ([-1, 19], "not be negative")],
+)
+def test_bad_offsets(offsets, words):
+    with pytest.raises(ValueError, match=f"cu_seq_lens_q must {words}"):
+        pair("deepseek_v32")[0](batch("whole")["input_ids"][:1], cu_seq_lens_q=torch.tensor(offsets))
+
+
+def test_offsets_need_one_row_and_no_earlier_keys():
+    model, ids, offsets = pair("deepseek_v32")[0], batch("whole")["input_ids"], torch.tensor([0, 8, 19])
+    with pytest.raises(ka.UnsupportedError, match="cu_seq_lens_q needs a batch of 1"):
+        model(ids, cu_seq_lens_q=offsets)
+    cache = {"cache" if COUNTED else "past_key_values": model(ids[:1], use_cache=True)[1]}
+    with pytest.raises(ka.UnsupportedError, match="19 queries and 38 keys"):
+        model(ids[:1], cu_seq_lens_q=offsets, **cache)
+
+
+@pytest.mark.skipif(not COUNTED, reason="this release has no running counts")
+def test_offsets_that_running_counts_cannot_hold():
+    (model, stock), ids = pair("deepseek_v32"), batch("whole")["input_ids"][:1]
+    offsets, columns = torch.tensor([0, 8, 19]), torch.arange(19)[None]
+    for options, words in [
+        ({"cu_seq_lens_q": torch.tensor([0, 8, 15])}, "run from 0 to the number of tokens"),
+        ({"cu_seq_lens_q": torch.tensor([2, 8, 19])}, "run from 0 to the number of tokens"),
+        ({"cu_seq_lens_k": torch.tensor([0, 9, 19])}, "cu_seq_lens_k must equal cu_seq_lens_q"),
+        ({"attention_mask": columns != 3}, "padding only at the end of a document"),
+    ]:
+        with pytest.raises(ka.UnsupportedError, match=words):
+            model(ids, **{"cu_seq_lens_q": offsets} | options)
+    got = model(ids, cu_seq_lens_q=offsets, attention_mask=columns != 7).logits
+    assert_same({"logits": got[:, 8:]}, {"logits": stock(ids[:, 8:]).logits})
+
+
 def test_one_graph_with_checkpointing(fresh_compiler):
     model, stock = pair("glm_moe_dsa", num_hidden_layers=2, indexer_types=["full", "shared"])
     compiled = checkpointed_graph(model, backend="eager")
@@ -105,6 +140,25 @@ def test_an_adapter_on_kv_b_proj_is_absorbed_too():
     assert_same(results(use_sparse_kernels(adapted()), batch("left")), results(adapted(), batch("left")))
     with pytest.raises(ka.UnsupportedError, match="kv_b_proj must be linear .* dropout of 0.1"):
         use_sparse_kernels(adapted(lora_dropout=0.1))(**batch("left"))
+
+
+@pytest.mark.parametrize("rank", [3, 16])
+@torch.no_grad()
+def test_each_sequence_has_its_own_adapter(rank):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["kv_b_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(build("deepseek_v32", kv_lora_rank=rank), config)
+    stock.add_adapter("other", config)
+    model, names = use_sparse_kernels(copy.deepcopy(stock.eval())), ["other", "__base__", "default"]
+    assert_same(*(generated(each, batch("left"), adapter_names=names) for each in (model, stock)))
+
+
+def test_an_adapter_for_some_tokens_is_refused():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["kv_b_proj"], alora_invocation_tokens=[5])
+    model = use_sparse_kernels(peft.get_peft_model(build("deepseek_v32"), config))
+    with pytest.raises(ka.UnsupportedError, match="kv_b_proj must .* got an activated LoRA"):
+        model(input_ids=torch.arange(12)[None])
 
 
 def test_a_copy_uses_its_own_weights():

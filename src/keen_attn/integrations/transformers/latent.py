@@ -10,10 +10,10 @@ from torch.compiler import is_compiling
 from keen_attn.errors import UnsupportedError
 from keen_attn.integrations.transformers import caches
 from keen_attn.integrations.transformers.choice import Lesson, Settings
+from keen_attn.integrations.transformers.documents import Marks
 from keen_attn.integrations.transformers.families import Family
 from keen_attn.integrations.transformers.indexer import Angles, rotate
 from keen_attn.integrations.transformers.options import refuse_others
-from keen_attn.integrations.transformers.packing import may_be_packed, restarts
 from keen_attn.integrations.transformers.slots import Slots, by_counts, by_ranges, rises_of
 from keen_attn.integrations.transformers.training import Losses, check_collected
 from keen_attn.integrations.transformers.visibility import Visibility
@@ -39,6 +39,7 @@ def forward(
     cu_seq_lens_k: Tensor | None = None,
     shared_kv_states: Any = None,
     indexer_losses: Losses | None = None,
+    document_marks: Marks | None = None,
     **others: Any,
 ) -> tuple[Tensor | None, ...]:
     check_call(layer, others)
@@ -58,7 +59,8 @@ def forward(
         q = layer.softmax_scaling(q, position_ids, head_dim_first=False)
     q, q_turned = q[..., :plain], rotate(q[..., plain:], angles, family.interleaved)
     if dense or layer.indexer is not None:
-        slots = _slots(attention_mask, q, latent.shape[1], position_ids, cu_seq_lens_q, cu_seq_lens_k)
+        marks = Marks(position_ids, masked=True) if document_marks is None else document_marks
+        slots = _slots(attention_mask, q, latent.shape[1], marks, cache, cu_seq_lens_q, cu_seq_lens_k)
 
     if dense:
         k, v = _expanded(layer, slots.gather(latent), slots.gather(turned))
@@ -115,15 +117,20 @@ def check_mask(mask: object, counted: bool) -> None:
 
 
 def _slots(
-    mask: Any, q: Tensor, keys: int, positions: Tensor | None, cu_q: Tensor | None, cu_k: Tensor | None
+    mask: Any, q: Tensor, keys: int, marks: Marks, cache: Any, cu_q: Tensor | None, cu_k: Tensor | None
 ) -> Slots:
     batch, queries = q.shape[:2]
     if isinstance(mask, Visibility):
         seen = mask if cu_q is None else mask.within(cu_q, cu_k, batch, queries, keys)
         return by_ranges(seen, batch, queries, keys, q.device)
-    if positions is None or not may_be_packed(positions, batch, queries):
+    if cu_q is not None and (batch != 1 or queries != keys):
+        raise UnsupportedError(
+            "cu_seq_lens_q needs a batch of 1 and as many keys as queries, "
+            f"got a batch of {batch} with {queries} queries and {keys} keys"
+        )
+    if queries == 1 or marks.positions is None:
         return by_counts(mask, queries, None)
-    return by_counts(mask, queries, restarts(positions.to(q.device), rises_of(mask, queries) > 0))
+    return by_counts(mask, queries, marks.begins(rises_of(mask, queries) > 0, cache is not None))
 
 
 def _keys(

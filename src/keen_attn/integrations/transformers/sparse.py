@@ -1,7 +1,7 @@
 """`use_sparse_kernels`: finding the DSA layers of a model, and replacing their forwards."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AttentionInterface, __version__
 
 from keen_attn.errors import UnsupportedError
-from keen_attn.integrations.transformers import indexer, latent, training, windowed
+from keen_attn.integrations.transformers import documents, indexer, latent, training, windowed
 from keen_attn.integrations.transformers.attention import register
 from keen_attn.integrations.transformers.choice import Settings
 from keen_attn.integrations.transformers.families import EARLIER, FAMILIES, refuse_separate_values
@@ -20,6 +20,7 @@ from keen_attn.ops.backends import Backend, check_backend
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _WINDOWED = "DeepseekV4Attention"
+_LINEAR = "Glm5NextTextLinearAttention"
 _NAMES = (*FAMILIES, _WINDOWED)
 
 
@@ -64,7 +65,20 @@ def use_sparse_kernels(
         raise ValueError(
             f"train_indexer needs a transformers model with an indexer, got a {type(model).__name__}"
         )
+    holders = documents.holders(
+        model, {layer for layer, name, settings in layers if settings.counted and name != _WINDOWED}
+    )
+    linear = [layer for layer, _ in _of_classes(model, [_LINEAR])]
+    if linear and not holders:
+        raise ValueError(
+            "linear attention needs the transformers model that holds it, to find packed documents, "
+            f"got a {type(model).__name__}"
+        )
 
+    for holder in holders:
+        documents.mark(holder)
+    for layer in linear:
+        _replace_forward(layer, documents.linear_forward)
     for layer, name, settings in layers:
         if name == _WINDOWED:
             _change_windowed(layer, settings)
@@ -75,10 +89,12 @@ def use_sparse_kernels(
     return model
 
 
+def _of_classes(model: nn.Module, names: Collection[str]) -> list[tuple[Any, type]]:
+    return [(part, kind) for part in model.modules() for kind in type(part).__mro__ if kind.__name__ in names]
+
+
 def _find_layers(model: nn.Module) -> list[tuple[Any, type]]:
-    layers = [
-        (part, kind) for part in model.modules() for kind in type(part).__mro__ if kind.__name__ in _NAMES
-    ]
+    layers = _of_classes(model, _NAMES)
     if not layers:
         for part in model.modules():
             refuse_separate_values(part)
@@ -100,6 +116,7 @@ def _settings(
 def _change_latent(layer: Any, name: str, settings: Settings) -> None:
     family = FAMILIES[name] if settings.counted else EARLIER.get(name, FAMILIES[name])
     if family.mixed and layer.indexer is None:
+        _replace_forward(layer, documents.dense_forward)
         return _describe_masks(layer.config)
     if not settings.counted:
         _describe_masks(layer.config)
