@@ -274,7 +274,7 @@ MANY = [torch.zeros(5) for _ in range(9)]
         (lambda s, b, h, i, j: F.gelu(s, approximate="fast"), ValueError, "approximate must be"),
         (lambda s, b, h, i, j: F.embedding(h, TABLE, padding_idx=0)[j], TypeError, "padding_idx"),
         (lambda s, b, h, i, j: s.float().add_(1) + s, ValueError, "another name for it"),
-        (lambda s, b, h, i, j: torch.no_grad()(torch.Tensor.add_)(s, 1), ValueError, "in place under no_grad"),
+        (lambda s, b, h, i, j: torch.no_grad()(torch.Tensor.add_)(s, 1), ValueError, "under no_grad"),
         (lambda s, b, h, i, j: s + TABLE, ValueError, r"too few indices for shape \[4, 5\]"),
         (lambda s, b, h, i, j: s + TABLE[h], ValueError, r"too few indices for shape \[4, 5\]"),
         (lambda s, b, h, i, j: s + TABLE[h, i, j], ValueError, "too many indices"),

@@ -8,7 +8,8 @@ from keen_attn.expressions import COORDINATES, Expression, Node, parse
 OPERATIONS = frozenset(
     """add sub mul div neg abs sign minimum maximum clamp_min clamp_max relu floor_divide trunc_divide
     remainder fmod pow lt le gt ge eq ne bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift
-    bitwise_right_shift where tanh exp exp2 log log2 sigmoid sqrt rsqrt floor ceil trunc round detach""".split()
+    bitwise_right_shift where tanh exp exp2 log log2 sigmoid sqrt rsqrt floor ceil trunc round
+    detach""".split()
 )
 _OTHERS = frozenset(
     {"score", *COORDINATES, "integer", "real", "table", "cast", "soft_cap", "modified", "seen"}
