@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -186,7 +187,7 @@ def case_dtensor_softmax():
 
 def case_dtensor_sdpa_leaves_float_masks_and_dropout_to_pytorch():
     q, k, v, mask = (
-        distribute_tensor(x.detach(), mesh(), [Shard(1)])
+        distribute_tensor(x.detach(), mesh(), [Shard(0)])
         for x in (*padded(4), torch.randn(2, 4, TOKENS, TOKENS))
     )
     with sdpa_kernel(SDPBackend.MATH):
@@ -400,6 +401,8 @@ def case_context_parallel_refusals():
 def case_context_parallel_models():
     if find_spec("transformers") is None:
         return
+    from transformers.models.llama import modeling_llama
+
     from keen_attn.integrations.transformers import register, use_sparse_kernels
     from transformers_problems import batch, build, keen_twin
 
@@ -419,6 +422,11 @@ def case_context_parallel_models():
         for layout in ("whole", "packed", "holes"):
             check(model, layout)
             check(model, layout, balanced=False, use_cache=False)
+
+    # Some models show their positions to their layers, and not to their mask.
+    describe = modeling_llama.create_causal_mask
+    with mock.patch.object(modeling_llama, "create_causal_mask", lambda position_ids, **x: describe(**x)):
+        check(keen_twin(build("llama")), "packed")
 
     ids = batch("whole", 16)["input_ids"]
     cached = model(ids)

@@ -97,7 +97,8 @@ def _forward(
     shards = None
     if context_parallel.active():
         shards = _shards(query, key, causal, attention_mask, position_bias)
-        if position_ids is not None and attention_mask is None:
+        is_placed = isinstance(attention_mask, Visibility) and attention_mask.placed
+        if position_ids is not None and position_ids.ndim == 2 and not is_placed:
             position_ids = shards.gather(position_ids)
         queries = keys = queries * shards.group.size()
         s_aux = None if s_aux is None else shards.own_heads(s_aux)
