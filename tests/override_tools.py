@@ -1,10 +1,15 @@
 """Fixtures for the tests of `ka.override_sdpa`."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 from keen_attn.integrations import sdpa
 from keen_attn.ops import softmax_dispatch
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -21,8 +21,8 @@ FAMILIES = {
     "bounds": {
         "minimum": lambda s, t, i, j: s * torch.minimum(t, i / 64),
         "maximum": lambda s, t, i, j: s * torch.maximum(t, i / 64),
-        "clamp_min": lambda s, t, i, j: s.clamp(min=0) ** 2 + t.clamp(min=-0.4375),
-        "clamp_max": lambda s, t, i, j: s.clamp(max=0) ** 2 + t.clamp(max=0.4375),
+        "clamp_min": lambda s, t, i, j: s.clamp(min=0) ** 2 + t.clamp(min=-0.45),
+        "clamp_max": lambda s, t, i, j: s.clamp(max=0) ** 2 + t.clamp(max=0.45),
         "relu": lambda s, t, i, j: s.relu() ** 2 + t.relu(),
         "where": lambda s, t, i, j: torch.where(i < j, s, t),
         "lt": lambda s, t, i, j: (t < 0.0625) * s,

@@ -10,6 +10,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import keen_attn as ka
+from override_tools import needs_torchscript
 from softmax_oracle import LIMITS
 from softmax_problems import Padded
 
@@ -180,6 +181,7 @@ def test_the_math_backend_gives_pytorchs_second_derivatives(site, passes):
 
 
 @pytest.mark.filterwarnings("ignore::keen_attn.FallbackWarning", "ignore::DeprecationWarning")
+@needs_torchscript
 def test_jit_trace_records_pytorchs_function(site, passes):
     first, second = Padded(site, 2, 70), Padded(site, 3, 20, seed=1)
     with ka.override_sdpa():

@@ -50,6 +50,19 @@ def test_each_operation(site, family):
     check(padded(site, "full", dtype=FP16), score_mod=score_mod, tables=[table])
 
 
+def test_a_value_at_its_bound_keeps_its_gradient(site):
+    def gradient(bound):
+        table = (0 * normal(site, 4, 203, learns=False)).requires_grad_()
+        q = normal(site, 1, 4, 203, 64, dtype=BF16, learns=False) / 4
+        out = ka.attention(
+            q, q, q, score_mod=lambda s, b, h, i, j: s + bound(table[h, j]), backend=site.backend
+        )
+        return torch.autograd.grad(out.float().square().sum(), table)[0]
+
+    got, wanted = gradient(lambda x: x.clamp(min=0).clamp(max=0)), gradient(lambda x: x)
+    assert (got - wanted).norm() < 1e-3 * wanted.norm()
+
+
 def test_a_score_held_at_a_pole_has_no_gradient(site):
     def score_mod(score, b, h, i, j):
         return torch.where(j % 2 == 0, score.abs() + 1, 0).sqrt() + (score - 99).relu() ** 0.75

@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 
 import keen_attn as ka
 from operator_calls import CALLS, DIFFERENTIABLE, GIVEN_OUTPUTS, first_of, leaves_of
+from override_tools import needs_torchscript
 
 
 def wrapped(x):
@@ -88,6 +89,7 @@ def test_saved_metadata_that_comes_back_wrapped(site, name):
     assert_equal(got, gradients(), name)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", CALLS)
 def test_jit_trace_is_refused(site, name):

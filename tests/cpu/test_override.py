@@ -13,7 +13,7 @@ import keen_attn as ka
 from behaviour.override import *  # noqa: F403
 from behaviour.override import STOCK, layer
 from keen_attn.integrations import sdpa
-from override_tools import no_override_outlives_a_test, passes  # noqa: F401
+from override_tools import needs_torchscript, no_override_outlives_a_test, passes  # noqa: F401
 from sites import CPU
 from softmax_problems import Padded
 
@@ -160,6 +160,7 @@ def test_symbolic_trace_records_pytorchs_function():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+@needs_torchscript
 def test_torchscript_compiles_pytorchs_function():
     module, x = torch.nn.MultiheadAttention(16, 2), torch.randn(5, 1, 16)
     with ka.override_sdpa():
@@ -177,6 +178,7 @@ class Holder(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+@needs_torchscript
 def test_a_module_that_holds_the_function_is_saved_copied_and_scripted(passes):  # noqa: F811
     q = torch.randn(1, 2, 5, 8)
     with ka.override_sdpa():
@@ -216,6 +218,8 @@ LAYOUTS = {
     "mask": {"attn_mask": torch.eye(5)},
     "expanded": {"query": heads_last(1, 5, 4, 8).expand(2, -1, -1, -1)},
     "3-D": dict.fromkeys(("query", "key", "value"), heads_last(5, 4, 8)),
+    "3-D with a mask": dict.fromkeys(("query", "key", "value"), heads_last(5, 4, 8))
+    | {"attn_mask": torch.eye(5)[None]},
     "5-D": dict.fromkeys(("query", "key", "value"), heads_last(3, 2, 5, 4, 8)),
     "dropout": {"dropout_p": 0.5},
     "value size": {"value": heads_last(2, 5, 4, 3)},

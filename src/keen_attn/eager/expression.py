@@ -18,6 +18,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "floor_divide": functools.partial(torch.div, rounding_mode="floor"),  # which has a derivative
     "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
     "where": torch.where,
+    # As in the kernels, a value at its bound keeps its gradient. PyTorch's releases differ in that.
+    "clamp_min": lambda x, low: torch.where((x >= low) | x.isnan(), x, low),
+    "clamp_max": lambda x, high: torch.where((x <= high) | x.isnan(), x, high),
     "soft_cap": lambda x, cap: torch.tanh(x / cap) * cap,
 }
 

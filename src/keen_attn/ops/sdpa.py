@@ -22,6 +22,8 @@ from keen_attn.ops.sdpa_arguments import check_operands, check_types
 from keen_attn.ops.sharded import is_sharded
 from keen_attn.ops.softmax import Precision, attention, check_options
 
+_FUSES_MORE = torch.__version__ >= "2.14"  # operands without a batch, and a head that all queries share
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -159,10 +161,14 @@ def _in_pytorchs_order(
 
     That follows `q` where PyTorch has a fused kernel, and is contiguous elsewhere.
     """
+    if _FUSES_MORE and q.ndim == k.ndim == v.ndim == 3:
+        mask = mask[None] if mask is not None and mask.ndim == 3 else mask
+        return _in_pytorchs_order(q[None], k[None], v[None], mask, dropout_p, enable_gqa)[0]
     if q.ndim != 4 or k.ndim != 4 or v.ndim != 4:
         return q.contiguous()
     (batch, heads, _, size), of_k, of_v, strides = q.shape, k.shape, v.shape, q.stride()
-    fused = batch == of_k[0] == of_v[0] and (enable_gqa or heads == of_k[1] == of_v[1])
+    grouped = enable_gqa or (_FUSES_MORE and of_k[1] == of_v[1] == 1)
+    fused = batch == of_k[0] == of_v[0] and (grouped or heads == of_k[1] == of_v[1])
     fused = fused and strides[3] == k.stride(3) == v.stride(3) == 1
     if q.is_cpu:
         fused = fused and dropout_p == 0 and size == of_v[3] and of_k[1] == of_v[1]

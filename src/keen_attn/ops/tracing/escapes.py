@@ -48,10 +48,12 @@ def inlined_functions() -> int:
 
 def _count(context: Any) -> None:
     from torch._dynamo.variables.misc import AutogradFunctionContextVariable as Context
+    from torch._functorch.autograd_function import autograd_function_apply
 
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    made = [x for x in output.side_effects.id_to_variable.values() if type(x) is Context]
-    _found.answer = sum(not any(x.needs_input_grad or ()) for x in made)
+    applied = sum(type(x) is Context for x in output.side_effects.id_to_variable.values())
+    whole = output.graph.find_nodes(op="call_function", target=autograd_function_apply)
+    _found.answer = applied - len(whole)
 
 
 @constant_to_dynamo
