@@ -17,11 +17,11 @@ pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_to
 BF16, FP16 = torch.bfloat16, torch.float16
 
 # Equal head sizes need the most registers, and more with these masks.
-PASSES = [(BF16, dim, dim, "targets") for dim in (64, 96, 128, 256)]
-PASSES += [(BF16, *dims, "band") for dims in [(32, 32), (128, 128), (192, 128)]]
-PASSES += [(FP16, 256, 256, "intervals")]
+PASSES = [(BF16, dim, dim, "targets") for dim in (128, 256)]
+PASSES += [(BF16, 128, 128, "band"), (FP16, 256, 256, "intervals")]
 
 if ALL:
+    PASSES += [(BF16, dim, dim, "targets") for dim in (64, 96)] + [(BF16, 192, 128, "band")]
     pairs = [(BF16, *dims, "band") for dims in itertools.product(HEAD_SIZES, repeat=2)]
     PASSES += [description for description in pairs if description not in PASSES]
     PASSES += [(FP16, dim, dim, "intervals") for dim in (64, 128)]

@@ -13,20 +13,19 @@ pytestmark = pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_to
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
-# The commonest head sizes, and each mask where registers are scarce.
+# The commonest head sizes, and a mask where registers are scarce.
 PASSES = [(BF16, dim, dim, "band") for dim in HEAD_SIZES[1:]]
-PASSES += [(BF16, 128, 128, "boolean"), (FP16, 256, 256, "intervals")]
-ANCHORED = [(BF16, *dims, "band") for dims in [(64, 64), (80, 80), (128, 128), (192, 128), (256, 256)]]
-ANCHORED += [(BF16, 64, 64, "targets"), (BF16, 128, 128, "boolean"), (FP16, 128, 128, "intervals")]
+PASSES += [(BF16, 128, 128, "boolean")]
+ANCHORED = [(BF16, *dims, "band") for dims in [(64, 64), (128, 128), (192, 128), (256, 256)]]
 
 if ALL:  # each unequal pair takes another path through the tuning
     sizes = [(32, 32), (32, 64), (64, 128)]
     PASSES += [(BF16, *dims, "band") for dims in [*sizes, (128, 32), (64, 256), (192, 192)]]
     PASSES += [(BF16, dim, dim, "boolean") for dim in (64, 256)]
-    PASSES += [(FP16, dim, dim, "intervals") for dim in (64, 128)]
-    ANCHORED += [(BF16, *dims, "band") for dims in [*sizes, (128, 64), (32, 256)]]
-    ANCHORED += [(BF16, 64, 64, "boolean"), (BF16, 128, 128, "targets")]
-    ANCHORED += [(FP16, dim, dim, "intervals") for dim in (64, 96)]
+    PASSES += [(FP16, dim, dim, "intervals") for dim in (64, 128, 256)]
+    ANCHORED += [(BF16, *dims, "band") for dims in [*sizes, (80, 80), (128, 64), (32, 256)]]
+    ANCHORED += [(BF16, dim, dim, mask) for dim in (64, 128) for mask in ("boolean", "targets")]
+    ANCHORED += [(FP16, dim, dim, "intervals") for dim in (64, 96, 128)]
 
 SPECS = [
     softmax_spec(*description, backward, anchored)
@@ -35,7 +34,8 @@ SPECS = [
     for backward in (False, True)
 ]
 SPECS += [softmax_spec(BF16, 128, 128, "band", changes=scores.parse("softcap"))]
-SPECS += [softmax_spec(BF16, 64, 64, "band", True, True, changes=scores.parse("sink"))]
+if ALL:
+    SPECS += [softmax_spec(BF16, 64, 64, "band", True, True, changes=scores.parse("sink"))]
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)

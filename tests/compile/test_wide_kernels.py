@@ -5,6 +5,7 @@ import torch
 
 import sass
 from attention_specs import softmax_spec
+from exhaustive import ALL
 from keen_attn.kernels.launch import indexer_loss, softmax, sparse
 from keen_attn.kernels.specs.wide import DivergenceSpec
 from keen_attn.runtime.compile import missing_toolchain
@@ -16,7 +17,6 @@ BF16, FP16 = torch.bfloat16, torch.float16
 # Each with how many of its kernels use the tensor cores. Intervals need the most registers of any mask.
 SPECS = {
     softmax_spec(BF16, 512, 512, "band"): 1,
-    softmax_spec(FP16, 512, 512, "intervals", backward=True): 4,
     softmax_spec(BF16, 512, 512, "band", anchored=True): 1,
     softmax_spec(BF16, 512, 512, "intervals", backward=True, anchored=True): 6,
     sparse.make_spec(BF16, 576): 1,
@@ -29,6 +29,8 @@ SPECS = {
     DivergenceSpec(): 0,
     indexer_loss.gradients_spec(BF16, exact=False): 1,
 }
+if ALL:
+    SPECS[softmax_spec(FP16, 512, 512, "intervals", backward=True)] = 4
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)

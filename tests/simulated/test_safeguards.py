@@ -38,8 +38,8 @@ def test_softmax_splits(arch):
 
 @pytest.mark.parametrize(
     ("simulation", "dim"),
-    [("sm_90a", 80), ("sm_90a", 128), ("sm_120a", 128), ("sm_80", 64), ("sm_86", 256)]
-    + [pytest.param("sm_90a", 256, marks=exhaustive)],
+    [("sm_90a", 128), ("sm_120a", 128), ("sm_80", 64)]
+    + [pytest.param(*x, marks=exhaustive) for x in [("sm_90a", 80), ("sm_90a", 256), ("sm_86", 256)]],
     indirect=["simulation"],
 )
 def test_redone_heads(site, dim):

@@ -5,6 +5,7 @@ import pytest
 
 import sass
 from behaviour import block_masks, score_mods, scored_precision
+from exhaustive import exhaustive
 from keen_attn.kernels.launch import attention
 from scored_problems import alibi, check, normal, packed
 from simulator.fixtures import simulation, site  # noqa: F401
@@ -31,7 +32,9 @@ def test_hard_inputs_with_a_gradient_through_the_lse(site, case):
     scored_precision.check_hard_case(site, "bias+lse+dropout", case, BF16)
 
 
-@pytest.mark.parametrize("family", ["functions", "integers", "rounding"])
+@pytest.mark.parametrize(
+    "family", ["functions", *(pytest.param(x, marks=exhaustive) for x in ("integers", "rounding"))]
+)
 def test_operations(site, family):
     score_mods.test_each_operation(site, family)
 
