@@ -11,7 +11,7 @@ from keen_attn.compat._shared import UNMASKED
 from keen_attn.ops.arguments import FLOATS, check_flag, check_int, check_offset_pair, check_real, check_tensor
 from keen_attn.ops.operands import Q_AXES
 from keen_attn.ops.scoring import ScoreMod
-from keen_attn.ops.sdpa import as_number
+from keen_attn.ops.sdpa_arguments import as_number
 from keen_attn.ops.softmax import attention, attention_packed
 
 PADDED_Q = ("B", "Sq", "H", "D")

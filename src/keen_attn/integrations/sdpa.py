@@ -21,8 +21,8 @@ from keen_attn.ops.backends import Backend
 from keen_attn.ops.causal_bias import pytorch_attention, recognise_stock_function
 from keen_attn.ops.modes import any_autocast, autocast, inside_autograd_function
 from keen_attn.ops.scored_dispatch import must_repeat
-from keen_attn.ops.sdpa import across_ranks, as_number, local_attention
-from keen_attn.ops.sdpa_arguments import check_types
+from keen_attn.ops.sdpa import local_attention
+from keen_attn.ops.sdpa_arguments import as_number, check_types
 from keen_attn.ops.softmax import Precision, check_options
 from keen_attn.runtime.devices import describe
 from keen_attn.runtime.probe import unusable_gpu
@@ -111,7 +111,7 @@ class _Replacement:
         if not is_compiling() and inside_autograd_function():
             _hold_for_recomputation(self.precision, self.backend)
         if context_parallel.active():
-            return across_ranks(self._attend, self.precision, self.backend, *arguments)
+            return context_parallel.attention(self._attend, self.precision, self.backend, *arguments)
         return self._attend(*arguments)
 
     def _attend(self, *arguments: Any) -> Tensor:

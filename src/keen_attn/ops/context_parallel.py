@@ -23,7 +23,7 @@ from keen_attn.ops.dropout import draw_seed
 from keen_attn.ops.metadata import checks_requested
 from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_padded_qkv
-from keen_attn.ops.sdpa_arguments import check_operands
+from keen_attn.ops.sdpa_arguments import as_number, check_operands
 from keen_attn.ops.sharded import is_sharded
 
 _MODULE = "torch.distributed.tensor.experimental._context_parallel._attention"
@@ -142,6 +142,7 @@ def attention(
     enable_gqa: bool,
 ) -> Tensor:
     """`sdpa` of PyTorch's eight arguments, over the tokens of all ranks."""
+    scale = as_number(scale)
     query, key, value = (x.to_local() if is_sharded(x) else x for x in (query, key, value))
     if query.ndim != 4:
         raise ValueError(f"context_parallel needs a query of shape [B, H, S, D], got {list(query.shape)}")

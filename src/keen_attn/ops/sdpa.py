@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.fx import Proxy
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -18,7 +17,7 @@ from keen_attn.ops.backends import Backend, choose
 from keen_attn.ops.causal_bias import aligns_last, is_causal_bias, pytorch_attention
 from keen_attn.ops.modes import any_autocast, autocast, is_exporting, transformed
 from keen_attn.ops.repeats import repeatable
-from keen_attn.ops.sdpa_arguments import check_operands, check_types
+from keen_attn.ops.sdpa_arguments import as_number, check_operands, check_types
 from keen_attn.ops.sharded import is_sharded
 from keen_attn.ops.softmax import Precision, attention, check_options
 
@@ -66,21 +65,8 @@ def scaled_dot_product_attention(
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if context_parallel.active():
         local = partial(local_attention, precision=precision, backend=backend)
-        return across_ranks(local, precision, backend, *arguments)
+        return context_parallel.attention(local, precision, backend, *arguments)
     return local_attention(*arguments, precision, backend)
-
-
-def as_number(x: Any) -> Any:
-    """PyTorch takes a bool, or a tensor without dimensions, for a float. The rest is left for validation."""
-    if x is None or isinstance(x, (float, int, Proxy)):
-        return float(x) if isinstance(x, bool) else x
-    return float(x) if getattr(x, "ndim", None) == 0 and not getattr(x, "requires_grad", False) else x
-
-
-def across_ranks(local: Any, precision: Precision, backend: Backend, *arguments: Any) -> Tensor:
-    """`local` of PyTorch's eight arguments, inside its `context_parallel`."""
-    arguments = *arguments[:6], as_number(arguments[6]), *arguments[7:]  # the scale
-    return context_parallel.attention(local, precision, backend, *arguments)
 
 
 @repeatable

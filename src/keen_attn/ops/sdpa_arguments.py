@@ -5,9 +5,11 @@ so that code written for either catches them.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from keen_attn.ops.arguments import FLOATS, broadcasts_to, check_flag, check_real
 
@@ -18,6 +20,13 @@ class OperandTypeError(TypeError, RuntimeError):
 
 class OperandValueError(ValueError, RuntimeError):
     pass
+
+
+def as_number(x: Any) -> Any:
+    """PyTorch takes a bool, or a tensor without dimensions, for a float. The rest is left for validation."""
+    if x is None or isinstance(x, (float, int, Proxy)):
+        return float(x) if isinstance(x, bool) else x
+    return float(x) if getattr(x, "ndim", None) == 0 and not getattr(x, "requires_grad", False) else x
 
 
 def check_types(

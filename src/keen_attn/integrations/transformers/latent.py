@@ -16,9 +16,10 @@ from keen_attn.integrations.transformers.indexer import Angles, rotate
 from keen_attn.integrations.transformers.options import refuse_others
 from keen_attn.integrations.transformers.slots import Slots, by_counts, by_ranges, rises_of
 from keen_attn.integrations.transformers.training import Losses, check_collected
-from keen_attn.integrations.transformers.visibility import Visibility
+from keen_attn.integrations.transformers.visibility import Visibility, check_flattened
 from keen_attn.masks import Intervals
 from keen_attn.ops import context_parallel
+from keen_attn.ops.modes import inside_autograd_function
 from keen_attn.ops.softmax import attention
 from keen_attn.ops.sparse import sparse_mla
 
@@ -123,11 +124,8 @@ def _slots(
     if isinstance(mask, Visibility):
         seen = mask if cu_q is None else mask.within(cu_q, cu_k, batch, queries, keys)
         return by_ranges(seen, batch, queries, keys, q.device)
-    if cu_q is not None and (batch != 1 or queries != keys):
-        raise UnsupportedError(
-            "cu_seq_lens_q needs a batch of 1 and as many keys as queries, "
-            f"got a batch of {batch} with {queries} queries and {keys} keys"
-        )
+    if cu_q is not None:
+        check_flattened(batch, queries, keys)
     if queries == 1 or marks.positions is None:
         return by_counts(mask, queries, None)
     return by_counts(mask, queries, marks.begins(rises_of(mask, queries) > 0, cache is not None))
@@ -161,10 +159,8 @@ def key_source(layer: Any) -> int:
 
 
 def _refuse_reentrant(layer: nn.Module) -> None:
-    """Such a checkpoint runs its layer in an autograd function, which turns off forward gradients too."""
-    if not layer.training or is_compiling() or torch.is_inference_mode_enabled():
-        return
-    if not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled():
+    """Such a checkpoint runs its layer in an autograd function."""
+    if layer.training and not is_compiling() and not torch.is_grad_enabled() and inside_autograd_function():
         raise UnsupportedError(
             "layers that share their keys would lose those keys' gradients under reentrant checkpointing. "
             "Checkpoint with use_reentrant=False"

@@ -69,11 +69,7 @@ class Visibility:
 
     def within(self, cu_q: Tensor, cu_k: Tensor | None, batch: int, queries: int, keys: int) -> "Visibility":
         """Keep each query to its own document of a flattened batch."""
-        if batch != 1 or queries != keys:
-            raise UnsupportedError(
-                "cu_seq_lens_q needs a batch of 1 and as many keys as queries, "
-                f"got a batch of {batch} with {queries} queries and {keys} keys"
-            )
+        check_flattened(batch, queries, keys)
         count, cu_k = check_offset_pair(cu_q, cu_k, cu_q.device)
         if not needs_operator(cu_q, cu_k) and (cu_q.is_cpu or checks_requested(cu_q)):
             check_rising("cu_seq_lens_q", cu_q, queries, "tokens")
@@ -122,6 +118,14 @@ class Visibility:
         raise AttributeError(_NO_TENSOR)
 
     dtype = size = shape
+
+
+def check_flattened(batch: int, queries: int, keys: int) -> None:
+    if batch != 1 or queries != keys:
+        raise UnsupportedError(
+            "cu_seq_lens_q needs a batch of 1 and as many keys as queries, "
+            f"got a batch of {batch} with {queries} queries and {keys} keys"
+        )
 
 
 def band(positions: Tensor, keys: int, causal: bool, window: tuple[int, int] | None) -> Tensor:
