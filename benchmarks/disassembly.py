@@ -59,11 +59,12 @@ class Kernel:
 
 
 def held_matrix(texts):
-    """The first register that the first instruction fills with ldmatrix, unless it is scaled before use."""
+    """The first register that the first instruction fills with ldmatrix, if a wgmma takes it as it is."""
     if not (match := re.search(r"LDSM\S*\.4 R(\d+)", texts[0])):
         return None
     use = next((text for text in texts[1:] if re.search(rf", R{match[1]}\b", text)), "")
-    return None if use.startswith("HMUL2") else int(match[1])
+    product = next((text for text in texts if TENSOR_CORE.match(text)), "")
+    return None if use.startswith("HMUL2") or product.startswith("HMMA") else int(match[1])
 
 
 def kernels(program, target):

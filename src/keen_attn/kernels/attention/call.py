@@ -123,6 +123,12 @@ class Call:
         mask, limit = self._mask(n.table + further), Int32(n.most_decoded) if self.spec.tabled else None
         return Plan(problem, mask, n.plan + further, may_split, carry, redo, limit, sweep)
 
+    def planned(
+        self, sweeps: tuple[Tiling, ...], stream: Any, cleared: QuerySums | None = None
+    ) -> list[Plan]:
+        self.make_plans(plans := [self.plan(x, i) for i, x in enumerate(sweeps)], stream, cleared)
+        return plans
+
     def make_plans(self, plans: list[Plan], stream: Any, cleared: QuerySums | None = None) -> None:
         """Launch the kernels that fill their lists and mask tables. One of those also clears any sums."""
         settings = self.scoring.settings

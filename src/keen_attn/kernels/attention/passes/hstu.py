@@ -29,9 +29,11 @@ def differentiate(
     weighting = _silu(call, ExactSilu if sweeps[0].family == "sm80" else Silu)
     marking = call.writing(gradients[:1], gradients[1:])
     if not sweeps[0].adds_dq:
-        return family.differentiate(marking, sweeps, weighting, operands, gradients, None, stream)
+        plans = marking.planned(sweeps, stream)
+        return family.differentiate(call, plans, weighting, operands, gradients, None, stream)
     sums = family.query_sums(sweeps[0], (call.sums, call.rows_q, Int32(call.q.shape[-2]), call.spec.dq_width))
-    family.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
+    plans = call.planned(sweeps, stream, sums)
+    family.differentiate(call, plans, weighting, operands, gradients, sums, stream)
     length = call.lengths[0] if call.spec.padded else None
     sums.round(GlobalTensor.of(gradients[0]), weighting.score_scale, stream, length)
     marking.make_plans([], stream)  # only now, since the rounding writes every row

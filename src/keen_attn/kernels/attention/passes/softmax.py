@@ -81,13 +81,18 @@ def _differentiate(
     shape = spec.value_dim, sweeps[0].score_parts, sweeps[0].family == "sm80"
     deltas = partial(Deltas, softmax, GlobalTensor.of(dout), GlobalTensor.of(out), lengths[0], problem.heads)
     if sums is None or not spec.anchored:
-        family.find_deltas(deltas(None, None, *shape), stream)
-        family.differentiate(marking, sweeps, softmax, operands, gradients, sums, stream)
+        plans = marking.planned(sweeps, stream)
+        if sweeps[0].finds_deltas:
+            operands = (q, dout, out), (k, v)
+        else:
+            family.find_deltas(deltas(None, None, *shape), stream)
+        family.differentiate(call, plans, softmax, operands, gradients, sums, stream)
         return softmax
 
     anchored = _anchored(call, softmax, v, softmax.deltas.at(problem.heads, Int32(0)))
+    plans = call.planned(sweeps, stream)
     family.find_deltas(deltas(anchored.rests, Anchoring(anchored, sums), *shape), stream)
-    family.differentiate(call, sweeps, anchored, operands, gradients, sums, stream)
+    family.differentiate(call, plans, anchored, operands, gradients, sums, stream)
     dq, dk, dv = map(GlobalTensor.of, gradients)
     if sums.groups is not None:
         sums.groups.round(dk, dv, softmax, lengths[1], stream)
@@ -95,8 +100,8 @@ def _differentiate(
     judge = Judge(problem, estimates, verdicts, call.at.tally, q.element_type)
     Repair(anchored, sums, judge, lengths, GlobalTensor.of(q), GlobalTensor.of(k), dq, dk).run(stream)
 
-    redoing = dataclasses.replace(marking, verdicts=sums.verdicts)
-    family.differentiate(redoing, spec.redo, softmax, operands, gradients, sums, stream)
+    plans = dataclasses.replace(marking, verdicts=sums.verdicts).planned(spec.redo, stream)
+    family.differentiate(call, plans, softmax, operands, gradients, sums, stream)
     return softmax
 
 

@@ -23,12 +23,11 @@ def attend(
 
 
 def differentiate(
-    call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: None, stream: Any
+    call: Call, plans: Any, weighting: Any, operands: Any, gradients: Any, sums: None, stream: Any
 ) -> None:
     outputs = dict(zip(("dq", "dk", "dv"), map(GlobalTensor.of, gradients), strict=True))
-    plans = [call.plan(sweep, index) for index, sweep in enumerate(sweeps)]
-    call.make_plans(plans, stream)
-    for plan, sweep in zip(plans, sweeps, strict=True):
+    for plan in plans:
+        sweep = plan.sweep
         rows, columns = operands[::-1] if sweep.by_keys else operands
         results = Results(tuple(outputs[name] for name in sweep.outputs), None)
         # Softmax's `dk` needs the remainders that the sweep by queries leaves.

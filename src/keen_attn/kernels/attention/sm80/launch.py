@@ -32,10 +32,9 @@ def attend(
 
 
 def differentiate(
-    call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
+    call: Call, plans: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
-    (dq, dk, dv), plans = map(GlobalTensor.of, gradients), [call.plan(x, i) for i, x in enumerate(sweeps)]
-    call.make_plans(plans, stream, None if call.spec.softmax else sums)
+    dq, dk, dv = map(GlobalTensor.of, gradients)
     for plan in plans:
         by_keys, kind = plan.sweep.by_keys, PairedSweep if plan.sweep.paired else GradientSweep
         work = kind(dk, dv, sums if plan.sweep.adds_dq else None) if by_keys else kind(dq, None, None)

@@ -12,6 +12,7 @@ from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, LAST, LOADS, PARTIAL, STORES, Cue
 from keen_attn.kernels.attention.sm90.shared import Shared
+from keen_attn.kernels.attention.stages import deltas
 from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
@@ -175,6 +176,14 @@ class WarpgroupPlace(StepPlace):
 
     def column(self) -> Int32:
         return self.me.shared.stream.look_up(self.step).column
+
+    def find_deltas(self) -> list[Float32]:
+        """In the first step of a sweep that `finds_deltas`: those of the thread's rows, without a gain."""
+        me, step = self.me, self.step
+        me.shared.rows[2].wait(me.row_use(step))
+        found = deltas.of_tiles(me.own_rows(1, step), me.own_rows(2, step))
+        me.shared.rows[2].release(me.row_use(step))
+        return found
 
     def _row_stats_at(self, index: int, which: int) -> Int32:
         return (

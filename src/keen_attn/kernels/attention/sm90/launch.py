@@ -1,6 +1,7 @@
 """Launching the sweeps of a pass on Hopper. See `passes/family.py`."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 from keen_attn.kernels.attention.call import Call
@@ -17,7 +18,7 @@ from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.device.tensors import GlobalTensor
 
-find_deltas = Deltas.find
+find_deltas = partial(Deltas.find, chains=True)
 
 
 def query_sums(sweep: Any, fields: tuple, leak_fields: tuple = ()) -> QuerySums:
@@ -27,22 +28,24 @@ def query_sums(sweep: Any, fields: tuple, leak_fields: tuple = ()) -> QuerySums:
 def attend(
     call: Call, plan: Plan, weighting: Any, operands: Any, out: Any, sums: SplitSums | None, stream: Any
 ) -> None:
+    call.make_plans([plan], stream)
     if call.spec.wide:
-        return wide_dense.attend(call, (plan.sweep,), weighting, operands, out, stream)
+        return wide_dense.attend(call, plan, weighting, operands, out, stream)
     job = Job(plan, ValueSweep(GlobalTensor.of(out), sums), operands, call.spec, call.pages)
-    launch(call, weighting, [job], None, stream)
+    launch(weighting, [job], stream)
 
 
 def differentiate(
-    call: Call, sweeps: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
+    call: Call, plans: Any, weighting: Any, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
     if call.spec.wide:
-        return wide_dense.differentiate(call, sweeps, weighting, operands, gradients, sums, stream)
+        return wide_dense.differentiate(call, plans, weighting, operands, gradients, sums, stream)
     dq, dk, dv = map(GlobalTensor.of, gradients)
     jobs, spec = [], call.spec
-    for index, sweep in enumerate(sweeps):
-        plan = call.plan(sweep, index)
-        rows, columns = operands[::-1] if sweep.by_keys else operands
+    for plan in plans:
+        sweep = plan.sweep
+        queries, keys = operands[0][: 2 + sweep.finds_deltas], operands[1]
+        rows, columns = (keys, queries) if sweep.by_keys else (queries, keys)
         if sweep.differentiates:
             work = GradientSweep(
                 dk if sweep.by_keys else dq,
@@ -58,4 +61,4 @@ def differentiate(
             mean_keys = ValueSweep(Correction(sums, dq, call.lengths[0]), None)
             of_keys = dataclasses.replace(spec, widths=(spec.head_dim,) * 2)
             jobs.append(Job(plan, mean_keys, (rows[:1], columns[:1] * 2), of_keys, waits=True))
-    launch(call, weighting, jobs, None if spec.softmax else sums, stream)
+    launch(weighting, jobs, stream)

@@ -51,13 +51,13 @@ class RowLoader:
 
     def prefetch(self, box: tuple[Int32, ...]) -> None:
         sweep, widths = self.plan.sweep, self.shared.widths
-        for i, (tensor_map, source) in enumerate(self.operands):
+        for i, (tensor_map, source) in enumerate(self.operands[:2]):
             if sweep.row_stages[i] == 1 and not sweep.reads_rows_once(i, widths):
                 with cute.arch.elect_one():
                     source.prefetch(tensor_map, widths[i], *box)
 
     def copy(self, use: Int32, box: tuple[Int32, ...]) -> None:
-        # The second operand's buffer comes free first.
+        # The last operand's buffer comes free first.
         for i, (tensor_map, source) in reversed(list(enumerate(self.operands))):
             channel = self.shared.rows[i]
             channel.acquire(use)

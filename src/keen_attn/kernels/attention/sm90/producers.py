@@ -36,11 +36,7 @@ class Producers:
         sweep: Any = plan.sweep
         boxes = sweep.tile_rows // sweep.row_parts, spec.page_size or sweep.tile_columns, sweep.tile_columns
         sides = zip(operands, boxes, strict=False)
-        found = (
-            Source.of(x, box, width)
-            for side, box in sides
-            for x, width in zip(side, spec.widths, strict=False)
-        )
+        found = (Source.of(x, box, spec.widths[min(i, 1)]) for side, box in sides for i, x in enumerate(side))
         maps, sources = zip(*found, strict=True)
         return maps + maps[:1] * (5 - len(maps)), Producers(plan, weighting, pages, sources, spec, waits)
 

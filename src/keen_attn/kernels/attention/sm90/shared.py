@@ -40,8 +40,10 @@ class Shared:
     def at(base: Any, sweep: Sweep, widths: tuple[int, int], dtypes: Any, row_stats_count: int) -> "Shared":
         memory, stored = Allocator(base), [stored_width(width) for width in widths]
         rings = [
-            (sweep.row_stages[i] * sweep.row_parts, sweep.tile_rows // sweep.row_parts * stored[i] * 2)
-            for i in range(1 + sweep.differentiates)
+            (stages * sweep.row_parts, sweep.tile_rows // sweep.row_parts * stored[min(i, 1)] * 2)
+            for i, stages in enumerate(
+                (*sweep.row_stages[: 1 + sweep.differentiates], *[1] * sweep.finds_deltas)
+            )
         ]
         rings += [(sweep.column_stages[i], sweep.tile_columns * stored[i] * 2) for i in range(2)]
         buffers = [memory.take(stages * size) for stages, size in rings]
@@ -83,9 +85,9 @@ class Shared:
             cute.arch.fence_proxy("async.shared", space="cta")
 
     def row_tile(self, operand: int, use: Int32) -> Tile:
-        """Each item has `row_parts` uses of the channel."""
-        rows = self.sweep.tile_rows // self.sweep.row_parts
-        return Tile.at(self.rows[operand].buffer(use), rows, self.widths[operand], self.dtypes[operand])
+        """Each item has `row_parts` uses of the channel. A third operand is like the second."""
+        rows, like = self.sweep.tile_rows // self.sweep.row_parts, min(operand, 1)
+        return Tile.at(self.rows[operand].buffer(use), rows, self.widths[like], self.dtypes[like])
 
     def column_tile(self, operand: int, count: Int32) -> Tile:
         return Tile.at(

@@ -17,7 +17,6 @@ import cutlass.cute as cute
 from cutlass import GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
 
-from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.sm90.consumer import Consumer
@@ -26,7 +25,6 @@ from keen_attn.kernels.attention.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm90.producers import Producers
 from keen_attn.kernels.attention.sm90.shared import Shared
 from keen_attn.kernels.attention.sm90.value_sweep import ValueSweep
-from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.weights.weighting import Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import AttentionSpec
@@ -44,14 +42,13 @@ class Job:
     waits: bool = False  # whether it reads what an earlier sweep writes
 
 
-def launch(call: Call, weighting: Weighting, jobs: list[Job], cleared: QuerySums | None, stream: Any) -> None:
+def launch(weighting: Weighting, jobs: list[Job], stream: Any) -> None:
     """Run sweeps that write different outputs.
 
     The plans are made side by side, and a sweep starts on each SM as soon as the one before leaves it.
     So each of these kernels waits for its predecessor before it *ends*. The first sweep, and any that
     `waits`, does so before it starts.
     """
-    call.make_plans([job.plan for job in jobs], stream, cleared)
     for job in jobs:
         sweep, waits = job.plan.sweep, job.waits or job is jobs[0]
         maps, producers = Producers.of(job.spec, job.plan, weighting, job.operands, job.pages, waits)

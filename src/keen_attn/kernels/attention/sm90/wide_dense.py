@@ -49,7 +49,7 @@ from keen_attn.kernels.device.channel import Allocator, Channel
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.sm90.tiles import Source
 from keen_attn.kernels.device.tensors import GlobalTensor
-from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Sweep
+from keen_attn.kernels.specs.attention import ROW_STATS_BYTES
 from keen_attn.kernels.specs.tuning import sm90_wide as wide_tuning
 from keen_attn.kernels.specs.wide import PANEL, ROWS, VALUE_DIM
 
@@ -254,10 +254,8 @@ def _sweep(
     wide_sweep.run(_Dense(shared, call, operands))
 
 
-def _launch(call: Call, sweeps: tuple[Sweep, ...], softmax: Softmax, jobs: list[tuple], stream: Any) -> None:
+def _launch(call: Call, plans: list[Plan], softmax: Softmax, jobs: list[tuple], stream: Any) -> None:
     """Each job has its output and its operands. They run one after another."""
-    plans = [call.plan(sweep, index) for index, sweep in enumerate(sweeps)]
-    call.make_plans(plans, stream)
     for plan, (out, tensors) in zip(plans, jobs, strict=True):
         maps, sources = zip(*(Source.of(tensor, ROWS, VALUE_DIM) for tensor in tensors), strict=True)
         arguments = _Arguments(plan, softmax, out, sources, call.q.element_type)
@@ -270,12 +268,12 @@ def _launch(call: Call, sweeps: tuple[Sweep, ...], softmax: Softmax, jobs: list[
         )
 
 
-def attend(call: Call, sweeps: tuple[Sweep], softmax: Softmax, operands: Any, out: Any, stream: Any) -> None:
-    _launch(call, sweeps, softmax, [(GlobalTensor.of(out), (*operands[0], *operands[1]))], stream)
+def attend(call: Call, plan: Plan, softmax: Softmax, operands: Any, out: Any, stream: Any) -> None:
+    _launch(call, [plan], softmax, [(GlobalTensor.of(out), (*operands[0], *operands[1]))], stream)
 
 
 def differentiate(
-    call: Call, sweeps: Any, softmax: Softmax, operands: Any, gradients: Any, sums: Any, stream: Any
+    call: Call, plans: list[Plan], softmax: Softmax, operands: Any, gradients: Any, sums: Any, stream: Any
 ) -> None:
     """`operands` are `(q, dout)` and `(k, v)`. `gradients` are `dq`, `dk` and `dv`."""
     ((q, dout), (k, v)), (dq, dk, dv) = operands, map(GlobalTensor.of, gradients)
@@ -285,4 +283,4 @@ def differentiate(
         "dk": (dk, (k, v, q, dout)),
         "out": (Correction(sums, dq, call.lengths[0]), (q, k, k)),
     }
-    _launch(call, sweeps, softmax, [jobs[sweep.outputs[0]] for sweep in sweeps], stream)
+    _launch(call, plans, softmax, [jobs[plan.sweep.outputs[0]] for plan in plans], stream)

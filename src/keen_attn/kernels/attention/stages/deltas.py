@@ -17,6 +17,7 @@ from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
 from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax, across_row, gained
 from keen_attn.kernels.device import ptx
+from keen_attn.kernels.device.sm90.tiles import Tile
 from keen_attn.kernels.device.tensors import GlobalTensor
 
 
@@ -47,17 +48,23 @@ class Deltas:
         """Four for each row. Wide rows take so many registers that one large block would have an SM alone."""
         return 256 if self.width <= 256 else 64
 
-    def find(self, stream: Any) -> None:
+    def find(self, stream: Any, chains: bool = False) -> None:
+        """If it `chains`, it runs beside the planner that it follows, and ends after that."""
         blocks = ptx.ceil_divide(self.softmax.deltas.rows, self.threads // 4) * self.heads
-        _find(self).launch(grid=[blocks, 1, 1], block=[self.threads, 1, 1], stream=stream)
+        _find(self, chains).launch(
+            grid=[blocks, 1, 1], block=[self.threads, 1, 1], stream=stream, use_pdl=chains
+        )
 
 
 @cute.kernel
-def _find(deltas: Deltas) -> None:
+def _find(deltas: Deltas, chains: Constexpr[bool]) -> None:
+    ptx.admit_successor(chains)
     _find_in_block(deltas)
     if cutlass.const_expr(deltas.anchoring is not None):
         assert deltas.anchoring is not None
         _clear_sums(deltas.anchoring.sums, deltas.threads)
+    if ptx.block() == cute.arch.grid_dim()[0] - 1:
+        ptx.await_predecessor(chains)
 
 
 @cute.jit
@@ -100,6 +107,13 @@ def _find_in_block(c: Deltas) -> None:
         key = ptx.select(anchor.log_total < PEAKED, anchor.key, -1)
         ptx.store("global", c.anchoring.softmax.deltas.at(head, row), delta + rest, key, when=stores)
         _clear_patch(c.anchoring.sums, head, key)
+
+
+def of_tiles(dout: Tile, out: Tile) -> list[Float32]:
+    """For a consumer whose sweep `finds_deltas`: those of its two rows."""
+    steps = [(dout.load_step(step), out.load_step(step)) for step in range(dout.width // 16)]
+    sums = (_diagonal([(a[half::2], b[half::2]) for a, b in steps], dout.dtype) for half in range(2))
+    return [cute.arch.shuffle_sync(x, ptx.lane() & 28 | ptx.lane() >> 3) for x in sums]
 
 
 def _diagonal(steps: list[Any], dtype: Any) -> Float32:

@@ -459,12 +459,24 @@ class Queries(QueryRows):
         for half, (head, row, exists) in enumerate(place.queries()):
             row = ptx.select(exists, row, 0)
             self.read_stats(half, head, row)
-            self.deltas[half] = ptx.load("global", self.softmax.deltas.at(head, row), 1, Float32)
+            if not place.sweep.finds_deltas:
+                self.deltas[half] = ptx.load("global", self.softmax.deltas.at(head, row), 1, Float32)
             self.remainder[half] = self.leak[half] = Float32(0.0)
             for sums in self.bent:
                 sums[half] = Float32(0.0)
         if self.softmax.lift:
             self.gain[0] = self.softmax.gain_in(place)
+        if place.sweep.finds_deltas:
+            self.save_deltas(place)
+
+    def save_deltas(self, place: Any) -> None:
+        for half, (delta, (head, row, exists)) in enumerate(
+            zip(place.find_deltas(), place.queries(), strict=True)
+        ):
+            self.deltas[half] = gained(delta, self.own_gain)
+            address = self.softmax.deltas.at(head, row)
+            ptx.store("global", address, self.deltas[half], when=exists & (ptx.lane() & 3 == 0))
+        cute.arch.sync_warp()
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
         gradient = slope * _centred(weight_gradient, self.own_gain, self.deltas[half_of(i)])

@@ -30,6 +30,8 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
         choices = anchored_backward(*widths, mask), (), redo(*widths)
         return tuned(*(tuning.lightened(x, variant) for x in choices), widths=widths)
     sweeps, long = (centered_backward(*widths), ()) if variant.backward else forward(*widths, mask)
+    if variant.backward and max(widths) <= 128:  # shared memory has room for `out`
+        sweeps = replace(sweeps[0], finds_deltas=True), *sweeps[1:]
     if variant.anchored or variant.tabled:  # which only long sequences are
         sweeps, long = long or sweeps, ()
     if max(widths) <= (64 if variant.backward else 128):  # 3% to 5% faster on long sequences
