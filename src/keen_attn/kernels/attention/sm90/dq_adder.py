@@ -1,7 +1,6 @@
 """A sweep by keys adds its share of `dq` to fp32 sums: consumers stage it, and the column loaders send it."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import cutlass
@@ -38,23 +37,17 @@ def await_staging(shared: Shared, count: Int32, warpgroup: Int32) -> None:
 
 
 def stage(shared: Shared, count: Int32, warp: Int32, lane: Int32, q_start: Int32, values: list[Any]) -> None:
-    """For a consumer that has reserved the buffer. `values` are in the order of an accumulator."""
+    """Once the buffer is reserved. `values` are whole panels of an accumulator, then any leaks."""
     assert shared.dq is not None
     use, buffer, panels = _staging(shared, count, warp >> 2)
     row = (warp & 3) * 16 + (lane >> 2)
     offset = row * _PITCH + ((q_start + row) & 3) * 32 + (lane & 3) * 8
 
-    def store(panel: int) -> None:
+    for panel in range(len(values) * 2 // DQ_PANEL):
         for i in range(0, DQ_PANEL // 2, 2):
             place = (offset ^ (i // 4 * 32)) + (panel * _PANEL_BYTES + i // 2 % 2 * 8 * _PITCH)
             ptx.store("shared", buffer + place, *values[panel * DQ_PANEL // 2 + i :][:2])
-
-    for panel in range(panels):
-        if panel and 64 < shared.widths[0] <= 96:  # the second warpgroup has only one
-            ptx.choose(warp < 4, partial(store, panel))
-        else:
-            store(panel)
-    if shared.ones is not None:
+    if len(values) * 2 % DQ_PANEL:
         place = panels * _PANEL_BYTES + (warp & 3) * 128 + lane * 4
         ptx.store("shared", buffer + place, *values[-4:], when=lane & 3 == 0)
     shared.dq.expect(use, 0)

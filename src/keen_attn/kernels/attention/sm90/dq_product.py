@@ -7,8 +7,9 @@ more columns get, in turn, the leak and the probe of each. `dq_adder` takes the 
 from collections.abc import Callable
 from dataclasses import replace
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Constexpr, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from keen_attn.kernels.attention.schedule.stream import Cue
@@ -38,10 +39,26 @@ def share(me: Consumer, count: Int32, score_gradients: cute.Tensor) -> None:
     cute.arch.barrier_arrive(barrier_id=_barrier(count, me.index), number_of_threads=256)
 
 
-def add(me: Consumer, step: Cue, count: Int32, receive: Callable[[], Cue]) -> Cue:
-    """End a step whose products for `dv` and then `dk` have been started. Returns the next step."""
-    shared, accs = me.shared, []
+@cute.jit
+def add(me: Consumer, step: Cue, count: Int32, receive: Constexpr[Callable[[], Cue]]) -> Cue:
+    """End a step whose products for `dv` and then `dk` have been started. Returns the next step.
+
+    Up to 96 features the second warpgroup has a narrow product, which is 6% faster. Each arm of that branch
+    waits for its own product, or the assembler would serialise them all.
+    """
     cute.arch.barrier(barrier_id=_barrier(count, 1 - me.index), number_of_threads=256)
+    if cutlass.const_expr(64 < me.shared.widths[0] <= 96):
+        if me.index == 0:
+            step = _add(me, step, count, receive)
+        else:
+            step = _add(me, step, count, receive, narrow=True)
+    else:
+        step = _add(me, step, count, receive)
+    return step
+
+
+def _add(me: Consumer, step: Cue, count: Int32, receive: Callable[[], Cue], narrow: bool = False) -> Cue:
+    shared, accs = me.shared, []
     a, b = shared.exchange_tile(count), (keys := shared.row_tile(0, step.item))
     a, b = (a.take_panel(me.index), b) if a.width > 64 else (a, b.take_panel(me.index))
     if third := dq_share(keys.width) - b.width:  # its half of a third panel of features
@@ -53,8 +70,9 @@ def add(me: Consumer, step: Cue, count: Int32, receive: Callable[[], Cue]) -> Cu
         shared.columns[1].release(count)
         warpgroup.wait_group(1)
         shared.columns[0].release(count)
-    accs.append(tiles.accumulator(b.width + 8 * (shared.ones is not None)))
-    tiles.dot_columns(accs[-1], a, b, shared.ones)
+    ones = None if narrow else shared.ones
+    accs.append(tiles.accumulator(32 if narrow else b.width + 8 * (ones is not None)))
+    tiles.dot_columns(accs[-1], a, b, ones)
     me.turns.hand_on()
     following, q_start = receive(), shared.stream.item(step.item).sequence.q_start
     if not third:
