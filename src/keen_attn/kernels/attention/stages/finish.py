@@ -95,12 +95,18 @@ def row_blocks(rows: Int32, heads: Int32, width: int) -> Int32:
     return ptx.ceil_divide(rows, 4 * THREADS * 8 // width) * heads
 
 
+def reversed_block(heads: Int32) -> tuple[Int32, Int32]:
+    """This block's head and tile of rows. The last rows, which are the likeliest to be in L2, go first."""
+    block = Int32(cute.arch.grid_dim()[0]) - 1 - ptx.block()
+    tile = ptx.divide(block, heads)
+    return block - tile * heads, tile
+
+
 def row_share(heads: Int32, width: int) -> tuple[Int32, list[Int32], Int32]:
     """This thread's head, its four rows, and the first of its eight features."""
-    block = Int32(cute.arch.grid_dim()[0]) - 1 - ptx.block()  # the last rows are the likeliest to be in L2
-    tile, step = ptx.divide(block, heads), THREADS * 8 // width
+    (head, tile), step = reversed_block(heads), THREADS * 8 // width
     rows = [(tile * 4 + i) * step + ptx.divide(ptx.thread() * 8, width) for i in range(4)]
-    return block - tile * heads, rows, (ptx.thread() * 8) & (width - 1)
+    return head, rows, (ptx.thread() * 8) & (width - 1)
 
 
 @cute.kernel

@@ -7,14 +7,14 @@ through an fp32 *patch*. Only the patches in use are cleared, and that happens i
 The first kernel also estimates each row's errors, and further blocks of the second give the `verdicts`.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from keen_attn.kernels.attention.stages.finish import THREADS, QuerySums, load_eight, row_blocks, row_share
+from keen_attn.kernels.attention.stages.finish import THREADS, QuerySums, load_eight, reversed_block
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.attention.stages.verdicts import Estimates, Judge, hypot
@@ -104,13 +104,18 @@ class Repair:
     dk: GlobalTensor
 
     @property
-    def span(self) -> int:
-        """A row of `dq` stays within one warp, whose threads take eight features of each span."""
-        return min(self.sums.span, 256)
+    def lanes(self) -> int:
+        """That share a row. Each has up to four runs of eight features."""
+        return max(self.sums.span // 32, 4)
 
     @property
     def residents(self) -> int:
-        return 2 if self.sums.width <= 256 else 1
+        return 3 if self.sums.width > 64 else 4
+
+    def features(self) -> list[Int32]:
+        """The first of each of the thread's runs."""
+        first = (ptx.lane() & (self.lanes - 1)) * 8
+        return [first + further for further in range(0, self.sums.width, self.lanes * 8)]
 
     def leak_and_probe(self, head: Int32, row: Int32) -> tuple[Float32, Float32]:
         total, probe = ptx.load("global", self.sums.leak_at(head, row), 2, Float32)
@@ -119,19 +124,13 @@ class Repair:
     def run(self, stream: Any) -> None:
         sums, shared = self.sums, {"block": [THREADS, 1, 1], "stream": stream, "use_pdl": self.sums.chains}
         _fix_dq(self).launch(
-            grid=[row_blocks(sums.rows, sums.heads, self.span), 1, 1],
+            grid=[ptx.ceil_divide(sums.rows, THREADS // self.lanes) * sums.heads, 1, 1],
             min_blocks_per_mp=self.residents,
             preferred_smem_carveout=0,
             **shared,
         )
-        blocks = self.judge.blocks + row_blocks(sums.keys, sums.key_heads, sums.span)
+        blocks = self.judge.blocks + ptx.ceil_divide(sums.keys, THREADS) * sums.key_heads
         _fix_dk(self).launch(grid=[blocks, 1, 1], smem=THREADS // 2, **shared)
-
-
-def _read(
-    x: GlobalTensor, row: Int32, head: Int32, feature: Int32, length: Int32, when: Boolean
-) -> list[Float32]:
-    return x.load(row, head, feature, when, ptx.divide(row, length))
 
 
 @cute.kernel
@@ -142,53 +141,41 @@ def _fix_dq(repair: Repair) -> None:
 
 
 def _fix_queries(r: Repair) -> None:
-    sums = r.sums
-    head, owns, first = row_share(sums.heads, r.span)
-    features = [first + further for further in range(0, sums.width, r.span)]
+    sums, features = r.sums, r.features()
+    head, tile = reversed_block(sums.heads)
+    own = tile * (THREADS // r.lanes) + ptx.divide(ptx.thread(), r.lanes)
+    exists, row = own < sums.rows, ptx.least(own, sums.rows - 1)
+    anchor = r.softmax.load_anchor(head, row)
+    totals = [sums.load(head, row, feature) for feature in features]
+    scale, (leak, probe) = r.softmax.scale_after(r.softmax.gain(head, row)), r.leak_and_probe(head, row)
+    delta = ptx.load("global", r.softmax.deltas.at(head, row), 1, Float32)
     if sums.chains:  # which only GPUs with bulk copies do
         _prefetch(r)
-    key_head, rows = sums.key_head(head), [ptx.least(own, sums.rows - 1) for own in owns]
-    totals = [[x for feature in features for x in sums.load_own(head, row, feature)] for row in rows]
-    anchors = [r.softmax.load_anchor(head, row) for row in rows]
-    scales = [r.softmax.scale_after(r.softmax.gain(head, row)) for row in rows]
-    leaks, probes = zip(*(r.leak_and_probe(head, row) for row in rows), strict=True)
-    # Each quarter of a row's lanes will estimate the errors of one of the four rows.
-    lanes = r.span // 8
-    judged = owns[0] + ptx.divide(ptx.lane() & (lanes - 1), lanes // 4) * (owns[1] - owns[0])
-    delta = ptx.load("global", r.softmax.deltas.at(head, ptx.least(judged, sums.rows - 1)), 1, Float32)
-    sequences = [ptx.divide(row, r.lengths[0]) for row in rows]
-    cute.arch.sync_warp()  # or the assembler waits for the first anchor before it starts the other loads
+    key_head, sequence = sums.key_head(head), ptx.divide(row, r.lengths[0])
+    cute.arch.sync_warp()  # or the assembler waits for the anchor before it starts the other loads
 
-    def key(i: int, row: Int32, when: Boolean) -> list[Int32]:
-        return [x for feature in features for x in r.k.load_words(row, key_head, feature, when, sequences[i])]
+    keys, others = (
+        [r.k.load_words(key, key_head, feature, when, sequence) for feature in features]
+        for key, when in ((anchor.key, anchor.key >= 0), (anchor.other, anchor.log_total >= _NARROW))
+    )
+    unit = ptx.real("rcp.approx.ftz", _magnitude(leak, probe))  # keeps the squares in range
+    squares = [Float32(0.0)] * 2
+    for feature, total, key, other in zip(features, totals, keys, others, strict=True):
+        dq = [x - leak * y for x, y in zip(total, r.k.unpack(key), strict=True)]
+        r.dq.store(row, head, feature, [x * scale for x in dq], exists, sequence)
+        apart = [x - y for x, y in zip(r.k.unpack(key), r.k.unpack(other), strict=True)]
+        for i, values in enumerate(([x * unit for x in dq], apart)):
+            squares[i] = sum((x * x for x in values), squares[i])
 
-    keys = [key(i, anchor.key, anchor.key >= 0) for i, anchor in enumerate(anchors)]
-    others = [key(i, anchor.other, anchor.log_total >= _NARROW) for i, anchor in enumerate(anchors)]
-    squares = []
-    for i, own in enumerate(owns):
-        anchor_key, other = r.k.unpack(keys[i]), r.k.unpack(others[i])
-        dq = [total - leaks[i] * x for total, x in zip(totals[i], anchor_key, strict=True)]
-        for j, feature in enumerate(features):
-            scaled = [x * scales[i] for x in dq[j * 8 :][:8]]
-            r.dq.store(own, head, feature, scaled, own < sums.rows, sequences[i])
-        unit = ptx.real("rcp.approx.ftz", _magnitude(leaks[i], probes[i]))  # keeps the squares in range
-        apart = (x - y for x, y in zip(anchor_key, other, strict=True))
-        squares.append([sum(x * x for x in values) for values in ((x * unit for x in dq), apart)])
-
-    saves = (ptx.lane() & (lanes // 4 - 1) == 0) & (judged < sums.rows)
-    _estimate(r, head, ptx.least(judged, sums.rows - 1), delta, _share_out(squares, lanes), saves)
-
-    peaked = [
-        ptx.select((own < sums.rows) & (anchor.log_total < PEAKED), anchor.key, -1)
-        for own, anchor in zip(owns, anchors, strict=True)
-    ]
-    for feature in features:
-        _patch_if_peaked(r, head, feature, rows, peaked, [x * y for x, y in zip(leaks, scales, strict=True)])
+    saves = exists & (ptx.lane() & (r.lanes - 1) == 0)
+    _estimate(r, head, row, delta, [_across(x, 1, r.lanes) for x in squares], saves)
+    peaked = ptx.select(exists & (anchor.log_total < PEAKED), anchor.key, -1)
+    ptx.choose(cute.arch.vote_any_sync(peaked >= 0), lambda: _patch(r, head, row, peaked, -leak * scale))
 
 
 def _prefetch(r: Repair) -> None:
     """Ask L2 for the sums and anchors of the block that will follow this one, so that memory never idles."""
-    sums, count, panel = r.sums, 4 * THREADS * 8 // r.span, ptx.thread()
+    sums, count, panel = r.sums, THREADS // r.lanes, ptx.thread()
     block = Int32(cute.arch.grid_dim()[0]) - 1 - ptx.block() - r.judge.problem.blocks * r.residents
     tile, panels = ptx.divide(block, sums.heads), sums.width // sums.panel
     head, row = block - tile * sums.heads, tile * count
@@ -202,20 +189,11 @@ def _magnitude(leak: Float32, probe: Float32) -> Float32:
     return ptx.larger(ptx.larger(ptx.real("abs", leak), ptx.real("abs", probe)), 1e-36)
 
 
-def _share_out(rows: list[Any], lanes: int) -> list[Float32]:
-    """Sum four rows' numbers over their `lanes`. Each quarter of those gets the sums of one row."""
-    for step in range(int(math.log2(lanes)) - 1, -1, -1):
-        upper, middle = ptx.lane() & 1 << step != 0, len(rows) // 2
-        pairs = zip(rows[:middle], rows[middle:], strict=True) if middle else [(rows[0], rows[0])]
-        rows = [
-            [
-                ptx.select(upper, high, low, Float32)
-                + cute.arch.shuffle_sync_bfly(ptx.select(upper, low, high, Float32), 1 << step)
-                for low, high in zip(*pair, strict=True)
-            ]
-            for pair in pairs
-        ]
-    return rows[0]
+def _across(x: Float32, nearest: int, lanes: int) -> Float32:
+    """The sum over every `nearest`-th lane in a group of that many."""
+    for step in range(nearest.bit_length() - 1, lanes.bit_length() - 1):
+        x += cute.arch.shuffle_sync_bfly(x, 1 << step)
+    return x
 
 
 def _estimate(
@@ -245,29 +223,20 @@ def _estimate(
     ptx.store("global", r.sums.leak_at(head, row) + 4, settled, when=saves)
 
 
-@cute.jit
-def _patch_if_peaked(
-    r: Repair, head: Int32, feature: Int32, rows: list[Int32], anchors: list[Int32], leaks: list[Float32]
-) -> None:
-    if (anchors[0] & anchors[1] & anchors[2] & anchors[3]) >= 0:
-        _patch(r, head, feature, rows, anchors, leaks)
-
-
-def _patch(
-    r: Repair, head: Int32, feature: Int32, rows: list[Int32], anchors: list[Int32], leaks: list[Float32]
-) -> None:
-    """Rows with the same anchor are summed first, since a sink is every row's."""
-    key_head, pending = r.sums.key_head(head), [Float32(0.0)] * 8
-    queries = [
-        _read(r.q, row, head, feature, r.lengths[0], x >= 0) for row, x in zip(rows, anchors, strict=True)
-    ]
-    for anchor, following, leak, query in zip(anchors, [*anchors[1:], -1], leaks, queries, strict=True):
-        pending = [x - leak * y for x, y in zip(pending, query, strict=True)]
-        ends, address = (anchor >= 0) & (anchor != following), r.sums.patch_at(key_head, anchor, feature)
-        for first in (0, 4):
-            r.sums.add_floats(address + first * 4, pending[first : first + 4], ends & r.sums.inside(feature))
-        ptx.store("global", r.sums.flag_at(key_head, anchor), 1, when=ends & (feature == 0))
-        pending = [ptx.select((anchor >= 0) & ~ends, x, 0.0, Float32) for x in pending]
+def _patch(r: Repair, head: Int32, row: Int32, anchor: Int32, factor: Float32) -> None:
+    """Rows with the first peaked row's anchor are summed first, since a sink is every row's."""
+    key_head, sequence = r.sums.key_head(head), ptx.divide(row, r.lengths[0])
+    first = ptx.lowest_bit(cute.arch.vote_ballot_sync(anchor >= 0))
+    joins = anchor == cute.arch.shuffle_sync(anchor, first)
+    adds = (anchor >= 0) & (~joins | (ptx.lane() & -r.lanes == first))
+    queries = [r.q.load_words(row, head, feature, anchor >= 0, sequence) for feature in r.features()]
+    for feature, words in zip(r.features(), queries, strict=True):
+        terms = [factor * x for x in r.q.unpack(words)]
+        joint = [_across(ptx.select(joins, x, 0.0, Float32), r.lanes, 32) for x in terms]
+        terms = [ptx.select(joins, *choice, Float32) for choice in zip(joint, terms, strict=True)]
+        for i in (0, 4):
+            r.sums.add_floats(r.sums.patch_at(key_head, anchor, feature) + i * 4, terms[i : i + 4], adds)
+    ptx.store("global", r.sums.flag_at(key_head, anchor), 1, when=adds & (ptx.lane() & (r.lanes - 1) == 0))
 
 
 @cute.kernel
@@ -280,24 +249,22 @@ def _fix_dk(repair: Repair) -> None:
         _fix_keys(repair)
 
 
-def _fix_keys(r: Repair) -> None:
-    head, keys, feature = row_share(r.sums.key_heads, r.sums.span)
-    code = "ld.global.b32 %0, [%1];"
-    flags = [
-        ptx.asm(code, r.sums.flag_at(head, key), returns=[Int32], when=key < r.sums.keys) for key in keys
-    ]
-    for key, flag in zip(keys, flags, strict=True):
-        _add_patch_if((flag != 0) & r.sums.inside(feature), r, key, head, feature)
-
-
 @cute.jit
-def _add_patch_if(flagged: Boolean, r: Repair, key: Int32, head: Int32, feature: Int32) -> None:
-    if flagged:
-        _add_patch(r, key, head, feature)
+def _fix_keys(r: Repair) -> None:
+    """A warp looks at the flags of 32 keys, of which few are set as a rule."""
+    head, tile = reversed_block(r.sums.key_heads)
+    key, code = tile * THREADS + ptx.thread(), "ld.global.b32 %0, [%1];"
+    flag = ptx.asm(code, r.sums.flag_at(head, key), returns=[Int32], when=key < r.sums.keys)
+    flags = cute.arch.vote_ballot_sync(flag != 0)
+    for place in cutlass.range(ptx.divide(ptx.lane(), r.lanes), 32, 32 // r.lanes, unroll=1):
+        if (flags >> place) & 1 != 0:
+            _add_patch(r, key - ptx.lane() + place, head)
 
 
-def _add_patch(r: Repair, key: Int32, head: Int32, feature: Int32) -> None:
-    before = _read(r.dk, key, head, feature, r.lengths[1], Boolean(True))
-    patch = load_eight(r.sums.patch_at(head, key, feature))
-    dk = [x + y for x, y in zip(before, patch, strict=True)]
-    r.dk.store(key, head, feature, dk, Boolean(True), ptx.divide(key, r.lengths[1]))
+def _add_patch(r: Repair, key: Int32, head: Int32) -> None:
+    sequence, features = ptx.divide(key, r.lengths[1]), r.features()
+    before = [r.dk.load_words(key, head, feature, Boolean(True), sequence) for feature in features]
+    for feature, words in zip(features, before, strict=True):
+        patch = load_eight(r.sums.patch_at(head, key, feature))
+        dk = [x + y for x, y in zip(r.dk.unpack(words), patch, strict=True)]
+        r.dk.store(key, head, feature, dk, Boolean(True), sequence)
