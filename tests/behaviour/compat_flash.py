@@ -128,6 +128,81 @@ def test_flash_dropout_is_the_operators(site):
     assert_near(out, want.flatten(0, 1).double(), BF16)
 
 
+def assert_shows_weights(shown, out, q, k, v, options):
+    """For one sequence. With the identity as values, the oracle's output is its weights."""
+    rows, keys = len(q), len(k)
+    assert not shown[:, rows:].any() and not shown[:, :, keys:].any()
+    if keys == 0:
+        return
+    identity = torch.eye(keys).to(k)[:, None].expand(-1, k.shape[1], -1)
+    weights = oracle.attention(q, k, identity, **options)[0].detach().transpose(0, 1)
+    shown = shown[:, :rows, :keys]
+    assert_near(shown.abs(), (weights / weights.amax(2, keepdim=True)).nan_to_num(), BF16)
+    values = v.double().repeat_interleave(2, 1).transpose(0, 1)
+    assert_near(out, ((weights * (shown >= 0)) @ values).transpose(0, 1) / 0.75, BF16)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"softmax_scale": 0.1},
+        {"causal": True, "window_size": (9, 20)},
+        {"window_size": (7, 3), "softcap": 2.0, "alibi_slopes": (3, 4)},
+    ],
+    ids=str,
+)
+def test_flash_shows_the_weights_that_it_dropped(site, options):
+    options = with_slopes(site, options)
+    q, k, v = flash_operands(site, (3, 20, 4, 64), (3, 130, 2, 64), (3, 130, 2, 64))
+    torch.manual_seed(3)
+    out, _, shown = flash_attn.flash_attn_func(q, k, v, 0.25, **options, return_attn_probs=True)
+    assert (shown.shape, shown.dtype, shown.requires_grad) == ((3, 4, 128, 256), BF16, False)
+    for b in range(3):
+        assert_shows_weights(shown[b], out[b], q[b], k[b], v[b], of_sequence(options, b))
+    torch.manual_seed(3)
+    assert torch.equal(flash_attn.flash_attn_func(q, k, v, 0.25, **options), out)
+
+    cu_q, cu_k = offsets([30, 4, 25], site.device), offsets([12, 0, 60], site.device)
+    q, k, v = flash_operands(site, (59, 4, 64), (72, 2, 64), (72, 2, 64))
+    keywords = {"dropout_p": 0.25, "return_attn_probs": True, **options}
+    out, _, shown = flash_attn.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 30, 60, **keywords)
+    assert shown.shape == (3, 4, 128, 128)
+    for b, ((i, j), (m, n)) in enumerate(zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)):
+        assert_shows_weights(shown[b], out[i:j], q[i:j], k[m:n], v[m:n], of_sequence(options, b))
+    with pytest.raises(ValueError, match="max_seqlen_k must be at least 60, got 59"):
+        flash_attn.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 30, 59, **keywords)
+
+
+def test_flash_3_combines_parts(site):
+    q, k, v = flash_operands(site, (2, 20, 4, 64), (2, 45, 2, 64), (2, 45, 2, 64))
+
+    def attend(keys):
+        each = [oracle.attention(q[b], k[b, keys], v[b, keys]) for b in range(2)]
+        out, lse = (torch.stack(x).detach() for x in zip(*each, strict=True))
+        return out, lse.mT
+
+    want, want_lse = attend(slice(None))
+    parts = attend(slice(7)), attend(slice(7, None)), (want * NAN, want_lse - torch.inf)
+    outs, lses = (torch.stack(x).float() for x in zip(*parts, strict=True))
+    out, lse = flash_attn_3.flash_attn_combine(outs, lses)
+    torch.testing.assert_close((out, lse), (want.float(), want_lse.float()))
+    buffer = torch.empty_like(q)
+    assert flash_attn_3.flash_attn_combine(outs, lses, buffer, BF16)[0] is buffer
+    assert torch.equal(buffer, out.to(BF16))
+    with pytest.raises(ValueError, match=r"lse_partial must have shape \[N, B, Sq, H\]"):
+        flash_attn_3.flash_attn_combine(outs, lses.mT)
+    with pytest.raises(TypeError, match="out must"):
+        flash_attn_3.flash_attn_combine(outs, lses, buffer)
+
+
+def test_flash_3_takes_its_scheduler_metadata(site):
+    q, k, v = flash_operands(site, (2, 1, 4, 64), (2, 32, 2, 64), (2, 32, 2, 64))
+    lengths = torch.tensor([5, 32], dtype=torch.int32, device=site.device)
+    plan = flash_attn_3.get_scheduler_metadata(2, 1, 32, 4, 2, 64, lengths, BF16, causal=True)
+    out = flash_attn_3.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, scheduler_metadata=plan)
+    assert_near(out[0], oracle.attention(q[0], k[0, :5], v[0, :5])[0], BF16)
+
+
 def test_flash_3_adds_the_product_of_qv(site):
     leaves = flash_operands(site, (1, 20, 4, 64), (1, 45, 1, 64), (1, 45, 1, 128), (1, 20, 4, 128))
     q, k, v, qv = (x[0] for x in leaves)
@@ -181,7 +256,6 @@ def test_flash_takes_the_originals_flags_and_a_tensor_scale(site, module, causal
 def test_flash_refusals(site):
     q, k, v = flash_operands(site, *[(2, 8, 4, 64)] * 3)
     for module, error, message, keywords in [
-        (flash_attn, ka.UnsupportedError, "return_attn_probs", {"return_attn_probs": True, "dropout_p": 0.1}),
         (flash_attn, ValueError, "alibi_slopes must have shape", {"alibi_slopes": q[0, 0, :3, 0]}),
         (flash_attn, ValueError, "dropout_p must be from 0 to 1", {"dropout_p": 2}),
         (flash_attn, TypeError, "window_size must be a pair", {"window_size": 5}),

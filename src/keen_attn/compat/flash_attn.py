@@ -1,6 +1,6 @@
 """The attention functions of FlashAttention-2 (`flash_attn` 2.8), on any device.
 
-`max_seqlen_q` and its kin only size the original's launch, so they are not read.
+`max_seqlen_q` and its kin only size the original's launch, so they are read only for a matrix of weights.
 """
 
 from typing import Any
@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keen_attn.compat import _flash, _flash_cached
-from keen_attn.compat._flash import Results, Scores, flag, number
+from keen_attn.compat import _flash, _flash_cached, _flash_weights
+from keen_attn.compat._flash import PADDED_Q, Results, Scores, flag, number
 from keen_attn.compat._flash_pages import check_cache
 from keen_attn.compat._flash_rotary import check_rotary
 from keen_attn.compat._shared import learns, plus_where_empty, refuse, unstack
 from keen_attn.errors import UnsupportedError
-from keen_attn.ops.arguments import check_offsets
+from keen_attn.ops.arguments import FLOATS, check_offsets, check_tensor
 from keen_attn.ops.dropout import check_dropout
+from keen_attn.ops.operands import Q_AXES
 
 __all__ = [
     "flash_attn_func",
@@ -44,11 +45,18 @@ def flash_attn_func(
     """Softmax attention of `q [B, Sq, H, D]` over `k` and `v [B, Sk, Hk, D]`, with autograd.
 
     Query `i` stands at key `p = i + Sk - Sq`. `alibi_slopes`, `[H]` or `[B, H]`, add `-slope * |p - j|` after
-    the soft cap. With `return_attn_probs` the result is `out`, an `lse` of `[B, H, Sq]`, and an empty tensor.
+    the soft cap. With `return_attn_probs` the result is `out`, an `lse` of `[B, H, Sq]`, and a tensor
+    that is empty without dropout. With dropout it is `[B, H, Sq, Sk]`, with both lengths padded to a multiple
+    of 128, and holds each weight over its row's greatest, with a minus sign if it was dropped.
     """
-    return_attn_probs = _check_probs(return_attn_probs, dropout_p)
+    return_attn_probs = flag("return_attn_probs", return_attn_probs)
     scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _with_probs(_flash.padded(q, k, v, scores, dropout_p, deterministic, return_attn_probs))
+    seed = _seed_to_show(return_attn_probs, dropout_p, q, PADDED_Q)
+    results = _flash.padded(q, k, v, scores, dropout_p, deterministic, return_attn_probs)
+    if seed is None:
+        return _with_probs(results)
+    q, k = q.to(results[0].dtype), k.to(results[0].dtype)  # as autocast did
+    return _with_probs(results, _flash_weights.padded(q, k, scores, _rate(dropout_p), seed))
 
 
 def flash_attn_kvpacked_func(
@@ -108,12 +116,18 @@ def flash_attn_varlen_func(
 
     With `block_table`, `k` and `v` are paged caches, and there is no backward.
     """
-    return_attn_probs = _check_probs(return_attn_probs, dropout_p)
+    return_attn_probs = flag("return_attn_probs", return_attn_probs)
     scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is None:
-        operands = q, k, v, cu_seqlens_q, cu_seqlens_k
-        return _with_probs(_flash.packed(*operands, scores, dropout_p, deterministic, return_attn_probs))
-    refuse({"dropout over a paged cache (dropout_p with block_table)": _drops(dropout_p)})
+        offsets, longest = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+        seed = _seed_to_show(return_attn_probs, dropout_p, q, Q_AXES)
+        results = _flash.packed(q, k, v, *offsets, scores, dropout_p, deterministic, return_attn_probs)
+        if seed is None:
+            return _with_probs(results)
+        q, k = q.to(results[0].dtype), k.to(results[0].dtype)  # as autocast did
+        weights = _flash_weights.packed(q, k, offsets, longest, scores, _rate(dropout_p), seed)
+        return _with_probs(results, weights)
+    refuse({"dropout over a paged cache (dropout_p with block_table)": _rate(dropout_p) > 0})
     queries = _flash_cached.queries_of(q, cu_seqlens_q)
     check_offsets("cu_seqlens_k", cu_seqlens_k, q.device, queries.batch)
     cache = check_cache(k, v, "block_table", block_table, None, q, queries.batch)
@@ -212,21 +226,26 @@ def flash_attn_with_kvcache(
     return out if lse is None else (out, plus_where_empty(lse))
 
 
-def _check_probs(return_attn_probs: bool, dropout_p: float) -> bool:
-    return_attn_probs = flag("return_attn_probs", return_attn_probs)
-    asked = return_attn_probs and _drops(dropout_p)
-    refuse({"matrix of dropped weights to return (return_attn_probs with dropout_p above 0)": asked})
-    return return_attn_probs
+def _seed_to_show(
+    return_attn_probs: bool, dropout_p: float, q: Tensor, axes: tuple[str, ...]
+) -> Tensor | None:
+    """The seed of the call that follows, if its matrix of weights is asked for."""
+    if not return_attn_probs or _rate(dropout_p) == 0:
+        return None
+    check_tensor("q", q, axes, FLOATS)
+    return _flash_weights.next_seed(q)
 
 
-def _drops(dropout_p: float) -> bool:
-    return check_dropout(number(dropout_p or 0)) > 0
+def _rate(dropout_p: float) -> int:
+    return check_dropout(number(dropout_p or 0))
 
 
-def _with_probs(results: Results) -> Any:
+def _with_probs(results: Results, weights: Tensor | None = None) -> Any:
     """Without dropout, the original's matrix of weights is empty too."""
     out, lse = results
-    return out if lse is None else (out, plus_where_empty(lse), out.new_empty(0))
+    if lse is None:
+        return out
+    return out, plus_where_empty(lse), out.new_empty(0) if weights is None else weights
 
 
 class _ForwardOnly(torch.autograd.Function):

@@ -15,14 +15,17 @@ from keen_attn.compat._flash_pages import check_cache
 from keen_attn.compat._flash_rotary import check_rotary
 from keen_attn.compat._shared import refuse, unstack
 from keen_attn.compat._used_rows import split_offsets
-from keen_attn.ops.arguments import FLOATS, check_int, check_shaped, check_tensor
+from keen_attn.ops.arguments import FLOATS, INTEGERS, check_int, check_shaped, check_tensor
+from keen_attn.ops.merge import merge_attention
 from keen_attn.ops.operands import Q_AXES, check_qkv
 
 __all__ = [
+    "flash_attn_combine",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
 ]
 
 
@@ -194,6 +197,55 @@ def flash_attn_with_kvcache(
     rest = scores, num_splits, return_softmax_lse, qv
     out, lse = _flash_cached.step(queries, cache, new, cache_seqlens, cache_leftpad, rotary, *rest)
     return out if lse is None else (out, lse, None, None)
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Join `out_partial [N, B, Sq, H, Dv]` and `lse_partial [N, B, Sq, H]`, from `N` disjoint sets of keys.
+
+    It returns the output, in `out` if that is given, and an `lse` of `[B, Sq, H]`.
+    """
+    axes = "N", "B", "Sq", "H", "Dv"
+    shape = check_tensor("out_partial", out_partial, axes, (torch.float32,))
+    check_shaped("lse_partial", lse_partial, axes[:-1], shape[:-1], out_partial)
+    if shape[0] == 0:
+        raise ValueError("out_partial must have at least one part, got none")
+    dtype = out_partial.dtype if out_dtype is None else out_dtype
+    if dtype not in FLOATS:
+        raise TypeError(f"out_dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype}")
+    if out is not None:
+        check_shaped("out", out, axes[1:], shape[1:], out_partial, (dtype,))
+    merged, lse = merge_attention(out_partial.unbind(), lse_partial.unbind())
+    return merged.to(dtype).contiguous() if out is None else out.copy_(merged), lse
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """An empty tensor to pass as `scheduler_metadata`, since each call here makes its own plan."""
+    check_tensor("cache_seqlens", cache_seqlens, ("B",), INTEGERS)
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
 
 
 def _refuse_fp8(q: object, *descales: Tensor | None) -> None:
