@@ -83,13 +83,31 @@ def test_cudnn_plans_check_their_samples(site):
         cudnn.HSTUFwdSm100(q, k, v.to("meta"), q, *cu, 70, 90).compile()
 
 
+def test_cudnn_calls_refuse_outputs_over_their_inputs(site):
+    problem = Problem(site, LEN_Q)
+    q, k, v, *cu = problem.inputs
+    out, func = torch.zeros_like(q), impose_function(problem).int()
+    inside = out.flatten().view(torch.int32)[: func.numel()].view(func.shape).copy_(func)
+    plan = cudnn.HSTUFwdSm100(q, k, v, out, *cu, 70, 70, sample_func=func)
+    with pytest.raises(ValueError, match="o_tensor storage must not overlap func_tensor storage"):
+        plan(q, k, v, out, *cu, inside)
+    with pytest.raises(ValueError, match="o_tensor storage must not overlap k_tensor storage"):
+        plan(q, k, v, k, *cu, func)
+    operands = problem.dout, *problem.inputs, 70, 70
+    with pytest.raises(ValueError, match="dv_tensor storage must not overlap func_tensor storage"):
+        cudnn.hstu_attention_backward(*operands, func_tensor=inside, dv_tensor=out)
+    with pytest.raises(ValueError, match="dq_tensor storage must not overlap do_tensor storage"):
+        cudnn.hstu_attention_backward(*operands, dq_tensor=problem.dout)
+    assert torch.equal(inside, func)
+
+
 def test_cudnn_plans_check_their_samples_memory(site):
     problem = Problem(site, LEN_Q)
     q, k, v, *cu = problem.inputs
     out, dv = torch.empty(2, *q.shape).to(q)
-    with pytest.raises(ValueError, match="o_tensor must not overlap q_tensor"):
+    with pytest.raises(ValueError, match="o_tensor storage must not overlap q_tensor storage"):
         cudnn.HSTUFwdSm100(q, k, v, q, *cu, 70, 70).check_support()
-    with pytest.raises(ValueError, match="dk_tensor must not overlap dq_tensor"):
+    with pytest.raises(ValueError, match="dk_tensor storage must not overlap dq_tensor storage"):
         cudnn.HSTUBwdSm100(problem.dout, q, k, v, out, out, dv, *cu, 70, 70).check_support()
     cache, *table = problem.pages(128).values()
     with pytest.raises(ValueError, match="num_pages > 0"):

@@ -121,14 +121,9 @@ class _Plan:
 
     def _check_memory(self) -> None:
         """What the samples' shapes on the meta device cannot show."""
-        samples = {f"{name}_tensor": x for name, x in self._samples.items() if x is not None}
-        if "paged_kv_tensor" in samples and samples["paged_kv_tensor"].shape[0] == 0:
+        if (cache := self._samples.get("paged_kv")) is not None and cache.shape[0] == 0:
             raise ValueError("paged_kv_tensor must have num_pages > 0, got none")
-        if not needs_operator(*samples.values()):
-            outputs = {
-                name: samples.pop(name) for name in [*samples] if name.removesuffix("_tensor") in _OUTPUTS
-            }
-            check_disjoint(outputs, samples)
+        _check_storage(self._samples)
 
     def compile(self) -> None:
         """Load the kernel, by a call on empty sequences that leaves the samples as they are."""
@@ -304,6 +299,24 @@ def _mask(func: Tensor | None, q: Tensor, window: tuple[int, int]) -> Intervals 
     return function_mask("func_tensor", func, q)
 
 
+def _check_storage(arguments: dict[str, Any]) -> None:
+    """Raise, in the original's words, if an output shares memory with another of these tensors."""
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    if needs_operator(*tensors.values()) or any(x.is_meta for x in tensors.values()):
+        return
+    outputs = {f"{name}_tensor storage": tensors.pop(name) for name in _OUTPUTS if name in tensors}
+    check_disjoint(outputs, {f"{name}_tensor storage": x for name, x in tensors.items()})
+
+
+def _reword(error: ValueError, arguments: dict[str, Any]) -> None:
+    """The operators find an overlap themselves, but under their own names."""
+    if "must not overlap" in str(error):
+        try:
+            _check_storage(arguments)
+        except ValueError as reworded:
+            raise reworded from None
+
+
 def _torch_stream(stream: _Stream, q: Tensor) -> Any:
     # `run_on` refuses what is returned unchanged here and is no stream for `q`.
     if stream is None or isinstance(stream, torch.Stream) or not isinstance(stream, SupportsInt):
@@ -335,14 +348,20 @@ def _forward(
     if stream is not None:  # here, so that `func` is read on the stream too
         return run_on(_forward, locals())
     keywords = {**settings, "mask": _mask(func, q, settings["window"])}
-    if paged_kv is None and page_ids is None and page_indptrs is None:
-        return hstu.hstu_attention_forward(q, k, v, cu_seqlens_q, cu_seqlens_k, out=o, **keywords)
-    if paged_kv is None or page_ids is None or page_indptrs is None:
-        raise ValueError(
-            "paged_kv_tensor, page_ids_tensor and page_indptrs_tensor go together, got None for some"
-        )
-    return hstu.hstu_attention_paged(
-        q, paged_kv, cu_seqlens_q, cu_seqlens_k, page_ids, page_indptrs, out=o, **keywords
+    if func is not None:  # of which the operator sees only a copy
+        _check_storage({"o": o, "func": func})
+    try:
+        if paged_kv is None and page_ids is None and page_indptrs is None:
+            return hstu.hstu_attention_forward(q, k, v, cu_seqlens_q, cu_seqlens_k, out=o, **keywords)
+        if paged_kv is not None and page_ids is not None and page_indptrs is not None:
+            return hstu.hstu_attention_paged(
+                q, paged_kv, cu_seqlens_q, cu_seqlens_k, page_ids, page_indptrs, out=o, **keywords
+            )
+    except ValueError as error:
+        _reword(error, locals())
+        raise
+    raise ValueError(
+        "paged_kv_tensor, page_ids_tensor and page_indptrs_tensor go together, got None for some"
     )
 
 
@@ -363,6 +382,12 @@ def _backward(
     if stream is not None:
         return run_on(_backward, locals())
     keywords = {**settings, "mask": _mask(func, q, settings["window"])}
-    return hstu.hstu_attention_backward(
-        do, q, k, v, cu_seqlens_q, cu_seqlens_k, dq=dq, dk=dk, dv=dv, **keywords
-    )
+    if func is not None:
+        _check_storage({"dq": dq, "dk": dk, "dv": dv, "func": func})
+    try:
+        return hstu.hstu_attention_backward(
+            do, q, k, v, cu_seqlens_q, cu_seqlens_k, dq=dq, dk=dk, dv=dv, **keywords
+        )
+    except ValueError as error:
+        _reword(error, locals())
+        raise
