@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import keen_attn as ka
 from compat_tools import differentiate, impose_function
 from hstu_problems import LIMITS, Problem, assert_accurate
-from keen_attn.compat import _row_masks, _shared, fbgemm, meta
+from keen_attn.compat import _fbgemm_operators, _row_masks, _shared, fbgemm, meta
 from oracles.hstu import intervals_mask, nvidia_mask
 
 LENGTHS = [70, 18, 133]
@@ -212,6 +212,19 @@ def test_fbgemm_contexts_and_targets(site, name):
     targets, contexts, group_size, *_ = problem.options["mask"]
     rest = 100, contexts if name == "groups" else None, targets, group_size, (-1, 0), 0.125
     problem.verify(*differentiate(problem, lambda *qkv: varlen(problem, *qkv, *rest)))
+
+
+def test_fbgemm_takes_a_negative_count_for_no_contexts(site):
+    """The tests of recsys-examples give -1 to a sequence that is all targets."""
+    targets, contexts, none = torch.tensor([[70, 4, 0], [-1, 3, -5], [0, 3, 0]], device=site.device)
+    problem = Problem(site, LENGTHS, mask={"mask": ka.Targets(targets, none)})
+    rest = problem.cu_q, problem.cu_k, None, None, 133, 133, 100, contexts, targets, 1
+    problem.verify(
+        *differentiate(problem, lambda *qkv: fbgemm.hstu_attn_varlen_func(*qkv, *rest, (-1, 0), 0.125))
+    )
+    operands = problem.dout, *problem.inputs[:3], *rest[:7], None, None, None, *rest[7:], -1, 0, 0.125
+    out, _ = _fbgemm_operators.hstu_varlen_fwd_80(*problem.inputs[:3], *rest, -1, 0, 0.125)
+    problem.verify(out, *_fbgemm_operators.hstu_varlen_bwd_80(*operands)[:3])
 
 
 def with_rab(problem, q, k, v, rab):

@@ -173,6 +173,8 @@ def mask_options(
         return {"window": window, "mask": intervals}
     if window != CAUSAL:
         raise ValueError(f"num_contexts and num_targets need window_size={CAUSAL}, got {window}")
+    if isinstance(num_contexts, Tensor) and num_contexts.dtype in INTEGERS:
+        num_contexts = num_contexts.clamp(min=0)  # to FBGEMM, a negative count is no contexts
     return {"mask": Targets(num_targets, 0 if num_contexts is None else num_contexts, group_size)}
 
 
