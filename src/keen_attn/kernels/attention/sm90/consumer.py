@@ -85,6 +85,8 @@ class Consumer(Band):
         """Once the step's last product with that operand has finished, and so every load that fed it."""
         once = self.plan.sweep.reads_rows_once(operand, self.shared.widths)
         self.shared.rows[operand].release(self.row_use(step), when=step.has(FIRST if once else LAST))
+        if operand == 1 and self.plan.sweep.finds_deltas:  # a release right after ldmatrix may pass it
+            self.shared.rows[2].release(self.row_use(step), when=step.has(FIRST))
 
     def keep_order(self, count: Int32) -> None:
         """Wait again for a step's second column operand, which must not have been released yet.
@@ -181,9 +183,7 @@ class WarpgroupPlace(StepPlace):
         """In the first step of a sweep that `finds_deltas`: those of the thread's rows, without a gain."""
         me, step = self.me, self.step
         me.shared.rows[2].wait(me.row_use(step))
-        found = deltas.of_tiles(me.own_rows(1, step), me.own_rows(2, step))
-        me.shared.rows[2].release(me.row_use(step))
-        return found
+        return deltas.of_tiles(me.own_rows(1, step), me.own_rows(2, step))
 
     def _row_stats_at(self, index: int, which: int) -> Int32:
         return (
