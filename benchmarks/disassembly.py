@@ -64,7 +64,8 @@ def held_matrix(texts):
         return None
     use = next((text for text in texts[1:] if re.search(rf", R{match[1]}\b", text)), "")
     product = next((text for text in texts if TENSOR_CORE.match(text)), "")
-    return None if use.startswith("HMUL2") or product.startswith("HMMA") else int(match[1])
+    is_changed = use.startswith(("HMUL2", "HADD2", "IMAD.U32", "LOP3", "SHF", "PRMT"))  # scaled or unpacked
+    return None if is_changed or product.startswith("HMMA") else int(match[1])
 
 
 def kernels(program, target):

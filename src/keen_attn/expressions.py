@@ -15,6 +15,7 @@ Each node has an operation, the dtype of its result, and the places of the earli
 | `integerN`, `realN` | Number N of the call's integers or reals |
 | `tableN` | An element of captured tensor N, in its dtype, by one int32 or int64 index for each dimension |
 | `cast` | Its argument in another dtype |
+| `bias` | Its argument: an element of a *dense* bias, a tensor that has every query and key of the call |
 | `modified` | Its argument, which replaces the score. An expression has at most one |
 | `seen` | Its boolean argument: whether a `BlockMask` shows the score. An expression has at most one |
 | `trunc_divide` | `torch.div` with `rounding_mode="trunc"` |

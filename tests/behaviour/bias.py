@@ -5,6 +5,7 @@ import torch
 
 import keen_attn as ka
 from hstu_problems import Problem
+from oracles import modified
 from scored_problems import assert_near, check, learn, normal, packed, padded, run
 from softmax_oracle import BF16, CASES, FP16, oracle
 
@@ -22,11 +23,44 @@ def test_a_bias_of_another_dtype(site, dtype):
     assert got["dbias"].dtype == dtype
 
 
-@pytest.mark.parametrize(("first", "width"), [(0, 204), (1, 204), (0, 205)])
+@pytest.mark.parametrize(("first", "width"), [(0, 208), (4, 208), (0, 204), (1, 204), (0, 205)])
 @pytest.mark.parametrize("learns", [False, True])
-def test_a_16_bit_bias_whose_pairs_of_keys_are_words_or_are_not(site, first, width, learns):
+@pytest.mark.parametrize("dim", [64, 256])
+def test_a_16_bit_bias_with_any_alignment(site, first, width, learns, dim):
     bias = normal(site, 4, 150, width, dtype=BF16, learns=False)[..., first : first + 203]
-    check(padded(site, "full"), bias=bias.requires_grad_(learns))
+    check(padded(site, "full", dims=(dim, dim)), bias=bias.requires_grad_(learns))
+
+
+@pytest.mark.parametrize("dim", [32, 96, 128])
+@pytest.mark.parametrize("precision", ["high", "highest"])
+def test_a_16_bit_bias_that_is_permuted_and_expanded(site, dim, precision):
+    bias = normal(site, 150, 203, 4, dtype=BF16, learns=False).permute(2, 0, 1).expand(2, -1, -1, -1)
+    check(padded(site, dims=(dim, dim)), bias=bias.requires_grad_(), precision=precision)
+
+
+def test_a_bias_that_a_function_also_captures(site):
+    bias = normal(site, 150, 203, dtype=BF16)
+    problem, keywords = learn(padded(site)), {"score_mod": lambda s, b, h, i, j: s + bias[i, j], "bias": bias}
+    got = torch.autograd.grad(problem.forward(**keywords), bias, problem.dout)[0]
+    assert_near(got, torch.autograd.grad(problem.forward(bias=2 * bias), bias, problem.dout)[0], BF16)
+
+
+def test_the_gradient_of_a_bias_in_heads_that_are_peaked_or_redone(site):
+    """The two sequences share the bias. In each head, their gradients have about the same size."""
+    names = [
+        ["normal", "v_offset", "saturated_deep", "sink"],
+        ["v_offset", "v_offset", "saturated_deep", "sink"],
+    ]
+    heads = [[CASES[name](200, 64, BF16, seed) for name in own] for seed, own in enumerate(names)]
+    q, k, v, dout = (
+        torch.stack([torch.stack([x[i] for x in own]) for own in heads]).to(site.device) for i in range(4)
+    )
+    bias = torch.zeros(4, 200, 200, dtype=BF16, device=site.device, requires_grad=True)
+    (got,) = torch.autograd.grad(ka.attention(q, k, v, bias=bias, backend=site.backend), bias, dout)
+    for h, own in enumerate(got.cpu()):
+        want = sum(modified.oracle(*sequence[h])["dscores"] for sequence in heads)
+        assert_near(own, want, BF16, names[0][h])
+        assert_near(own.double().cumsum(1), want.cumsum(1), BF16, "sums over keys")
 
 
 def test_a_fixed_bias_with_odd_strides(site):
@@ -46,6 +80,11 @@ def test_a_packed_bias(site, shape):
 @pytest.mark.parametrize("mask", ["causal", "groups", "intervals"])
 def test_a_bias_in_hstu(site, mask):
     check(packed(site, mask, Problem), bias=normal(site, 5, 4, 131, 131))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_16_bit_bias_that_hstu_s_heads_share(site, dim):
+    check(packed(site, "causal", Problem, dims=(dim, dim)), bias=normal(site, 5, 1, 131, 131, dtype=BF16))
 
 
 @pytest.mark.parametrize("kind", ["softmax", "hstu"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from behaviour import block_masks, decoding, paged_values, score_mods
+from behaviour import bias, block_masks, decoding, paged_values, score_mods
 from scored_problems import alibi, check, normal, packed
 from sites import GPU
 
@@ -21,6 +21,11 @@ def test_an_lse_on_packed_sequences():
 def test_the_anchored_backward_with_a_sink_and_dropout():
     slopes, sink = normal(GPU, 4, learns=False), normal(GPU, 4)
     check(packed(GPU, dims=(128, 128)), score_mod=alibi, tables=[slopes], sink=sink, dropout_p=0.3)
+
+
+def test_a_learned_bias_of_16_bits():
+    bias.test_the_gradient_of_a_bias_in_heads_that_are_peaked_or_redone(GPU)
+    bias.test_a_16_bit_bias_that_hstu_s_heads_share(GPU, 128)
 
 
 def test_indices_outside_a_table():

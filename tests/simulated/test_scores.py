@@ -4,9 +4,10 @@
 import pytest
 
 import sass
-from behaviour import block_masks, score_mods, scored_precision
+from behaviour import bias, block_masks, score_mods, scored_precision
 from exhaustive import exhaustive
 from keen_attn.kernels.launch import attention
+from keen_attn.kernels.launch.softmax import tally_verdicts
 from scored_problems import alibi, check, normal, packed
 from simulator.fixtures import simulation, site  # noqa: F401
 from softmax_oracle import BF16
@@ -25,6 +26,16 @@ def test_the_anchored_backward_with_a_sink_and_dropout(site, simulation, monkeyp
     slopes, sink = normal(site, 4, learns=False), normal(site, 4)
     check(packed(site, dims=(128, 128)), score_mod=alibi, tables=[slopes], sink=sink, dropout_p=0.3)
     assert all(spec.anchored for spec in simulation.specs)
+
+
+@on_hopper
+def test_the_anchored_backward_with_a_learned_bias(site, simulation, monkeypatch):
+    monkeypatch.setattr(attention, "_LONG_COLUMNS", 0)
+    with tally_verdicts(site.device) as tally:
+        bias.test_the_gradient_of_a_bias_in_heads_that_are_peaked_or_redone(site)
+    assert tally.tolist() == [5, 0, 3]
+    check(packed(site, dims=(64, 64), dtype=BF16), bias=normal(site, 4, 140, 131, dtype=BF16))
+    assert all(spec.anchored and spec.sweeps[0].bias_stages for spec in simulation.specs)
 
 
 @pytest.mark.parametrize("case", ["saturated_deep", "k_offset", "logits_1e7_exact"])

@@ -100,7 +100,7 @@ def _softmax(arch: str, v: Sizes) -> list[KernelSpec]:
     anchors = (
         family_of(arch).anchors
         and softmax.stats_width(*v.head_dims, False) > 2
-        and softmax.may_anchor(plain[1])
+        and softmax.may_anchor(plain[1], arch)
     )
     specs = [make_spec(dataclasses.replace(x, anchored=y), arch) for y in _BOTH[: 1 + anchors] for x in plain]
     if softmax.may_decode(plain[0]):

@@ -38,7 +38,7 @@ def prepare(trial: Variant, device: torch.device) -> Callable[[], Verdict]:
         arguments = _arguments(trial, lengths)
         wide = _convert(arguments, lambda x: x.float() if x.is_floating_point() else x)
         further = trial_scores.arguments(
-            trial, arguments["q"], arguments["k"], torch.Generator().manual_seed(1)
+            trial, arguments["q"], arguments["k"], [*map(max, lengths)], torch.Generator().manual_seed(1)
         )
         wide, placed = wide | further, _convert(arguments | further, lambda x: x.to(device))
         work.append((placed, _call(trial, "torch", **wide)))

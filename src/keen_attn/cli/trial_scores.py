@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from keen_attn.expressions import DROPOUT_STEPS, parse
-from keen_attn.kernels.specs.scoring import numbered
+from keen_attn.kernels.specs.scoring import bias_slot, numbered
 from keen_attn.kernels.specs.variant import Variant
 from keen_attn.ops import hstu_dispatch, softmax_dispatch
 from keen_attn.ops.flat_mask import flatten_mask, flatten_padded_mask
@@ -19,11 +19,16 @@ from keen_attn.options import HstuOptions, Scoring, SoftmaxOptions, Tables
 _BLOCK = 48
 
 
-def arguments(trial: Variant, q: Tensor, k: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+def arguments(
+    trial: Variant, q: Tensor, k: Tensor, longest: list[int], generator: torch.Generator
+) -> dict[str, Tensor]:
     """The further tensors of a call. Elements are small and positive, which most functions can take."""
-    found = {}
-    for node in numbered(parse(trial.expression), "table"):
+    found, expression = {}, parse(trial.expression)
+    for node in numbered(expression, "table"):
         shape = [round(4096 ** (1 / max(len(node.arguments), 2)))] * len(node.arguments)
+        if node.slot == bias_slot(trial.expression):
+            axes = (expression.nodes[x].operation for x in node.arguments[:-2])
+            shape = [*(1 if axis == "integer" else 2 for axis in axes), *longest]
         values = torch.rand(shape, generator=generator)
         values = values + 0.5 if node.is_real else values < 0.8 if node.dtype == "bool" else values * 4 + 1
         found[f"table{node.slot}"] = values.to(getattr(torch, node.dtype))

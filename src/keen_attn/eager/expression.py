@@ -93,7 +93,7 @@ class Evaluation:
                 value = table[tuple(arguments)] if table.itemsize > 1 else _bytes(table, arguments)
             elif operation == "cast":
                 value = arguments[0].to(dtype)
-            elif operation in ("modified", "seen"):
+            elif operation in ("modified", "seen", "bias"):
                 value = arguments[0]
             else:
                 if any(is_wide[x] for x in node.arguments):
@@ -138,7 +138,7 @@ class Evaluation:
     def _pull(self, place: int, wanted: list[int], gradient: Tensor) -> list[Tensor]:
         """The gradients of some arguments of one node."""
         node, arguments = self.nodes[place], list(self._arguments[place])
-        if node.operation in ("modified", "cast", "add"):
+        if node.operation in ("modified", "bias", "cast", "add"):
             return [gradient] * len(wanted)
         with _autograd():
             for i in wanted:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.expressions import COORDINATES, parse
-from keen_attn.kernels.specs.scoring import bends
+from keen_attn.kernels.specs.scoring import bends, bias_slot
 from keen_attn.ops import repeats
 from keen_attn.ops.arguments import broadcasts_to, check_real
 from keen_attn.ops.modes import constant_to_dynamo
@@ -55,6 +55,8 @@ def compose(
         # A constant index tells a kernel that the bias does not vary along that dimension.
         indices = [0 if size == 1 else place[axis - bias.ndim] for axis, size in enumerate(bias.shape)]
         added = graph.load(bias, indices)
+        if _is_dense(bias):
+            added = graph.node("bias", added.kind, [added])
         score = graph.node("add", kind, [score, graph.cast(added, kind)])
     if score_mod is not None:
         score = graph.cast(_result("score_mod", graph, score_mod, [score, *place]), kind)
@@ -81,6 +83,12 @@ def _seen(graph: Graph, mask_mod: Any, place: list[Term]) -> Term:
     if seen.kind != "bool":
         raise TypeError(f"mask.mask_mod must return a bool, got torch.{seen.kind}")
     return graph.node("seen", "bool", [seen])
+
+
+@constant_to_dynamo
+def bias_bit(text: str) -> int:
+    """That of a dense bias among an expression's tables, or 0. The anchored backward can learn no other."""
+    return 0 if (slot := bias_slot(text)) is None or bends(text) else 1 << slot
 
 
 @constant_to_dynamo
@@ -131,6 +139,14 @@ def _check_bias(bias: Tensor, q: Tensor, k: Tensor, batch: int) -> list[int]:
             f"got {list(bias.shape)}"
         )
     return [-1 if size == 1 else size for size in (1, 1, *bias.shape)[-2:]]
+
+
+def _is_dense(bias: Tensor) -> bool:
+    """Whether it has an element of its own for each query and key, so that a copy would be no larger."""
+    if bias.ndim < 2 or bias.layout != torch.strided or bias.shape[-2] <= 1 or bias.shape[-1] <= 1:
+        return False
+    down, across = bias.stride(-2), bias.stride(-1)
+    return down > 0 and across > 0 and down + across > 2
 
 
 def _readable(table: Tensor, device: torch.device) -> Tensor:

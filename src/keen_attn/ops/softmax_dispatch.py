@@ -39,9 +39,14 @@ class Requests(NamedTuple):
 
 
 def _run(
-    tensors: Tensors, options: SoftmaxOptions, training: bool = True, repeats: bool = False, learning: int = 0
+    tensors: Tensors,
+    options: SoftmaxOptions,
+    training: bool = True,
+    repeats: bool = False,
+    learning: int = 0,
+    to_learn: int = 0,
 ) -> Launch | None:
-    """Both passes choose a backend alike, so `stats` returns to its maker."""
+    """Both passes choose a backend alike, so `stats` returns to its maker. See `Requests` for `to_learn`."""
     (q, k, cu_q, cu_k), mask = pick(tensors, "q k cu_seqlens_q cu_seqlens_k"), options.mask
     if (backward := "dout" in tensors) and torch.are_deterministic_algorithms_enabled():
         options = options._replace(centered=True)
@@ -62,6 +67,9 @@ def _run(
         check_packed(cu_q, cu_k, mask, len(q), len(k))
         if scoring is not None:
             check_longest(cu_q, cu_k, scoring.longest)
+    if device is not None and scoring is not None and to_learn:
+        foreseen = variant(True, changes=changes_of(scoring, tensors, to_learn))
+        options = options._replace(centered=options.centered or not kernels.may_anchor(foreseen, device.arch))
     if device is not None:
         return kernels.prepare(device, variant(backward), tensors, options)
     if scoring is not None:
@@ -74,8 +82,7 @@ def _run_scored(
 ) -> Launch | None:
     """`last` is the forward's `training`, or the backward's `learning`."""
     learns = (backward := "dq" in tensors) and last != 0
-    # A program may be exported with frozen tables, and then learn them.
-    options = options._replace(scoring=scoring, centered=options.centered or learns)
+    options = options._replace(scoring=scoring)
     repeats = requests.repeats or scored_dispatch.must_repeat(requests.deterministic, learns)
 
     def completed(tensors: Tensors) -> Tensors:
@@ -85,9 +92,8 @@ def _run_scored(
             return tensors | {"dout": torch.zeros_like(tensors["out"])}
         return tensors
 
-    launch = _run(
-        completed(tensors), options, backward or bool(last), repeats, last if backward else requests.to_learn
-    )
+    learning = last if backward else requests.to_learn
+    launch = _run(completed(tensors), options, backward or bool(last), repeats, learning, requests.to_learn)
     return None if launch is None else lambda tensors: launch(completed(tensors))
 
 

@@ -219,6 +219,7 @@ def prepare(
         like = dict.fromkeys(scoring.made(spec, tensors)) | tensors
         launch = _launch(kernel, spec, like, scratch_size, (*factors, *changes.reals), (*numbers, *further))
         launch = scoring.with_buffers(launch, spec, device.sm_count)
+        launch = scoring.with_addressable_bias(launch, spec)
     copying = staged(launch, tensors, family_of(device.arch).read, spec.inputs, spec.outputs)
     lacks_pages = "kv_cache" in tensors and not numbers.id_count
     return (lambda own: copying(_with_a_page(own))) if lacks_pages else copying

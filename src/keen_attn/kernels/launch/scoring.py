@@ -8,8 +8,17 @@ from torch import Tensor
 
 from keen_attn.expressions import MOST_TABLES, parse
 from keen_attn.kernels.launch.arguments import Launch
-from keen_attn.kernels.specs.attention import MAX_ROWS
-from keen_attn.kernels.specs.scoring import SINK_PARTS, Changes, Settings, lacking, narrow_axes
+from keen_attn.kernels.specs.attention import MAX_ROWS, AttentionSpec
+from keen_attn.kernels.specs.scoring import (
+    BIAS_KEYS,
+    BIAS_QUERIES,
+    SINK_PARTS,
+    Changes,
+    Settings,
+    bias_slot,
+    lacking,
+    narrow_axes,
+)
 from keen_attn.kernels.specs.variant import Variant
 from keen_attn.options import Scoring, Tensors
 
@@ -35,15 +44,56 @@ def _copies(table: Tensor, blocks: int) -> int:
     return max(min(_COPIED_ELEMENTS // table.numel(), blocks), 1)
 
 
-def numbers(variant: Variant, scoring: Scoring, tensors: Tensors, blocks: int) -> list[int]:
+def _bias_sums_shape(bias: Tensor) -> tuple[int, ...]:
+    """See `BiasSums`."""
+    *others, queries, keys = bias.shape
+    marks = -(-queries // BIAS_QUERIES)
+    return *others, -(-keys // BIAS_KEYS), marks * BIAS_QUERIES * BIAS_KEYS + marks + -marks % 32
+
+
+def _staged_slot(spec: AttentionSpec) -> int | None:
+    """Of a bias that some sweep reads by TMA."""
+    return bias_slot(spec.expression) if any(sweep.bias_stages for sweep in spec.all_sweeps) else None
+
+
+def _addressable(bias: Tensor, fills: bool = True) -> Tensor:
+    """Itself if TMA can read it, and otherwise a copy with padded rows. What is expanded stays so."""
+    steps = (stride for size, stride in zip(bias.shape[:-1], bias.stride(), strict=False) if size > 1)
+    if (
+        bias.stride(-1) == 1
+        and bias.data_ptr() % 16 == 0
+        and all(x % 8 == 0 for x in steps)
+        and bias.stride(-2)
+    ):
+        return bias
+    own = bias.detach()[tuple(slice(None if stride else 1) for stride in bias.stride()[:-2])]
+    keys = own.shape[-1]
+    copy = own.new_empty(*own.shape[:-1], keys + -keys % 8, device=None if fills else "meta")[..., :keys]
+    return (copy.copy_(own) if fills else copy).expand(bias.shape)
+
+
+def with_addressable_bias(launch: Launch, spec: AttentionSpec) -> Launch:
+    if (slot := _staged_slot(spec)) is None:
+        return launch
+    name = f"table{slot}"
+    return lambda tensors: launch(tensors | {name: _addressable(tensors[name])})
+
+
+def numbers(variant: AttentionSpec, scoring: Scoring, tensors: Tensors, blocks: int) -> list[int]:
     """See `Settings`."""
     longest = (MAX_ROWS if x < 0 else min(x, MAX_ROWS) for x in scoring.longest)
     block_size = (min(x, MAX_ROWS) for x in scoring.block_size)
     found: list[Any] = [*Settings(scoring.dropout, *block_size, *longest), *scoring.integers]
     for slot in range(parse(variant.expression).count("table")):
         table = tensors[f"table{slot}"]
+        if slot == _staged_slot(variant):
+            table = _addressable(table, fills=False)
         found += [*table.shape, *_checked(variant, slot, table, [x * table.itemsize for x in table.stride()])]
-        if slot in variant.learned:
+        if slot in variant.learned and slot == bias_slot(variant.expression):
+            shape = _bias_sums_shape(table)
+            *strides, row = (math.prod(shape[axis:]) * 4 for axis in range(1, table.ndim))
+            found += [*strides, 0, row, 1, 0]
+        elif slot in variant.learned:
             dense = [math.prod(table.shape[axis + 1 :]) * 4 for axis in range(table.ndim)]
             found += [*_checked(variant, slot, table, dense), _copies(table, blocks), table.numel() * 4]
     return found
@@ -70,6 +120,8 @@ def made(variant: Variant, tensors: Tensors) -> list[str]:
 def with_buffers(launch: Launch, variant: Variant, blocks: int) -> Launch:
     """`launch`, between making what its kernels need of those tensors and finishing their gradients."""
 
+    bias = bias_slot(variant.expression)
+
     def buffered(tensors: Tensors) -> None:
         q, made = tensors["q"], {}
 
@@ -86,9 +138,10 @@ def with_buffers(launch: Launch, variant: Variant, blocks: int) -> Launch:
             made["stats"] = floats(tensors["lse"].numel(), 2)
         for slot in variant.learned:
             table = tensors[f"table{slot}"]
-            made[f"sums{slot}"] = floats(_copies(table, blocks), *table.shape).zero_()
+            shape = _bias_sums_shape(table) if slot == bias else (_copies(table, blocks), *table.shape)
+            made[f"sums{slot}"] = floats(*shape).zero_()
         launch(tensors | made)
-        for slot in variant.learned:
+        for slot in {*variant.learned} - {bias}:
             sums = made[f"sums{slot}"]
             tensors[f"dtable{slot}"].copy_(sums[0] if len(sums) == 1 else sums.sum(0))
         if "pulls" in made:

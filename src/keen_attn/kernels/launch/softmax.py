@@ -14,7 +14,7 @@ from keen_attn.kernels.launch.arguments import Launch, dtype_name, sign_of
 from keen_attn.kernels.launch.attention import Choices, Extent, make_spec, mask_kind, tallies
 from keen_attn.kernels.launch.staging import readable_in_eights
 from keen_attn.kernels.specs.attention import ANCHORED_CHUNK, ROW_STATS_BYTES, AttentionSpec
-from keen_attn.kernels.specs.scoring import Changes
+from keen_attn.kernels.specs.scoring import Changes, bias_slot
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.kernels.specs.wide import VALUE_DIM
 from keen_attn.masks import FlatMask
@@ -106,12 +106,16 @@ def warp_level(arch: str) -> str:
     return WARP_LEVEL if arch in (HOPPER, *BLACKWELL) else arch
 
 
-def may_anchor(variant: Variant) -> bool:
+def may_anchor(variant: Variant, arch: str) -> bool:
     """That scheme takes every slope to be 1, and sums rounded weights, which would show in an LSE.
 
-    Nor is it exact enough for a table's gradient, in which the errors of many scores add up.
+    Nor is it exact enough for a table's gradient, in which the errors of many scores add up. Hopper's sweeps
+    can correct it for a soft cap alone, and for the gradient of a dense bias.
     """
-    return not (variant.bends or variant.learned or "lse" in variant.extras)
+    if variant.bends:
+        return arch == HOPPER and variant.is_capped and not variant.extras and max(variant.widths) <= 256
+    corrected = {bias_slot(variant.expression)} if arch == HOPPER and max(variant.widths) <= 128 else set()
+    return not ({*variant.learned} - corrected or "lse" in variant.extras)
 
 
 def may_decode(variant: Variant) -> bool:
@@ -131,8 +135,12 @@ def prepare(
     stats = None if variant.tabled else tensors.get("stats")  # which a backward will read
     if not extent.batch * extent.rows_q * (variant.page_size or extent.rows_k):
         return attention.zeros(variant)
-    can_anchor = stats is not None and stats.shape[-1] > 2 and not options.centered and may_anchor(variant)
-    if can_anchor and extent.is_long(min(extent.rows_q, extent.rows_k), mask):
+    can_anchor = stats is not None and stats.shape[-1] > 2 and not options.centered
+    if (
+        can_anchor
+        and may_anchor(variant, device.arch)
+        and extent.is_long(min(extent.rows_q, extent.rows_k), mask)
+    ):
         variant = dataclasses.replace(variant, anchored=True)
     is_few = extent.rows_q <= _FEW_QUERIES * extent.batch and extent.rows_k >= _MANY_KEYS * extent.batch
     if is_few and stats is None and not variant.tabled and may_decode(variant):

@@ -37,6 +37,9 @@ class Tiling:
     residents: int  # blocks on each SM
     slices: int = 1  # of the outputs' features, each of which has blocks of its own
     finds_deltas: bool = False  # itself, from `out` as a third row operand, which spares the pass a kernel
+    bias_stages: int = 0  # tiles of a dense bias that each warpgroup has in shared memory
+    # Whether all sequences go through one head before the next, so that they find its bias in L2.
+    head_by_head: bool = False
     family: ClassVar[str]  # the package that has its kernel
     packed_heads: ClassVar[int] = 1  # the most query heads whose rows share a piece of work
     splits_per_block: ClassVar[int] = 1  # with 2 a plan may round its splits up, which evens out ragged work
@@ -119,6 +122,8 @@ class Sweep(Tiling):
     exchange_stages: int = 2  # tiles through which the warpgroups share their scores' gradients, for `dq`
     gradient_parts: int = 1  # the weights' gradients may be found in halves, which spares registers
     finds_deltas: bool = False
+    bias_stages: int = 0
+    head_by_head: bool = False
 
     def __post_init__(self) -> None:
         assert 2 <= self.column_stages[0] and max(self.column_stages) <= MAX_STAGES
@@ -130,6 +135,7 @@ class Sweep(Tiling):
         assert self.warpgroups == 2 or not self.adds_dq
         assert self.gradient_parts == 1 or self.adds_dq
         assert self.outputs == ("dq",) or not self.finds_deltas
+        assert not (self.bias_stages and self.finds_deltas), "each takes the last tensor map"
         assert self.exchange_stages == 2 or self.take_turns, "a turn keeps a warp off what its siblings read"
 
     @property

@@ -11,9 +11,7 @@ OPERATIONS = frozenset(
     bitwise_right_shift where tanh exp exp2 log log2 sigmoid sqrt rsqrt floor ceil trunc round
     detach""".split()
 )
-_OTHERS = frozenset(
-    {"score", *COORDINATES, "integer", "real", "table", "cast", "soft_cap", "modified", "seen"}
-)
+_OTHERS = frozenset("score integer real table cast bias soft_cap modified seen".split()) | {*COORDINATES}
 _DTYPES = frozenset("bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split())
 
 
@@ -94,10 +92,38 @@ def bends(text: str) -> bool:
 
 
 @functools.cache
+def is_cap(expression: Expression) -> bool:
+    """Whether all that it does to a score is a modest soft cap."""
+    nodes = expression.nodes
+    return any(nodes[nodes[x].arguments[0]].operation == "soft_cap" for x in expression.find("modified"))
+
+
+@functools.cache
+def bias_read(expression: Expression) -> int | None:
+    """The node that reads a dense bias, if the expression has one and does not also capture that tensor."""
+    for place in expression.find("bias"):
+        (read,) = (x for x in expression.sources([place]) if expression.nodes[x].operation == "table")
+        slot = expression.nodes[read].slot
+        readers = [x for x in expression.find("table") if expression.nodes[x].slot == slot]
+        chain = {x for x in expression.sources([place]) if read <= x < place}
+        users = [x for node in expression.nodes for x in node.arguments if x in chain]
+        if readers == [read] and len(users) == len(chain):
+            return read
+    return None
+
+
+def bias_slot(text: str) -> int | None:
+    """Which table that is."""
+    read = bias_read(expression := parse(text))
+    return None if read is None else expression.nodes[read].slot
+
+
+@functools.cache
 def address_names(changes: Changes) -> tuple[str, ...]:
     """Of what a pass takes after its `Addresses`. The launcher makes `sumsN` and `pulls`."""
     tables = range(parse(changes.expression).count("table"))
     names = [f"table{slot}" for slot in tables] + [f"sums{slot}" for slot in changes.learned]
+    names += [f"dtable{slot}" for slot in changes.learned if slot == bias_slot(changes.expression)]
     of_extras = {
         "dropout": ("seed",),
         "sink": ("sink", "pulls"),
@@ -116,4 +142,5 @@ def number_count(changes: Changes) -> int:
     return len(Settings._fields) + expression.count("integer") + of_tables
 
 
+BIAS_KEYS, BIAS_QUERIES = 16, 128  # the sums of a dense bias's gradient are padded to multiples of these
 SINK_PARTS = 32  # each head's gradient of its sink is summed by this many blocks

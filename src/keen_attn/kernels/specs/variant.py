@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from keen_attn.expressions import parse
-from keen_attn.kernels.specs.scoring import Changes, bends
+from keen_attn.kernels.specs.scoring import Changes, bends, bias_read, is_cap
 
 MaskKind = Literal["band", "targets", "intervals", "boolean", "blocks"]
 
@@ -53,6 +53,30 @@ class Variant:
     @property
     def bends(self) -> bool:
         return bends(self.expression)
+
+    @property
+    def is_capped(self) -> bool:
+        return is_cap(parse(self.expression))
+
+    @property
+    def has_narrow_bias(self) -> bool:
+        """Whether it reads a dense bias of 16 bits."""
+        read = bias_read(expression := parse(self.expression))
+        return read is not None and expression.nodes[read].dtype in ("float16", "bfloat16")
+
+    @property
+    def only_adds_bias(self) -> bool:
+        """Whether adding such a bias is all the work that its steps have beyond a plain call's."""
+        nodes = parse(self.expression).nodes
+        steps = [x.operation for x in nodes if x.arguments]
+        is_plain = steps == ["table", "cast", "bias", "add", "modified"] and "dropout" not in self.extras
+        return is_plain and self.has_narrow_bias
+
+    @property
+    def shares_bias(self) -> bool:
+        """Whether it reads a dense bias that differs by head, and is the same for all sequences."""
+        read = bias_read(expression := parse(self.expression))
+        return read is not None and expression.inputs(read) & {"batch", "head"} == {"head"}
 
     @property
     def adds_work(self) -> bool:

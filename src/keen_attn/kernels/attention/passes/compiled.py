@@ -18,13 +18,15 @@ from keen_attn.expressions import parse
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.passes import hstu, softmax
 from keen_attn.kernels.attention.passes.family import Launches
+from keen_attn.kernels.attention.scoring.bias_sums import BiasSums
 from keen_attn.kernels.attention.scoring.operations import held_as
+from keen_attn.kernels.attention.stages import bias_gradient
 from keen_attn.kernels.attention.stages.normalisers import Lse
 from keen_attn.kernels.attention.stages.splits import SplitSums
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.specs.attention import Addresses, AttentionSpec, Numbers, Tiling
-from keen_attn.kernels.specs.scoring import address_names, number_count, numbered
+from keen_attn.kernels.specs.scoring import address_names, bias_slot, number_count, numbered
 
 _WEIGHTINGS: dict[str, Any] = {"silu": hstu, "softmax": softmax}
 _NUMBERS, _ADDRESSES = len(Numbers._fields), len(Addresses._fields)
@@ -84,6 +86,8 @@ class _Pass:
         if self.spec.backward:
             differentiate = partial(_WEIGHTINGS[self.spec.weighting].differentiate, self.family)
             call.choose(differentiate, (((q, dout), columns), out, tuple(gradients), stream))
+            if bias_slot(self.spec.expression) in self.spec.learned:
+                bias_gradient.finish(BiasSums.of(call.scoring.program, self.spec.sweeps[0]), stream)
         else:
             call.choose(
                 partial(_attend, self.family), (((q,), columns, (k, v) * self.spec.beside), out, stream)

@@ -1,16 +1,17 @@
 """The passes of softmax attention. A call's two factors are `scale * log2(e)` and `scale`."""
 
 import dataclasses
-import math
 from functools import partial
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Int32, Int64
 
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.passes.family import Launches
 from keen_attn.kernels.attention.schedule.plan import Redo
+from keen_attn.kernels.attention.scoring.bias_sums import BiasSums
+from keen_attn.kernels.attention.stages.bias_anchors import Relearning, add_anchors
 from keen_attn.kernels.attention.stages.deltas import Anchoring, Deltas
 from keen_attn.kernels.attention.stages.gain import Sizes, find_gains
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
@@ -19,6 +20,7 @@ from keen_attn.kernels.attention.stages.mean_keys import Deferred
 from keen_attn.kernels.attention.stages.normalisers import sum_pulls
 from keen_attn.kernels.attention.stages.verdicts import Judge
 from keen_attn.kernels.attention.weights.anchored import Anchored
+from keen_attn.kernels.attention.weights.capped import Capped
 from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.softmax import SLOPE_ROOM, Extras, RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
@@ -31,7 +33,8 @@ def _softmax(call: Call, v: cute.Tensor, deltas: Int64, kind: Any = Softmax) -> 
     row_stats = RowStats(call.at.stats, call.rows_q), RowStats(deltas, call.rows_q)
     scoring, lift = call.scoring, lift_of(v.element_type, call.spec.bends)
     extras = Extras(call.modifier(scale), scoring.dropout, scoring.at.get("sink"), scoring.at.get("dlse"))
-    factor = Float32(math.log2(math.e)) if call.spec.bends else factor  # bent scores are scaled already
+    if extras.modifier is not None and call.spec.bends:  # bent scores are scaled already
+        factor = extras.modifier.exponent_factor
     return kind(factor, 1.0 / factor, scale, *row_stats, gains, lift, extras)
 
 
@@ -40,7 +43,8 @@ def _anchored(call: Call, softmax: Softmax, v: cute.Tensor, deltas: Int64) -> An
     heads = Int32(call.q.shape[-2])
     anchors, rests = (call.at.stats + ptx.wide(heads, call.rows_q) * size for size in (16, 32))
     fields: dict[str, Any] = vars(softmax) | {"deltas": RowStats(deltas, call.rows_q)}
-    return Anchored(**fields, anchors=anchors, rests=Rests.of(rests, heads, v.shape[-1], v.element_type))
+    anchored = Anchored(**fields, anchors=anchors, rests=Rests.of(rests, heads, v.shape[-1], v.element_type))
+    return Capped.of(anchored, softmax.deltas) if softmax.is_capped else anchored
 
 
 def forward(call: Call, v: cute.Tensor) -> tuple[Softmax, tuple[GlobalTensor, ...]]:
@@ -99,6 +103,10 @@ def _differentiate(
     estimates, verdicts = anchored.deltas.at(problem.heads, Int32(0)), Redo(sums.verdicts, problem.heads, 0)
     judge = Judge(problem, estimates, verdicts, call.at.tally, q.element_type)
     Repair(anchored, sums, judge, lengths, GlobalTensor.of(q), GlobalTensor.of(k), dq, dk).run(stream)
+
+    if spec.learned:
+        add_anchors(anchored, sums, judge, BiasSums.of(call.scoring.program, sweeps[0]), stream)
+        softmax = Relearning(**vars(softmax), anchored_deltas=anchored.deltas)
 
     plans = dataclasses.replace(marking, verdicts=sums.verdicts).planned(spec.redo, stream)
     family.differentiate(call, plans, softmax, operands, gradients, sums, stream)

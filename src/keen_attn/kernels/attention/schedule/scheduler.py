@@ -76,6 +76,11 @@ class Scheduler(Walk):
     def fetch(self, items: Int32, work: Int32, total: Int32) -> Int32:
         """Start copying the work's item into the stream, and return its head."""
         index, offset = ptx.divide(work, self.plan.heads), ptx.lane() * 16
+        head = work - index * self.plan.heads
+        if self.plan.sweep.head_by_head:
+            count, turns = self.plan.totals()[0], self.goes_head_by_head()
+            lap = ptx.divide(work, ptx.most(count, 1))
+            index, head = ptx.select(turns, work - lap * count, index), ptx.select(turns, lap, head)
         ptx.asm(
             "cp.async.cg.shared.global [%0], [%1], 16;",
             self.stream.item_address(items) + offset,
@@ -83,12 +88,20 @@ class Scheduler(Walk):
             when=(offset < ITEM_BYTES) & (work < total),
         )
         cute.arch.cp_async_commit_group()
-        return work - index * self.plan.heads
+        return head
+
+    def goes_head_by_head(self) -> Boolean:
+        """Only if one head's items nearly fill the grid, or else the last head would leave it idle."""
+        problem = self.plan.problem
+        return (problem.batch > 1) & (self.plan.totals()[0] * 2 >= problem.blocks)
 
     @cute.jit
     def reorder(self, items: Int32, head: Int32) -> Int32:
         item = self.stream.item(items)
-        if (item.splits == 1) & (item.slot > 1):
+        has_run = (item.splits == 1) & (item.slot > 1)
+        if cutlass.const_expr(self.plan.sweep.head_by_head):
+            has_run &= ~self.goes_head_by_head()
+        if has_run:
             head, row = self.in_run(item, head)
             cute.arch.sync_warp()
             ptx.store("shared", self.stream.item_address(items) + ROW_OFFSET, row, when=ptx.lane() == 0)

@@ -31,7 +31,7 @@ class Arguments:
         if f"sums{slot}" not in self.at:
             return Table(values, sizes, None, None, None)
         sums = Strided(self.at[f"sums{slot}"], _take(numbers, rank))
-        return Table(values, sizes, sums, Int32(next(numbers)), next(numbers))
+        return Table(values, sizes, sums, Int32(next(numbers)), next(numbers), self.at.get(f"dtable{slot}"))
 
 
 def _take(numbers: Iterator[Any], count: int) -> tuple[Any, ...]:

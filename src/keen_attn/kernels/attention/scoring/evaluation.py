@@ -46,6 +46,7 @@ class Table:
     sums: Strided | None
     copies: Int32 | None
     pitch: Int64 | None
+    gradient: Int64 | None = None  # of a dense bias, whose `sums` are `BiasSums`
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ class Evaluation:
         self._terms: dict[Hashable, _Term] = {}
         self._cells: dict[tuple[int, int, int, int], _Term | None] = {}
 
+    def assume(self, place: int, cell: Cell, value: Float32) -> None:
+        """Give a node the value that was found in another way."""
+        self._cells[place, cell.query, cell.key, id(cell.product)] = _Term(lambda: value)
+
     def value(self, place: int, cell: Cell) -> Any:
         """Of a node. It is None for a score that the cell leaves out."""
         return (term := self._term(place, cell)) and term.value
@@ -118,6 +123,9 @@ class Evaluation:
                 return 0
             if node.operation == "where":  # the side that is not taken may be NaN
                 return ptx.select(self.value(node.arguments[0], cell), inner[1], inner[2], Float32)
+            if node.operation == "soft_cap":
+                above, below = self._cap_terms(node, cell).value
+                return _product(above * below, inner[0])
             values = [self.value(x, cell) for x in (own, *node.arguments)]
             values = [x if x is None else Float32(x) for x in values]
             pairs = zip(operations.PARTIALS.get(node.operation, ()), inner, strict=False)
@@ -186,7 +194,7 @@ class Evaluation:
             return self._apply(name, partial(operations.load, dtype=node.dtype), address)
 
         terms = [self._term(x, cell) for x in node.arguments]
-        if name in ("modified", "seen"):
+        if name in ("modified", "seen", "bias"):
             return terms[0]
         if None in terms:  # a sum or a difference, of the score and something else
             other = terms[terms[0] is None]
@@ -205,9 +213,20 @@ class Evaluation:
             return self._approximate(node, terms, cell)
         return self._apply(name, operations.EXACT[name], *terms)
 
+    def tanh(self, place: int, cell: Cell) -> Float32:
+        """The value of a soft cap's node, over the cap."""
+        return operations.fma(self._cap_terms(self.nodes[place], cell).value[1], -0.5, 1.0)
+
+    def _cap_terms(self, node: Node, cell: Cell) -> _Term:
+        score, cap = (self._term(x, cell) for x in node.arguments)
+        exponent = self._times(score, self._apply("rate", operations.cap_rate, cap))
+        return self._apply("cap terms", operations.cap_terms, exponent.base, exponent.factor)
+
     def _approximate(self, node: Node, terms: list[_Term], cell: Cell) -> _Term:
         """Factors that all scores share are multiplied first, and products are fused with sums."""
         name, varies = node.operation, [variation(self.program.expression, x) for x in node.arguments]
+        if name == "soft_cap":
+            return self._apply("capped", operations.capped, self._cap_terms(node, cell), terms[1])
         if name == "div" and not varies[1]:
             return self._times(terms[0], self._apply("inverse", operations.inverse, terms[1]))
         if name == "mul" and not all(varies):

@@ -55,8 +55,12 @@ def load(address: Int64, dtype: str) -> Any:
     return ptx.asm(f"ld.global.nc.{_NARROW.get(dtype) or _SUFFIXES[kind]} %0, [%1];", address, returns=[kind])
 
 
+def halves(word: Int32, dtype: str) -> tuple[Float32, Float32]:
+    return ptx.unpack(_HALVES[dtype], word)
+
+
 def load_pair(address: Int64, dtype: str) -> tuple[Float32, Float32]:
-    return ptx.unpack(_HALVES[dtype], load(address, "int32"))
+    return halves(load(address, "int32"), dtype)
 
 
 def cast(x: Any, dtype: str) -> Any:
@@ -154,20 +158,23 @@ def _tanh(x: Float32) -> Float32:
     return _pick(square < 2.0**-8, series, _do("copysign", x, fma(_tail(x, 2.0), -2.0, 1.0)), x)
 
 
-def _cap_terms(x: Float32, cap: Float32) -> tuple[Float32, Float32]:
-    """`exp(-2 |x| / cap)`, and 1 more than the tanh of `|x| / cap`."""
-    exponential = ptx.exp2(_do("mul.rn", _do("abs", x), _do("mul.rn", inverse(cap), -2 * _LOG2_E)))
-    return exponential, inverse(fma(exponential, 0.5, 0.5))
+def cap_rate(cap: Float32) -> Float32:
+    return _do("mul.rn", inverse(cap), 2 * _LOG2_E)
 
 
-def _soft_cap(x: Float32, cap: Float32) -> Float32:
+def cap_terms(x: Float32, rate: Float32) -> tuple[Float32, Float32]:
+    """With `t` for the tanh of a score over its cap: `(1 + t) / 2` and `2 (1 - t)`, both precise when small.
+
+    The first saturates, which turns the product of an infinite exponential and 0 into 0.
+    """
+    quarter = ptx.exp2(fma(x, rate, -2.0))
+    below = inverse(_do("add.rn", quarter, 0.25))
+    return _do("mul.rn.sat", quarter, below), below
+
+
+def capped(terms: tuple[Float32, Float32], cap: Float32) -> Float32:
     """Its error is absolute, which is all that a logit needs. That takes half the work of `_tanh`."""
-    return _do("copysign", x, fma(_cap_terms(x, cap)[1], cap, -cap))
-
-
-def _soft_cap_slope(y: Float32, x: Float32, cap: Float32) -> Float32:
-    exponential, more = _cap_terms(x, cap)
-    return exponential * more * more
+    return fma(terms[1], _do("mul.rn", cap, -0.5), cap)
 
 
 _maximum, _minimum = _extreme("max", operator.or_), _extreme("min", operator.and_)
@@ -214,7 +221,6 @@ EXACT: dict[str, Callable[..., Any]] = {
 FAST: dict[str, Callable[..., Any]] = EXACT | {
     "div": lambda a, b: _do("mul.rn", a, inverse(b)),
     "tanh": _tanh,
-    "soft_cap": _soft_cap,
     "exp": lambda x: ptx.exp2(_do("mul.rn", x, _LOG2_E)),
     "exp2": ptx.exp2,
     "log": lambda x: _do("mul.rn", _do("lg2.approx", x), 1 / _LOG2_E),
@@ -260,7 +266,6 @@ PARTIALS: dict[str, tuple[Callable[..., Any], ...]] = {
         lambda y, a, b: _pick((a == 0) & (b >= 0), 0.0, y * FAST["log"](a), a),
     ),
     "tanh": (lambda y, x: _sigmoid_slope(x, 2.0) * 4.0,),
-    "soft_cap": (_soft_cap_slope,),
     "exp": (lambda y, x: y,),
     "exp2": (lambda y, x: y * (1 / _LOG2_E),),
     "log": (lambda y, x: inverse(x),),
@@ -269,5 +274,6 @@ PARTIALS: dict[str, tuple[Callable[..., Any], ...]] = {
     "sqrt": (lambda y, x: inverse(y) * 0.5,),
     "rsqrt": (lambda y, x: y * y * y * -0.5,),
     "cast": (lambda *_: 1,),
+    "bias": (lambda *_: 1,),
     "modified": (lambda *_: 1,),
 }

@@ -11,6 +11,7 @@ from keen_attn.kernels.attention.band import Band, StepPlace
 from keen_attn.kernels.attention.schedule.boolean_table import BooleanTable
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, LAST, LOADS, PARTIAL, STORES, Cue
+from keen_attn.kernels.attention.sm90 import bias_loader
 from keen_attn.kernels.attention.sm90.shared import Shared
 from keen_attn.kernels.attention.stages import deltas
 from keen_attn.kernels.attention.weights.weighting import RowState, Weighting
@@ -184,6 +185,9 @@ class WarpgroupPlace(StepPlace):
         me, step = self.me, self.step
         me.shared.rows[2].wait(me.row_use(step))
         return deltas.of_tiles(me.own_rows(1, step), me.own_rows(2, step))
+
+    def bias_words(self) -> list[Int32]:
+        return bias_loader.take(self.me.shared, self.count, self.me.index, self.me.thread)
 
     def _row_stats_at(self, index: int, which: int) -> Int32:
         return (

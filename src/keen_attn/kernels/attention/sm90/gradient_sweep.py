@@ -25,7 +25,7 @@ from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.weights import pipeline
 from keen_attn.kernels.attention.weights.softmax import Softmax, ungained
-from keen_attn.kernels.attention.weights.weighting import Pending, RowState
+from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles
 from keen_attn.kernels.device.tensors import GlobalTensor
@@ -67,8 +67,8 @@ class GradientSweep:
     def step(
         self, me: Consumer, rows: RowState, accs: Held, held: Held, step: Cue, count: Int32, plain: bool
     ) -> Cue:
-        weights, score_gradients = self.differentiate(me, rows, step, count, held, plain)
-        return self.accumulate(me, step, count, (accs[0], score_gradients), (accs[1], weights))
+        weights, score_gradients, tile = self.differentiate(me, rows, step, count, held, plain)
+        return self.accumulate(me, step, count, (accs[0], score_gradients), (accs[1], weights), tile)
 
     def second_accumulator(self, me: Consumer, rows: RowState) -> cute.Tensor | None:
         if self.dv is not None:
@@ -103,7 +103,7 @@ class GradientSweep:
 
     def differentiate(
         self, me: Consumer, rows: RowState, step: Cue, count: Int32, held: Held, plain: bool
-    ) -> tuple[cute.Tensor, cute.Tensor]:
+    ) -> tuple[cute.Tensor, cute.Tensor, TileWeights]:
         """The step's weights and the gradients of its scores, in 16 bits."""
         shared, sweep = me.shared, me.plan.sweep
         scores, width = tiles.accumulator(sweep.tile_columns), sweep.tile_columns // sweep.gradient_parts
@@ -153,9 +153,11 @@ class GradientSweep:
         weights, score_gradients = (tiles.operand_of(each, shared.dtypes[0]) for each in words)
         if sweep.adds_dq:
             dq_product.share(me, count, score_gradients)
-        return weights, score_gradients
+        return weights, score_gradients, tile
 
-    def accumulate(self, me: Consumer, step: Cue, count: Int32, first: Product, second: Product) -> Cue:
+    def accumulate(
+        self, me: Consumer, step: Cue, count: Int32, first: Product, second: Product, tile: TileWeights
+    ) -> Cue:
         """Run the remaining products, each given as (accumulator, left operand). Returns the next step."""
         shared, sweep = me.shared, me.plan.sweep
         me.turns.wait()
@@ -165,6 +167,7 @@ class GradientSweep:
             tiles.add_product(*second, weighted, ~step.has(FIRST))
         tiles.add_product(*first, columns, ~step.has(FIRST))
         if sweep.adds_dq:
+            tile.close()
             return dq_product.add(me, step, count, lambda: _receive(me, count + 1))
         me.turns.hand_on()
         following = _receive(me, count + 1)

@@ -12,6 +12,7 @@ from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.schedule.problem import Sequence
 from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, Step
+from keen_attn.kernels.attention.sm90.bias_loader import BiasLoader
 from keen_attn.kernels.attention.sm90.dq_adder import DqAdder
 from keen_attn.kernels.attention.sm90.shared import Shared
 from keen_attn.kernels.attention.weights.softmax import RowStats, row_stat_place
@@ -31,16 +32,26 @@ class RowLoader:
     plan: Plan
     shared: Shared
     operands: tuple[Operand, ...]
+    bias: BiasLoader | None = None
 
     @cute.jit
     def run(self) -> None:
         count = Int32(0)
         step = self.shared.stream.take(count)
         while not step.has(DONE):
-            if step.has(FIRST):
-                self.load(step)
+            self.serve(count, step)
             count += 1
             step = self.shared.stream.take(count)
+        if cutlass.const_expr(self.bias is not None):
+            assert self.bias is not None
+            self.bias.close(count)
+
+    def serve(self, count: Int32, step: Step) -> None:
+        if self.bias is not None:
+            self.bias.prefetch(step)
+        ptx.choose(step.has(FIRST), lambda: self.load(step))
+        if self.bias is not None:
+            self.bias.load(count, step)
 
     @cute.jit
     def load(self, step: Step) -> None:

@@ -11,6 +11,7 @@ from keen_attn.kernels.attention.schedule.mask_table import MaskTable
 from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.schedule.scheduler import Scheduler
+from keen_attn.kernels.attention.sm90.bias_loader import BiasLoader, BiasSource
 from keen_attn.kernels.attention.sm90.loaders import ColumnLoader, RowLoader
 from keen_attn.kernels.attention.weights.weighting import Weighting
 from keen_attn.kernels.device import ptx
@@ -27,6 +28,7 @@ class Producers:
     sources: tuple[Source, ...]  # of the rows, the columns, and any beside the cache
     spec: Constexpr[AttentionSpec]  # with the widths of those
     waits: Constexpr[bool]  # whether it may start only when the kernel before it has ended
+    bias: BiasSource | None  # whose tensor map is the last
 
     @staticmethod
     def of(
@@ -38,7 +40,12 @@ class Producers:
         sides = zip(operands, boxes, strict=False)
         found = (Source.of(x, box, spec.widths[min(i, 1)]) for side, box in sides for i, x in enumerate(side))
         maps, sources = zip(*found, strict=True)
-        return maps + maps[:1] * (5 - len(maps)), Producers(plan, weighting, pages, sources, spec, waits)
+        maps, bias = maps + maps[:1] * (5 - len(maps)), None
+        if sweep.bias_stages:
+            assert len(sources) < 5
+            bias_map, bias = BiasSource.of(weighting, sweep)
+            maps = (*maps[:4], bias_map)
+        return maps, Producers(plan, weighting, pages, sources, spec, waits, bias)
 
     def shared(self, kind: Any, base: Any) -> Any:
         """The family's `Shared`."""
@@ -65,10 +72,11 @@ class Producers:
             )
             for i in range(2)
         )
+        bias = None if self.bias is None else BiasLoader(shared, maps[4], self.bias)
         _by_warp(
             warp,
             lambda: self.schedule(shared),
-            RowLoader(plan, shared, operands[:rows]).run,
+            RowLoader(plan, shared, operands[:rows], bias).run,
             first.run,
             second.run,
         )

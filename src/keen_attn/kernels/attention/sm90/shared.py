@@ -34,6 +34,7 @@ class Shared:
     dq: Channel | None  # with a stage for each warpgroup
     ones: Int32 | None  # 16 rows of a panel, for summing the gradients of scores. Odd columns have `SIGNS`
     row_stats: tuple[Channel, ...]  # each arrives with the column operand of its index
+    bias: Channel | None  # with stages for each warpgroup
     end: Any
 
     @staticmethod
@@ -50,6 +51,8 @@ class Shared:
         exchange = memory.take(
             sweep.adds_dq * sweep.exchange_stages * sweep.tile_rows * sweep.tile_columns * 2
         )
+        bias_stages, bias_bytes = sweep.bias_stages * sweep.warpgroups, 64 * sweep.tile_columns * 2
+        bias_buffers = memory.take(bias_stages * bias_bytes)
         ones = memory.take(_ONES_BYTES) if sweep.adds_dq and row_stats_count else None
         dq_bytes = 64 * (dq_share(widths[0]) + 2) * 4
         dq_buffers = memory.take(sweep.adds_dq * 2 * dq_bytes)
@@ -63,8 +66,9 @@ class Shared:
         places = (stages + (not sweep.differentiates) for stages in sweep.column_stages[:row_stats_count])
         size = sweep.tile_columns * ROW_STATS_BYTES
         row_stats = tuple(Channel(0, memory.take(count * size), count, size) for count in places)
-        operands = channels[:-2], channels[-2:]
-        return Shared(sweep, widths, dtypes, *operands, stream, exchange, dq, ones, row_stats, memory.end)
+        bias = Channel(memory.take(bias_stages * 16), bias_buffers, bias_stages, bias_bytes)
+        operands, others = (channels[:-2], channels[-2:]), (row_stats, bias if bias_stages else None)
+        return Shared(sweep, widths, dtypes, *operands, stream, exchange, dq, ones, *others, memory.end)
 
     def initialise(self) -> None:
         for i, channel in enumerate(self.rows + self.columns, -len(self.rows)):
@@ -74,6 +78,8 @@ class Shared:
         self.stream.channel.initialise(_LOADERS, producer_threads=32)
         if self.dq is not None:
             self.dq.initialise(1, producer_threads=128)
+        if self.bias is not None:
+            self.bias.initialise(4)
         cute.arch.mbarrier_init_fence()
 
     def fill_ones(self) -> None:

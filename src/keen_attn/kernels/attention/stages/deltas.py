@@ -98,7 +98,8 @@ def _find_in_block(c: Deltas) -> None:
         ptx.select(shift == NO_MAX, 0.0, gained(x, gain), Float32) for x in (ptx.add_in_pairs(parts), rest)
     )
     stores = (ptx.lane() & 3 == ptx.lane() >> 3) & (own == row)
-    ptx.store("global", c.softmax.deltas.at(head, row), delta, rest, when=stores)
+    remainder = Float32(0.0) if c.softmax.is_capped else rest  # see `Capped`
+    ptx.store("global", c.softmax.deltas.at(head, row), delta, remainder, when=stores)
     if c.squares is not None:
         square = _diagonal([(dout, dout) for dout, _ in steps], c.dout.dtype)
         ptx.store("global", c.squares + (ptx.wide(row, c.heads) + head) * 4, square, when=stores)

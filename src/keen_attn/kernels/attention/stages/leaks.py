@@ -19,6 +19,7 @@ from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.plane_sums import PlaneSums
 from keen_attn.kernels.attention.stages.verdicts import Estimates, Judge, hypot
 from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
+from keen_attn.kernels.attention.weights.capped import LEAST_SLOPE, Capped
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
@@ -208,10 +209,21 @@ def _estimate(
 
     # A wrong delta adds the weights times the leak. Their norm is about the root of the largest.
     spread = ptx.select(narrow, measured, measured * ptx.exp2(0.5 - 0.5 * anchor.log_total), Float32)
+    if softmax.learns:  # a bias's gradient may be summed over many keys, and then so is that error
+        spread = measured
     # A peaked row's leak is a true gradient, so the error of its delta can only be bounded.
     others = ptx.larger(ptx.exp2(anchor.log_total) - 1.0, 0.0)
     cut = Float32(ptx.least(anchor.reach, 2 * ANCHORED_CHUNK)) * _CUT_PER_KEY + _REST_ERROR * r.judge.rounding
     bound = ptx.real("abs", delta) * (ptx.real("min", cut, others) * others * 2.0**softmax.lift)
+    if isinstance(softmax, Capped):
+        # The leak has the mean slope as a factor. The norm of weights times slopes has at most its root.
+        slope = softmax.row_slope(head, row)
+        spread = ptx.real("min", measured, spread * ptx.real("rsqrt.approx.ftz", slope))
+        # An anchor's gradient takes up the rounding of the others, which are larger by the drift.
+        bound += ptx.real("abs", softmax.drift(head, row)) * (2 * r.judge.rounding)
+        spread, bound = (ptx.select(slope >= LEAST_SLOPE, x, math.inf, Float32) for x in (spread, bound))
+        # A sweep for the mean key weighs it by the slopes too.
+        ptx.store("global", r.sums.leak_at(head, row), leak * ptx.real("rcp.approx.ftz", slope), when=saves)
     estimates = Estimates(
         dq * _magnitude(leak, probe),
         ptx.select(narrow, 0.0, measured * distance, Float32),

@@ -82,21 +82,21 @@ class Anchored(Softmax):
 
     def rows(self, sweep: Tiling) -> RowState:
         if sweep.by_keys:
-            return _Keys(self) if sweep.differentiates else Keys(self)
+            return AnchoredKeys(self) if sweep.differentiates else Keys(self)
         if sweep.differentiates:
-            return _Queries(self)
-        return _Forward(self, pair(), pair(), pair(Int32))
+            return AnchoredQueries(self)
+        return AnchoredForward(self, pair(), pair(), pair(Int32))
 
 
 @dataclass(frozen=True)
-class _Forward(RoundedForward):
+class AnchoredForward(RoundedForward):
     softmax: Anchored
     anchor: cute.Tensor
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         anchors = [ptx.select(place.first, -1, self.anchor[half]) for half in range(2)]
         moved, step_scale = self.measure(place, scores, anchors)
-        return _ForwardTile(self, place.first, moved, step_scale, [Float32(0.0)] * 2)
+        return AnchoredForwardTile(self, place.first, moved, step_scale, [Float32(0.0)] * 2)
 
     @cute.jit
     def move_anchors(self, place: Place, scores: cute.Tensor, maxes: Any, rose: Any, anchors: Any) -> Any:
@@ -132,8 +132,8 @@ def _search(
 
 
 @dataclass(frozen=True)
-class _ForwardTile(RoundedTile):
-    rows: _Forward
+class AnchoredForwardTile(RoundedTile):
+    rows: AnchoredForward
 
     def close(self) -> None:
         super().close()
@@ -142,14 +142,14 @@ class _ForwardTile(RoundedTile):
 
 
 @dataclass(frozen=True)
-class _Keys(Keys):
+class AnchoredKeys(Keys):
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         gain, anchors = self.softmax.gain_in(place), place.spread_row_stats(1, 1)
-        return _KeysTile(self.softmax, place, {}, gain, anchors, place.first_key())
+        return AnchoredKeysTile(self.softmax, place, {}, gain, anchors, place.first_key())
 
 
 @dataclass(frozen=True)
-class _KeysTile(KeysTile):
+class AnchoredKeysTile(KeysTile):
     anchors: tuple[Int32, ...]  # spread over the warp
     first_key: Int32
 
@@ -186,7 +186,7 @@ def _skip_anchors(
 
 
 @dataclass(frozen=True)
-class _Queries(Queries):
+class AnchoredQueries(Queries):
     """For heads so wide that `dq` needs a sweep of its own. The probe takes the remainder's place."""
 
     anchor: cute.Tensor = field(default_factory=lambda: pair(Int32))

@@ -9,19 +9,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
-from keen_attn.kernels.attention.scoring import dense_tables
+from keen_attn.kernels.attention.scoring import dense_tables, operations
+from keen_attn.kernels.attention.scoring.bias_sums import BiasLearning
 from keen_attn.kernels.attention.scoring.dropout import Dropout
 from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates, Evaluation, Program
 from keen_attn.kernels.attention.scoring.learning import Learning
-from keen_attn.kernels.attention.weights.place import Place, cells
+from keen_attn.kernels.attention.weights.place import HopperPlace, Place, cells
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling
+from keen_attn.kernels.specs.scoring import bias_read, is_cap
+
+_TINY = 2.0**-149  # times a finite score it is too small to matter, and times -inf it is -inf
 
 
 @dataclass(frozen=True)
@@ -44,28 +48,61 @@ class Modifier:
         steps = {x.operation for i, x in enumerate(expression.nodes) if "score" in expression.inputs(i)}
         return steps - {"add"} == {"score", "soft_cap", "modified"}
 
+    @property
+    def is_cap(self) -> bool:
+        """If so, its scores are the tanh alone, and the weighting's factor has the cap."""
+        return is_cap(self.program.expression)
+
+    @property
+    def exponent_factor(self) -> Float32:
+        """From a bent score to an exponent of 2."""
+        nodes, factor = self.program.expression.nodes, Float32(math.log2(math.e))
+        if not self.is_cap:
+            return factor
+        cap = nodes[nodes[nodes[self.result].arguments[0]].arguments[1]]
+        return self.program.reals[cap.slot] * factor
+
+    def score(self, evaluation: Evaluation, cell: Cell) -> Float32:
+        if self.is_cap:
+            return evaluation.tanh(evaluation.nodes[self.result].arguments[0], cell)
+        return Float32(evaluation.value(self.result, cell))
+
     def is_late(self, sweep: Tiling) -> bool:
         return self.bends and self.backward and sweep.outputs != ("dv",)
 
     def modify(self, place: Place, scores: cute.Tensor) -> None:
         sweep, origin, paired = place.sweep, place.origin(), dense_tables.pairable(self.program.expression)
+        modify = partial(self.modify_cells, origin, dict(enumerate(cells(sweep))), scores)
+        if sweep.bias_stages:
+            return modify(words=cast(HopperPlace, place).bias_words())
         if sweep.family == "sm90":
             dense_tables.prefetch(self.program, origin, sweep)
         if self.is_late(sweep):
             return
-        modify = partial(self.modify_cells, origin, dict(enumerate(cells(sweep))), scores)
         if paired and sweep.family == "sm90" and not sweep.by_keys:
             ptx.choose(dense_tables.in_pairs(self.program, origin, sweep), lambda: modify(paired), modify)
         else:
             modify()
 
     def modify_cells(
-        self, origin: Coordinates, own: dict[int, Cell], scores: cute.Tensor, paired: Sequence[int] = ()
+        self,
+        origin: Coordinates,
+        own: dict[int, Cell],
+        scores: cute.Tensor,
+        paired: Sequence[int] = (),
+        words: Sequence[Int32] = (),
     ) -> None:
+        """Any `words` are those of a dense bias."""
         evaluation = Evaluation(self.program, origin, self.scale, paired)
+        read = bias_read(self.program.expression)
         for i, cell in own.items():
+            cell = cell._replace(product=scores[i]) if self.unit is None else cell
+            if words and read is not None:
+                evaluation.assume(
+                    read, cell, operations.halves(words[i // 2], evaluation.nodes[read].dtype)[i % 2]
+                )
             if self.unit is None:
-                scores[i] = Float32(evaluation.value(self.result, cell._replace(product=scores[i])))
+                scores[i] = self.score(evaluation, cell)
             elif (term := evaluation.value(self.result, cell)) is not None:
                 scores[i] = ptx.real("fma.rn", term, self.unit, scores[i])
 
@@ -76,7 +113,7 @@ class Modifier:
         return [x for x in reads if "dk" in sweep.outputs and tables[expression.nodes[x].slot].sums]
 
 
-class _Wrapper:
+class Wrapper:
     """It leaves all that it does not define to the wrapped object."""
 
     inner: Any
@@ -102,7 +139,7 @@ def dropping(rows: RowState, dropout: Dropout | None) -> Any:
 
 
 @dataclass(frozen=True)
-class _ModifiedRows(_Wrapper):
+class _ModifiedRows(Wrapper):
     inner: RowState
     modifier: Modifier
     weighting: Any
@@ -122,8 +159,8 @@ class _LateRows(_ModifiedRows):
         pass
 
 
-class _ModifiedTile(_Wrapper):
-    takes_pairs = slope_is_weight = False
+class _ModifiedTile(Wrapper):
+    takes_pairs = False
 
     def __init__(self, inner: TileWeights, modifier: Modifier, weighting: Any, place: Place) -> None:
         self.inner, self.modifier, self.is_late = inner, modifier, modifier.is_late(place.sweep)
@@ -131,24 +168,36 @@ class _ModifiedTile(_Wrapper):
             Evaluation(modifier.program, place.origin(), modifier.scale),
             cells(place.sweep),
         )
+        bias, unit = bias_read(modifier.program.expression), partial(weighting.gradient_unit, place)
         self.learners = [
-            Learning(self.evaluation, x, weighting.gradient_unit(place), place.leads)
+            BiasLearning(self.evaluation, x, unit(), place.leads, place.sweep)
+            if x == bias
+            else Learning(self.evaluation, x, unit(), place.leads)
             for x in modifier.learners(place.sweep)
         ]
+        self.slope_is_weight = inner.slope_is_weight and not self.is_late
         self.slopes: dict[int, Float32] = {}
-        self.only_caps = modifier.only_caps
+        self.only_caps, self.is_cap = modifier.only_caps, modifier.is_cap
+        # Where no one needs a gradient before its chain rule, the two slopes take one register.
+        self.joins_slopes = place.sweep.by_keys and not self.learners
 
     def weigh(self, product: Float32, i: int) -> tuple[Float32, Float32]:
         if not self.is_late:
             return self.inner.weigh(product, i)
         evaluation, result = self.evaluation, self.modifier.result
         cell = self.cells[i] = self.cells[i]._replace(product=product)
-        score = ptx.select(product == -math.inf, -math.inf, evaluation.value(result, cell), Float32)
+        score = self.modifier.score(evaluation, cell)
+        if self.is_cap:
+            score = operations.fma(product, _TINY, score)
+        else:
+            score = ptx.select(product == -math.inf, -math.inf, score, Float32)
         slopes = [evaluation.slope(result, x, cell) for x in evaluation.program.expression.find("score")]
         self.slopes[i] = Float32(sum(slopes[1:], slopes[0]) if slopes else 0)
         if not self.only_caps:  # where a score is hidden, others may give anything
             self.slopes[i] = ptx.select(score == -math.inf, 0.0, self.slopes[i], Float32)
-        weight, slope = self.inner.weigh(self.inner.shifted(score, i), i)
+        weight, slope = self.inner.weigh(score if self.is_cap else self.inner.shifted(score, i), i)
+        if self.joins_slopes:
+            return weight, slope * self.slopes[i]
         return self.inner.bend(weight, self.slopes[i], i), slope
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
@@ -160,13 +209,13 @@ class _ModifiedTile(_Wrapper):
             learner.add(share, i, self.cells[i])
             if i == len(self.cells) - 1:
                 learner.close()
-        if self.is_late:
+        if self.is_late and not self.joins_slopes:
             self.inner.count(gradient := gradient * self.slopes[i], i)
         return gradient
 
 
 @dataclass(frozen=True)
-class _DroppingRows(_Wrapper):
+class _DroppingRows(Wrapper):
     inner: RowState
     dropout: Dropout
 
@@ -176,7 +225,7 @@ class _DroppingRows(_Wrapper):
 
 
 @dataclass(frozen=True)
-class _DroppingTile(_Wrapper):
+class _DroppingTile(Wrapper):
     inner: TileWeights
     kept: list[Int32]
     sums_values: Constexpr[bool]  # or else its weights are for the mean key, which drops none

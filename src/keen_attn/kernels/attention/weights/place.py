@@ -4,7 +4,7 @@ A thread has scores in two rows of a tile. Score `i` is in row `i // 2 % 2` of t
 the two that the thread has in group `i // 4` of eight columns.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from cutlass import Boolean, Float32, Int32
 
@@ -52,3 +52,11 @@ class Place(Protocol):
 
     def spread_row_stats(self, index: int, which: int) -> tuple[Int32, ...]:
         """The bits of the same statistics, with each of the tile's columns in one lane of the warp."""
+
+
+class HopperPlace(Place, Protocol):
+    def item(self) -> Any:
+        """The step's `Item`."""
+
+    def bias_words(self) -> list[Int32]:
+        """With `bias_stages`, exactly once in each step: the bias of each two of the thread's scores."""

@@ -152,6 +152,16 @@ class Softmax:
     def bends(self) -> bool:
         return self.extras.modifier is not None and self.extras.modifier.bends
 
+    @property
+    def is_capped(self) -> bool:
+        """If so, no score is large enough to need a shift."""
+        return self.extras.modifier is not None and self.extras.modifier.is_cap
+
+    @property
+    def learns(self) -> bool:
+        modifier = self.extras.modifier
+        return modifier is not None and any(table.sums for table in modifier.program.tables)
+
     def follow(self, sweep: Tiling) -> RowState:
         return dropping(
             modifying(self.rows(sweep), sweep, self.extras.modifier, self), self.dropout_in(sweep)
@@ -197,7 +207,7 @@ def _exp2(x: Float32) -> Float32:
     return pairs.special("ex2.approx.ftz", x)
 
 
-def _centred(weight_gradient: Any, gain: Float32 | None, delta: Float32) -> Any:
+def centred(weight_gradient: Any, gain: Float32 | None, delta: Float32) -> Any:
     return weight_gradient - delta if gain is None else pairs.fma(weight_gradient, gain, -delta)
 
 
@@ -274,6 +284,8 @@ class Forward(RowState):
         return anchors
 
     def shift_of(self, row_max: Float32) -> Float32:
+        if self.softmax.is_capped:
+            return Float32(0.0)
         return ptx.select(ptx.real("abs", row_max) > self.softmax.unit * _MODERATE, row_max, 0.0, Float32)
 
     def marks(self) -> list[Float32]:
@@ -415,7 +427,7 @@ class QueryRows(RowState, TileWeights):
         ptx.choose(place.first, lambda: self.begin(place))
         return self
 
-    def needs_adjusting(self, place: Any) -> Boolean:
+    def needs_adjusting(self, place: Any) -> Boolean | None:
         return _any_set([self.shifts[half] for half in range(2)])
 
     def adjust(self, place: Any, scores: cute.Tensor, pending: Pending | None) -> None:
@@ -442,14 +454,16 @@ class Queries(QueryRows):
     remainder: cute.Tensor = field(default_factory=pair)  # as `leak`, before they were rounded
     gain: cute.Tensor = field(default_factory=pair)
     # Where scores are bent, the mean key is weighted by their slopes too. These are the sums of those
-    # weights, of their sizes, and of the gradients before they are rounded.
+    # gradients before they are rounded, of those weights, and if slopes may be negative, of their sizes.
     bent: tuple[cute.Tensor, ...] = ()
 
     needs_mean = True
 
     @classmethod
     def of(cls, softmax: Softmax) -> "Queries":
-        return cls(softmax, bent=tuple(pair() for _ in range(3 * softmax.bends)))
+        modifier = softmax.extras.modifier
+        count = 3 - modifier.only_caps if modifier is not None and modifier.bends else 0
+        return cls(softmax, bent=tuple(pair() for _ in range(count)))
 
     @property
     def own_gain(self) -> Float32 | None:
@@ -479,7 +493,7 @@ class Queries(QueryRows):
         cute.arch.sync_warp()
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
-        gradient = slope * _centred(weight_gradient, self.own_gain, self.deltas[half_of(i)])
+        gradient = slope * centred(weight_gradient, self.own_gain, self.deltas[half_of(i)])
         self.remainder[half_of(i)] = self.remainder[half_of(i)] + self.counted(gradient, i)
         return gradient
 
@@ -488,12 +502,12 @@ class Queries(QueryRows):
 
     def bend(self, weight: Float32, slope: Float32, i: int) -> Float32:
         weight *= slope
-        for sums, term in zip(self.bent, (weight, ptx.real("abs", weight)), strict=False):
+        for sums, term in zip(self.bent[1:], (weight, ptx.real("abs", weight)), strict=False):
             sums[half_of(i)] = sums[half_of(i)] + term
         return weight
 
     def count(self, gradient: Float32, i: int) -> None:
-        self.bent[2][half_of(i)] = self.bent[2][half_of(i)] + gradient
+        self.bent[0][half_of(i)] = self.bent[0][half_of(i)] + gradient
 
     def leaks(self, place: Place) -> list[tuple[Float32, Float32]]:
         return [(self.row_leak(half), Float32(0.0)) for half in range(2)]
@@ -506,9 +520,8 @@ class Queries(QueryRows):
         leak = across_row(operator.add, self.leak[half])
         if not self.bent:
             return leak
-        weights, sizes, exact, remainder = (
-            across_row(operator.add, x[half]) for x in (*self.bent, self.remainder)
-        )
+        remainder, exact, *sums = (across_row(operator.add, x[half]) for x in (self.remainder, *self.bent))
+        weights, sizes = sums[0], sums[-1]
         unit = ptx.real("rcp.approx.ftz", ptx.larger(sizes, 2.0**-100))
         return remainder + (leak - exact) * unit * (weights * unit * 2.0**self.softmax.lift)
 
@@ -540,8 +553,8 @@ class Keys(RowState):
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         return KeysTile(self.softmax, place, {}, self.softmax.gain_in(place) if scores is None else None)
 
-    def needs_adjusting(self, place: Place) -> Boolean:
-        return _any_set(place.spread_row_stats(0, 1))
+    def needs_adjusting(self, place: Place) -> Boolean | None:
+        return None if self.softmax.is_capped else _any_set(place.spread_row_stats(0, 1))
 
     def adjust(self, place: Place, scores: cute.Tensor, pending: Pending | None) -> None:
         for first in range(0, cute.size(scores), 8):
@@ -585,7 +598,7 @@ class KeysTile(TileWeights):
             weight_gradients[i] = self.centred(weight_gradients[i], i) - self.row_stat(1, 1, i)
 
     def centred(self, weight_gradient: Float32, i: int) -> Float32:
-        return _centred(weight_gradient, self.gain, self.row_stat(1, 0, i))
+        return centred(weight_gradient, self.gain, self.row_stat(1, 0, i))
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
         return slope * weight_gradient

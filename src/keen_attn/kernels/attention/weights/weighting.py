@@ -68,7 +68,7 @@ class TileWeights:
         return word
 
     def close(self) -> None:
-        """End a step of a `ValueSweep`."""
+        """End a step of a `ValueSweep`, or of a `GradientSweep` that adds to `dq`, while its products run."""
 
 
 class RowState:

@@ -45,11 +45,30 @@ def lightened(sweeps: Sweeps, variant: Variant) -> Sweeps:
 
     def lighten(sweep: Sweep) -> Sweep:
         sweep = replace(sweep, plain_loop=False, held=(0, 0))
-        if sweep.residents == 1:
+        if sweep.residents == 1 and sweep.warpgroups < 3:
             sweep = replace(sweep, producer_registers=24)
-        return replace(sweep, overlap=0) if sweep.differentiates and variant.bends else sweep
+        if sweep.differentiates and variant.bends:
+            return replace(sweep, overlap=0)
+        sweep = replace(sweep, head_by_head=variant.shares_bias)
+        stages_bias = variant.has_narrow_bias and not (variant.bends or variant.page_size)
+        return with_bias(sweep, max(variant.widths)) if stages_bias else sweep
 
     return tuple(map(lighten, sweeps))
+
+
+def with_bias(sweep: Sweep, width: int) -> Sweep:
+    """With room in shared memory for tiles of a dense bias, if that can be found."""
+    if width > 128:
+        return sweep
+    if sweep.adds_dq:
+        return replace(sweep, exchange_stages=1, bias_stages=1)
+    if sweep.residents > 1:
+        return sweep
+    sweep = replace(sweep, finds_deltas=False)
+    if width <= 64:
+        return replace(sweep, bias_stages=2 if sweep.warpgroups < 3 else 1)
+    stages = (3, 2) if sweep.tile_columns == 128 or sweep.row_stages == (2, 2) else sweep.column_stages
+    return replace(sweep, column_stages=stages, bias_stages=1)
 
 
 def value_sweep(output: Output, head_dim: int, value_dim: int) -> Sweep:
