@@ -1,8 +1,10 @@
 """The fp32 sums of a dense bias's gradient, in the order in which a sweep by keys has it in registers.
 
 A *patch* is 16 keys by 8 queries, which is four scores for each lane of a warp. A row of patches has all the
-queries, so a warp's step adds to one stretch of memory, and each instruction fills whole lines. The row ends with a
-*mark* for each 128 queries, which is set if a step has reached them. What a mask hides is then never read.
+queries, so a warp's step adds to one stretch of memory, and each instruction fills whole lines.
+
+The row ends with a *mark* for each 128 queries, which is set if a step has reached them. The sums that a mask
+hides are then never read.
 """
 
 from dataclasses import dataclass

@@ -52,7 +52,7 @@ class Capped(Anchored):
     def of(anchored: Anchored, centered_deltas: RowStats) -> "Capped":
         assert anchored.extras.modifier is not None
         extras = replace(anchored.extras, modifier=replace(anchored.extras.modifier, backward=False))
-        return Capped(**vars(anchored) | {"extras": extras}, centered_deltas=centered_deltas)
+        return Capped(**vars(replace(anchored, extras=extras)), centered_deltas=centered_deltas)
 
     def drift_at(self, head: Int32, row: Int32) -> Int64:
         return self.centered_deltas.at(head, row) + 4
