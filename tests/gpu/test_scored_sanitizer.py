@@ -23,6 +23,10 @@ def test_the_anchored_backward_with_a_sink_and_dropout():
     check(packed(GPU, dims=(128, 128)), score_mod=alibi, tables=[slopes], sink=sink, dropout_p=0.3)
 
 
+def test_the_anchored_backward_with_a_soft_cap():
+    check(packed(GPU, dims=(128, 128), scale=0.3), softcap=5)
+
+
 def test_a_learned_bias_of_16_bits():
     bias.test_the_gradient_of_a_bias_in_heads_that_are_peaked_or_redone(GPU)
     bias.test_a_16_bit_bias_that_hstu_s_heads_share(GPU, 128)

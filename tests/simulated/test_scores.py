@@ -38,6 +38,18 @@ def test_the_anchored_backward_with_a_learned_bias(site, simulation, monkeypatch
     assert all(spec.anchored and spec.sweeps[0].bias_stages for spec in simulation.specs)
 
 
+@on_hopper
+def test_the_anchored_backward_with_a_soft_cap(site, simulation, monkeypatch):
+    monkeypatch.setattr(attention, "_LONG_COLUMNS", 0)
+    monkeypatch.setattr(scored_precision, "precisions", lambda site: ["high"])
+    with tally_verdicts(site.device) as tally:
+        for case in "saturated_deep", "v_offset", "saturated_scalar":
+            scored_precision.check_hard_case(site, "softcap", case, BF16, 128)
+    assert tally.tolist() == [1, 1, 1]
+    check(packed(site, dims=(128, 128), dtype=BF16, scale=0.3), softcap=5)
+    sass.assert_all_sound(simulation)
+
+
 @pytest.mark.parametrize("case", ["saturated_deep", "k_offset", "logits_1e7_exact"])
 def test_hard_inputs_with_a_gradient_through_the_lse(site, case):
     scored_precision.check_hard_case(site, "bias+lse+dropout", case, BF16)

@@ -7,6 +7,7 @@ through an fp32 *patch*. Only the patches in use are cleared, and that happens i
 The first kernel also estimates each row's errors, and further blocks of the second give the `verdicts`.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 

@@ -284,9 +284,9 @@ class Forward(RowState):
         return anchors
 
     def shift_of(self, row_max: Float32) -> Float32:
-        if self.softmax.is_capped:
-            return Float32(0.0)
-        return ptx.select(ptx.real("abs", row_max) > self.softmax.unit * _MODERATE, row_max, 0.0, Float32)
+        """A capped score is at most 1, so only a row that has seen no key gets a shift."""
+        most = 2.0 if self.softmax.is_capped else self.softmax.unit * _MODERATE
+        return ptx.select(ptx.real("abs", row_max) > most, row_max, 0.0, Float32)
 
     def marks(self) -> list[Float32]:
         return [self.row_max[half] for half in range(2)]

@@ -60,11 +60,13 @@ def with_bias(sweep: Sweep, width: int) -> Sweep:
     """With room in shared memory for tiles of a dense bias, if that can be found."""
     if width > 128:
         return sweep
+    sweep = replace(sweep, finds_deltas=False)
     if sweep.adds_dq:
         return replace(sweep, exchange_stages=1, bias_stages=1)
-    if sweep.residents > 1:
-        return sweep
-    sweep = replace(sweep, finds_deltas=False)
+    if sweep.residents == 2:
+        return replace(sweep, column_stages=(3, 3), bias_stages=2)
+    if sweep.residents == 3:
+        return replace(sweep, column_stages=(sweep.column_stages[0], 2), bias_stages=1)
     if width <= 64:
         return replace(sweep, bias_stages=2 if sweep.warpgroups < 3 else 1)
     stages = (3, 2) if sweep.tile_columns == 128 or sweep.row_stages == (2, 2) else sweep.column_stages
