@@ -10,6 +10,7 @@ pytest.importorskip("peft")
 
 import dsa_model  # noqa: E402
 import finetune  # noqa: E402
+import generate  # noqa: E402
 import model_steps  # noqa: E402
 from dsa_models import COUNTED, OTHERS  # noqa: E402
 from transformers_problems import FAMILIES  # noqa: E402
@@ -27,7 +28,7 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(finetune, "COMPILER", "eager")
     monkeypatch.setitem(dsa_model.FAMILIES, "glm_moe_dsa", {"num_hidden_layers": 2} | GLM)
     monkeypatch.setattr(dsa_model, "CHUNK", 7)
-    for module in (model_steps, dsa_model):
+    for module in (model_steps, dsa_model, generate):
         pretend_cuda(monkeypatch, module)
 
 
@@ -43,6 +44,14 @@ def test_the_fine_tune_is_strict(monkeypatch, capsys):
     monkeypatch.setattr(model_steps, "BACKEND", "cute")
     assert finetune.main([*TINY, "--layouts", "whole"]) == 1
     assert "need a CUDA device" in capsys.readouterr().err
+
+
+def test_both_models_generate(monkeypatch, capsys):
+    monkeypatch.setattr(generate, "LLAMA", WIDTHS | {"num_key_value_heads": 2})
+    assert generate.main(["--layers", "1", "--batch", "2", "--tokens", "24", "--new", "3"]) == 0
+    rows = table_rows(capsys.readouterr().out)
+    assert [row["attention"] for row in rows] == ["keen", "sdpa"]
+    assert all(float(row["tokens/s"]) > 0 for row in rows)
 
 
 def test_each_dsa_model_runs_until_it_is_out_of_memory(monkeypatch, capsys):
