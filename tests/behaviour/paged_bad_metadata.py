@@ -44,6 +44,15 @@ def test_bad_metadata_spoils_its_requests_alone(site, name, place, value, rows):
     assert_reported_once(site, f"at sequence 1,.*{name}")
 
 
+def test_a_stray_page_spoils_all_the_splits_and_tiles_of_its_request(site):
+    """Under the window, only the first queries see it."""
+    problem = Paged(site, [1, 30], [900, 2000], heads=(16, 2), window=(1500, 0))
+    sound = problem.call()
+    problem.block_table[1, 29] = -1
+    assert_spoiled([problem.call()], [sound], slice(1, 31))
+    assert_reported_once(site, "at sequence 1,.*block_table")
+
+
 def test_the_largest_offset_beside_a_window(site):
     problem = Paged(site, [1, 1, 1], [20, 20, 20], page_size=1, window=(32, 0))
     problem.cu_seqlens_q[1] = 2**31 - 1

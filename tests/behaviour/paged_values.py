@@ -104,6 +104,13 @@ def test_a_long_context(site):
     Paged(site, [1, 2], [2500, 1100], heads=(2, 1)).check()
 
 
+def test_a_long_request_among_hundreds_of_short_and_empty_ones(site):
+    """The window starts within a tile of keys, and most blocks have a split of it."""
+    len_q, len_k = [0, 0, 0, 1] * 40, [9, 0, 3, 20] * 40
+    len_q[70], len_k[70] = 19, 2000
+    Paged(site, len_q, len_k, before=2, spare=3, window=(1603, 0)).check()
+
+
 def test_nan_stays_in_its_request(site):
     problem = Paged(site, [1, 2, 1], [40, 41, 42])
     want, page = problem.call(), problem.block_table[1, 0]

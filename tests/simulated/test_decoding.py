@@ -20,6 +20,7 @@ from behaviour.paged_values import (  # noqa: F401
     test_one_partly_used_page_for_each_request,
     test_the_width_of_the_table_changes_no_bit,
 )
+from simulator import simulate
 from simulator.fixtures import simulation, site  # noqa: F401
 
 
@@ -42,6 +43,12 @@ def test_an_e4m3_cache(site, simulation):
 def test_dense_mla(site, simulation):
     paged_values.test_dense_mla(site)
     sass.assert_all_sound(simulation)
+
+
+@pytest.mark.parametrize("sm_count", [1, 40])
+def test_few_and_many_shares(site, sm_count):
+    with simulate("sm_90a", sm_count):
+        paged_values.test_a_long_request_among_hundreds_of_short_and_empty_ones(site)
 
 
 def test_modified_scores(site):

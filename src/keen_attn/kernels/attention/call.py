@@ -129,13 +129,16 @@ class Call:
         self.make_plans(plans := [self.plan(x, i) for i, x in enumerate(sweeps)], stream, cleared)
         return plans
 
-    def make_plans(self, plans: list[Plan], stream: Any, cleared: QuerySums | None = None) -> None:
-        """Launch the kernels that fill their lists and mask tables. One of those also clears any sums."""
+    @property
+    def audit(self) -> Audit:
         settings = self.scoring.settings
         longest = (settings.most_queries, settings.most_keys) if self.spec.modifies else None
-        audit = Audit(self.problem, self.pages, self.results, self.at.mailbox, self.spec.beside, longest)
+        return Audit(self.problem, self.pages, self.results, self.at.mailbox, self.spec.beside, longest)
+
+    def make_plans(self, plans: list[Plan], stream: Any, cleared: QuerySums | None = None) -> None:
+        """Launch the kernels that fill their lists and mask tables. One of those also clears any sums."""
         follows = self.verdicts is not None or not plans  # a kernel of the same pass
-        planner.launch(audit, plans, cleared, stream, self.spec.sweeps[0].chains, follows)
+        planner.launch(self.audit, plans, cleared, stream, self.spec.sweeps[0].chains, follows)
 
     def _mask(self, table: Int64) -> Mask:
         n, kind, intervals = self.n, self.spec.mask, None

@@ -42,7 +42,7 @@ class Tiling:
     head_by_head: bool = False
     family: ClassVar[str]  # the package that has its kernel
     packed_heads: ClassVar[int] = 1  # the most query heads whose rows share a piece of work
-    splits_per_block: ClassVar[int] = 1  # with 2 a plan may round its splits up, which evens out ragged work
+    splits_per_block: ClassVar[int] = 1  # decoding has one at each end of a block's share
     chains: ClassVar[bool]  # whether a kernel may start before the one that it follows has ended
 
     @property

@@ -1,12 +1,20 @@
-"""The sweep for a few queries over many keys, which every GPU shares. Its sizes are counted, not timed."""
+"""The sweep for a few queries over many keys, which every GPU shares."""
 
 from dataclasses import dataclass
 
-from keen_attn.kernels.specs.attention import SPLIT_STATS_BYTES, AttentionSpec, Output, Tiling, padded_size
+from keen_attn.kernels.specs.attention import (
+    ITEM_BYTES,
+    SPLIT_STATS_BYTES,
+    AttentionSpec,
+    Output,
+    Tiling,
+    padded_size,
+)
 from keen_attn.kernels.specs.variant import Variant
 from keen_attn.runtime.targets import Limits
 
 WARPS = 4
+THREADS = WARPS * 32
 WIDEST_KEYS = 576  # of dense MLA
 _SLICE = 128  # the most features of the values that a warp sums
 
@@ -36,10 +44,10 @@ class DecodingSweep(Tiling):
         return 1
 
     def shared_offsets(self, value_dim: int) -> tuple[int, int, int]:
-        """After each crew's 16 rows of results: two stages of partial scores, the next work, and the end."""
+        """After each crew's 16 rows of results: two stages of partial scores, the `Line`, and the end."""
         partials = self.split_rows * (value_dim * 4 + SPLIT_STATS_BYTES)
-        work = partials + 2 * WARPS * 16 * self.tile_columns * 4 * (self.crew_size > 1)
-        return partials, work, work + 4
+        line = partials + 2 * WARPS * 16 * self.tile_columns * 4 * (self.crew_size > 1)
+        return partials, line, line + (THREADS + 6 * WARPS + 8) * 4 + ITEM_BYTES
 
 
 def attention(variant: Variant, limits: Limits) -> AttentionSpec:
@@ -48,6 +56,5 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
     crew_size = min(max(padded_size(min(max(variant.widths), 512)) // _SLICE, 1), WARPS)
     widths = max(head_dim, 64 * crew_size), max(padded_size(variant.value_dim), 64 * crew_size)
     key_bytes = sum(widths) * (1 if variant.quantised else 2) // crew_size
-    columns, residents = 32 if key_bytes <= 256 else 16, 3 if key_bytes <= 128 else 2
-    sweep = DecodingSweep(crew_size, columns, residents, limits.vector_adds)
+    sweep = DecodingSweep(crew_size, 32 if key_bytes <= 256 else 16, 2, limits.vector_adds)
     return AttentionSpec.tuned(variant, (sweep,), widths=widths)

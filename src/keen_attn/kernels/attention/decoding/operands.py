@@ -9,12 +9,14 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from keen_attn.kernels.attention.decoding.work import Work
 from keen_attn.kernels.attention.schedule.masks import Span
 from keen_attn.kernels.attention.schedule.pages import Pages
+from keen_attn.kernels.attention.stages.audit import strays
 from keen_attn.kernels.attention.weights.softmax import across_row, ungained
 from keen_attn.kernels.device import fp8, ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
@@ -23,14 +25,26 @@ from keen_attn.kernels.specs.attention import AttentionSpec
 Words = list[Int32]
 
 
-def _load(address: Int64, count: int, when: Boolean) -> Words:
-    """Zeros unless `when`. A row's other bytes follow at once, so L2 is asked for whole lines."""
+def _load(address: Int64, count: int, when: Boolean, otherwise: Words | None) -> Words:
+    """By default, zeros unless `when`. A row's other bytes follow at once, so L2 is asked for whole lines."""
     code = f"ld.global.nc.L2::128B.v{count}.b32 {ptx.registers(0, count)}, [%{count}];"
-    return list(ptx.asm(code, address, returns=[Int32] * count, when=when))
+    if otherwise is None:
+        return list(ptx.asm(code, address, returns=[Int32] * count, when=when))
+    moves = "".join(f"mov.b32 %{i}, %{count + 2 + i}; " for i in range(count))
+    code = f"{{ .reg .pred go; setp.ne.b32 go, %{count + 1}, 0; {moves}@go {code} }}"
+    return list(ptx.asm(code, address, Int32(when), *otherwise, returns=[Int32] * count))
 
 
 def _interleave(a: Int32, b: Int32, selectors: tuple[int, int]) -> Words:
     return [ptx.asm("prmt.b32 %0, %1, %2, %3;", a, b, Int32(x), returns=[Int32]) for x in selectors]
+
+
+def in_fp16(values: list[Float32]) -> tuple[Words, Float32]:
+    """A lane's part of a row of bf16, and its unit. There is room once the largest is brought to 2 ** 14."""
+    largest = functools.reduce(ptx.larger, (ptx.real("abs", x) for x in values), Float32(2.0**-100))
+    unit = ((across_row(ptx.larger, largest).bitcast(Int32) & 0x7F800000) - (14 << 23)).bitcast(Float32)
+    values = [ungained(x, unit) for x in values]
+    return [ptx.pack(cutlass.Float16, *values[i : i + 2]) for i in range(0, len(values), 2)], unit
 
 
 @dataclass(frozen=True)
@@ -72,8 +86,8 @@ class Operands:
     def first_key_byte(self) -> Int32:
         return (self.member * 4 + (ptx.lane() & 3)) * 16
 
-    def load_query(self, work: Work, row: Int32) -> tuple[Words, Float32 | None]:
-        """A packed row in the order of the keys' features, and any factor that its scores then need."""
+    def load_query(self, work: Work, row: Int32) -> Words:
+        """A packed row, in the order of the keys' features."""
         (query, head, exists), sequence = work.place(row), work.item.sequence
         exists &= sequence.len_k > 0  # spare rows may hold NaN
         features = [
@@ -82,15 +96,11 @@ class Operands:
             for further in range(0, 16 // self.itemsize, 8)
         ]
         at = sequence.q_start + query, head
-        words = [word for x in features for word in self.q.load_words(*at, x, exists, sequence.index)]
-        if self.q.dtype is self.k.dtype:
-            return words, None
-        # fp16 has room for a row of bf16 once its largest value is brought to 2 ** 14.
-        values = self.q.unpack(words)
-        largest = functools.reduce(ptx.larger, (ptx.real("abs", x) for x in values), Float32(2.0**-100))
-        unit = ((across_row(ptx.larger, largest).bitcast(Int32) & 0x7F800000) - (14 << 23)).bitcast(Float32)
-        values = [ungained(x, unit) for x in values]
-        return [ptx.pack(self.k.dtype, *values[i : i + 2]) for i in range(0, len(values), 2)], unit
+        return [word for x in features for word in self.q.load_words(*at, x, exists, sequence.index)]
+
+    def converted(self, query: Words) -> tuple[Words, Float32 | None]:
+        """In the type of the products, with any factor that its scores then need."""
+        return (query, None) if self.q.dtype is self.k.dtype else in_fp16(self.q.unpack(query))
 
     def open(self, work: Work, span: Span) -> "Reader":
         sequence, size = work.item.sequence, self.value_run * self.itemsize
@@ -98,14 +108,15 @@ class Operands:
             self.first_key_byte,
             self.member * (self.own_width * self.itemsize) + (ptx.lane() >> 2) * size,
         )
-        page = sequence.index if self.pages is None else Int32(0)
+        page, ids = sequence.index, None
+        if self.pages is not None:  # without a table, the request's own page counts as page 0
+            page, ids = ptx.select(self.pages.ids.address == 0, page, 0), self.pages.row_of(sequence)
         k, v = (
             replace(
                 x, address=x.at(sequence.k_start, work.kv_head, 0, page) + first, width=x.width * 2 - first
             )
             for x, first in zip((self.k, self.v), firsts, strict=True)
         )
-        ids = None if self.pages is None else self.pages.row_of(sequence)
         return Reader(self, k, v, span, ids, sequence.index)
 
     def _widened(self, words: Words) -> Words:
@@ -153,25 +164,44 @@ class Reader:
     k: GlobalTensor  # from the lane's first byte of its head, with the bytes from there on as the width
     v: GlobalTensor
     span: Span
-    ids: Int64 | None  # the request's row of a block table, or 0 if its one page is `sequence`
+    ids: Int64 | None  # the request's row of a block table, or 0
     sequence: Int32
 
     def reads(self, key: Int32) -> Boolean:
         return (self.span[0] <= key) & (key < self.span[1])
 
     def look_up(self, column: Int32) -> Int32:
-        """Lane `i` gets the page of a tile's key `i`. The audit has passed it, so its low word is enough."""
+        """Lane `i` gets the page of a tile's key `i`, or its low word. It may be a stray."""
         if (pages := self.operands.pages) is None:
             return self.sequence
         key = column + ptx.lane()
         address = self.ids + ptx.wide(key >> pages.size_log2, Int32(pages.ids.step) & -2)
-        page = ptx.asm(
-            "ld.global.nc.b32 %0, [%1];", address, returns=[Int32], when=self.reads(key) & (self.ids != 0)
-        )
-        return page | ptx.select(self.ids == 0, self.sequence, 0)
+        reads = self.reads(key) & (pages.ids.address != 0)
+        return ptx.asm("ld.global.nc.b32 %0, [%1];", address, returns=[Int32], when=reads)
+
+    def clamped(self, page: Int32) -> Int32:
+        """This waits for the look-up, so it comes as late as it can."""
+        if (pages := self.operands.pages) is None:
+            return page
+        return Int32(cutlass.min(Uint32(page), Uint32(pages.count - 1)))
+
+    def has_strays(self, member: Int32, members: Int32) -> Boolean:
+        """Of the span's pages, this thread looks at one in `members`."""
+        pages, (start, end) = self.operands.pages, self.span
+        assert pages is not None
+        used = ptx.select(start < end, ((end - 1) >> pages.size_log2) + 1, 0)
+        first = pages.first_ids.at(self.sequence)
+        return strays(pages, first, (start >> pages.size_log2) + member, used, members, 1)
 
     def _row(
-        self, x: GlobalTensor, column: Int32, key: Int32, pages: Int32, offsets: range, size: int
+        self,
+        x: GlobalTensor,
+        column: Int32,
+        key: Int32,
+        pages: Int32,
+        offsets: range,
+        size: int,
+        old: Words | None,
     ) -> Words:
         row, address = column + key, x.address
         room = ptx.select(self.reads(row), x.width, 0)
@@ -179,16 +209,24 @@ class Reader:
             row &= (Int32(1) << self.operands.pages.size_log2) - 1
             address += ptx.wide(Uint32(cute.arch.shuffle_sync(pages, key)), x.skew)
         address += ptx.wide(Uint32(row), x.row_bytes)
-        return [word for at in offsets for word in _load(address + at, size // 4, room > at)]
+        count = size // 4
+        olds = (None if old is None else old[i * count :][:count] for i in range(len(offsets)))
+        loads = (_load(address + at, count, room > at, each) for at, each in zip(offsets, olds, strict=True))
+        return [word for words in loads for word in words]
 
-    def keys(self, column: Int32, pages: Int32) -> list[Words]:
-        """For each eight."""
+    def keys(self, column: Int32, pages: Int32, old: list[Words] | None = None) -> list[Words]:
+        """For each eight. A key that is not read is hidden, so its `old` words may stay in place."""
         firsts, offsets = range(0, self.operands.sweep.tile_columns, 8), self.operands.key_offsets
-        return [self._row(self.k, column, first + (ptx.lane() >> 2), pages, offsets, 16) for first in firsts]
+        keys, olds = (first + (ptx.lane() >> 2) for first in firsts), old or [None] * len(firsts)
+        return [self._row(self.k, column, x, pages, offsets, 16, y) for x, y in zip(keys, olds, strict=True)]
 
-    def values(self, column: Int32, pages: Int32) -> list[Words]:
-        """For the lane's two keys in every eight."""
+    def values(self, column: Int32, pages: Int32, old: list[Words] | None = None) -> list[Words]:
+        """For the lane's two keys in every eight. They too may stay `old` in e4m3, which has no infinity."""
         own, size = self.operands, self.operands.value_run * self.operands.itemsize
         keys = (first + odd for first in range(0, own.sweep.tile_columns, 8) for odd in range(2))
         offsets = range(0, own.own_width * own.itemsize, 8 * size)
-        return [self._row(self.v, column, key + (ptx.lane() & 3) * 2, pages, offsets, size) for key in keys]
+        olds = old if old and own.spec.quantised else [None] * (own.sweep.tile_columns // 4)
+        return [
+            self._row(self.v, column, key + (ptx.lane() & 3) * 2, pages, offsets, size, each)
+            for key, each in zip(keys, olds, strict=True)
+        ]

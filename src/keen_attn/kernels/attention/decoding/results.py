@@ -1,15 +1,10 @@
-"""Merging a row's partial results by their LSE: first those of a block's crews, then those of its splits."""
+"""Where a row's results go once they are merged: to the output, or to scratch if they are of one split."""
 
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.decoding.work import Work
-from keen_attn.kernels.attention.schedule.plan import Item, Plan
-from keen_attn.kernels.attention.stages.finish import THREADS
 from keen_attn.kernels.attention.stages.splits import Merged, SplitSums
 from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax
 from keen_attn.kernels.device import ptx
@@ -37,7 +32,7 @@ class Results:
     softmax: Softmax
     scales: Scales | None
     out: GlobalTensor
-    sums: SplitSums
+    sums: SplitSums  # whose heads are the members of a team
 
     def weighting(self, kv_head: Int32) -> tuple[Softmax, Float32 | None]:
         """With the size of that head's scale for keys, and any factor that gives its scores the sign."""
@@ -48,11 +43,14 @@ class Results:
         return self.softmax.rescaled(size), scale / size
 
     def write_split(self, work: Work, row: Int32, feature: Int32, merged: Merged) -> None:
-        (offset, scale), place = merged.close(), (work.item.slot, work.index, row)
+        (offset, scale), place = merged.close(), (work.item.slot, work.index & (self.sums.heads - 1), row)
         for first in (0, 4):
             values = (x * scale for x in merged.sums[first : first + 4])
             ptx.store("global", self.sums.at(*place, feature + first), *values)
-        ptx.store("global", self.sums.at(*place, self.sums.width), offset, merged.shift, when=feature == 0)
+        # L2 would fetch the rest of a sector that is only partly written.
+        ptx.store(
+            "global", self.sums.at(*place, self.sums.width), offset, merged.shift, 0, 0, when=feature == 0
+        )
 
     def write(self, work: Work, row: Int32, feature: Int32, merged: Merged) -> None:
         """Eight features of a finished row. Its statistics are saved as for a factor that all heads share."""
@@ -74,20 +72,3 @@ class Results:
         )
         saves = (softmax.stats.address != 0) & (feature == 0)
         ptx.store("global", softmax.stats.at(head, row), *stats, when=saves)
-
-    @cute.jit
-    def merge_splits(self, plan: Plan, stream: Any) -> None:
-        if plan.may_split:
-            _merge(self, plan).launch(
-                grid=self.sums.grid(plan), block=[THREADS, 1, 1], stream=stream, use_pdl=plan.sweep.chains
-            )
-
-
-@cute.kernel
-def _merge(results: Results, plan: Plan) -> None:
-    ptx.await_predecessor(plan.sweep.chains)
-    slot, index = results.sums.slot_and_head()
-    if slot < plan.totals()[1]:
-        work = Work.of(plan, Item.load("global", plan.split_address(slot)), index)
-        factor = results.weighting(work.kv_head)[0].factor
-        results.sums.gather(work.item, work.rows, factor, partial(results.write, work))

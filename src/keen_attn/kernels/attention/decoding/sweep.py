@@ -2,23 +2,26 @@
 
 A crew has a band of 16 packed rows and walks its own tiles of keys, so only the members of a crew ever wait
 for each other. It starts to load the next tile's keys as soon as it has the scores, and the next values as
-soon as it has summed these. At the end of a piece of work the crews merge their results in shared memory.
+soon as it has summed these. The crews merge their results in shared memory, while the next piece's first keys
+are on their way.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.attention.call import Call
+from keen_attn.kernels.attention.decoding import closing
+from keen_attn.kernels.attention.decoding.notes import Notes
 from keen_attn.kernels.attention.decoding.operands import Operands, Reader, Words
 from keen_attn.kernels.attention.decoding.results import Results, Scales
-from keen_attn.kernels.attention.decoding.work import Work
+from keen_attn.kernels.attention.decoding.shares import Line, Piece, Teams
+from keen_attn.kernels.attention.decoding.work import Cleared, Work
 from keen_attn.kernels.attention.schedule.masks import Span
-from keen_attn.kernels.attention.schedule.plan import Item, Plan
-from keen_attn.kernels.attention.schedule.walk import Walk
+from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates
 from keen_attn.kernels.attention.stages.splits import Merged, SplitSums
 from keen_attn.kernels.attention.weights import pipeline
@@ -28,13 +31,7 @@ from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.crew import Crew
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import SPLIT_STATS_BYTES
-from keen_attn.kernels.specs.decoding import WARPS
-
-
-class _Place(NamedTuple):
-    """All that a softmax forward asks of a `Place`. Rows are cleared before their first step."""
-
-    first: Boolean
+from keen_attn.kernels.specs.decoding import THREADS
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,17 @@ class _Row:
 
 @dataclass(frozen=True)
 class _Block:
-    plan: Plan
+    teams: Teams
     operands: Operands
     results: Results
+
+    @property
+    def plan(self) -> Plan:
+        return self.teams.plan
+
+    @property
+    def notes(self) -> Notes:
+        return Notes(self.plan.address, self.teams.blocks)
 
     @property
     def sweep(self) -> Any:
@@ -61,6 +66,14 @@ class _Block:
     @property
     def offsets(self) -> tuple[int, int, int]:
         return self.sweep.shared_offsets(self.results.sums.width)
+
+    @property
+    def line(self) -> Line:
+        return Line(self.teams, ptx.shared_base() + self.offsets[1])
+
+    @property
+    def crew_index(self) -> Int32:
+        return Int32(cute.arch.make_warp_uniform(self.crew().index))
 
     def crew(self, stage: Any = 0) -> Crew:
         partials, end, _ = self.offsets
@@ -74,63 +87,88 @@ class _Block:
         )
 
     def first_row(self, work: Work) -> Int32:
-        return (self.crew().index & ((Int32(1) << work.bands_log2) - 1)) * 16
+        return (self.crew_index & ((Int32(1) << work.bands_log2) - 1)) * 16
 
-    def run(self, number: Int32) -> Int32:
-        """Do one piece of work, and return the next."""
-        plan, walk, index = (
-            self.plan,
-            Walk(self.plan, None, False, False),
-            ptx.divide(number, self.plan.heads),
-        )
-        head, item = walk.placed(Item.load("global", plan.item_address(index)), number - index * plan.heads)
-        work = Work.of(plan, item, head)
+    @cute.jit
+    def run(self) -> None:
+        self.notes.clear()
+        faulty, position = self.line.lay_out()
+        self.notes.flag(faulty)
+        has_results = Boolean(False)
+        while position >= 0:
+            piece = self.line.find(position)
+            if piece.is_own:
+                self.attend(piece, has_results)
+                has_results = Boolean(True)
+            position = self.line.following()
+        if has_results:
+            self.hand_in()
+
+    def attend(self, piece: Piece, has_results: Boolean) -> None:
+        """A load waits behind all that are under way, so the small ones go before the first keys."""
+        work, (start, stop) = Work.of(self.plan, piece.item, piece.index), piece.keys
         softmax, sign = self.results.weighting(work.kv_head)
-        first_row = self.first_row(work)
-        rows = [self.row(work, first_row + (ptx.lane() >> 2) + 8 * half, sign) for half in range(2)]
-
-        (first, end), (start, stop) = walk.tile_range(item), plan.column_span(item.sequence, item.row)
-        width = self.sweep.tile_columns
-        keys = start, ptx.select(first_row < work.rows, ptx.least(stop, end * width), 0)
+        first_row, width = self.first_row(work), self.sweep.tile_columns
+        reader = self.operands.open(
+            work, (start, ptx.select((first_row < work.rows) & (start < stop), stop, 0))
+        )
         column, stride = (
-            (first + (self.crew().index >> work.bands_log2)) * width,
+            (start & -width) + (self.crew_index >> work.bands_log2) * width,
             (self.sweep.tile_rows * width) >> work.bands_log2,
         )
+        pages, next_pages = reader.look_up(column), reader.look_up(column + stride)
+        places = [first_row + (ptx.lane() >> 2) + 8 * half for half in range(2)]
+        queries = [self.operands.load_query(work, place) for place in places]
+        if self.operands.pages is not None:
+            size, whole = self.teams.size, replace(reader, span=piece.keys)
+            self.notes.flag(whole.has_strays(self.teams.member * THREADS + ptx.thread(), size * THREADS))
+        pages = reader.clamped(pages)
+        loads = reader.keys(column, pages), reader.values(column, pages), next_pages
+
+        ptx.choose(has_results, self.hand_in)
+        self.line.keep(piece)
+        self.notes.leave(work)
+        rows = [self.row(work, *each, sign) for each in zip(places, queries, strict=True)]
         state, (acc,) = Forward(softmax, pair(), pair()), tiles.accumulators(1, self.operands.own_width)
         state.row_max.fill(NO_MAX)
-        self.walk(work, rows, state, acc, (column, stride), self.operands.open(work, keys))
+        self.walk(work, rows, state, acc, (column, stride), reader, loads)
 
-        claim = ptx.take_ticket(plan.counter, when=ptx.thread() == 0)
+    def hand_in(self) -> None:
+        """Merge the crews' results of the piece that the line has kept."""
         cute.arch.sync_threads()
-        self.merge(work, softmax)
-        ptx.store("shared", ptx.shared_base() + self.offsets[1], claim, when=ptx.thread() == 0)
+        self.merge(Work.of(self.plan, *self.line.kept()))
         cute.arch.sync_threads()
-        return ptx.load("shared", ptx.shared_base() + self.offsets[1])
 
-    def row(self, work: Work, row: Int32, sign: Float32 | None) -> _Row:
+    def row(self, work: Work, row: Int32, loaded: Words, sign: Float32 | None) -> _Row:
         """One that does not exist sees every key, since a row with no maximum slows every step."""
-        (query, head, exists), (words, unit) = work.place(row), self.operands.load_query(work, row)
+        (query, head, exists), (words, unit) = work.place(row), self.operands.converted(loaded)
         ((start, end),) = self.plan.mask.keys_of(work.item.sequence, (query, query + 1))
         keys = ptx.select(exists, start, 0), ptx.select(exists, end, 2**31 - 1)
         return _Row(words, sign if unit is None else unit if sign is None else unit * sign, query, head, keys)
 
     @cute.jit
     def walk(
-        self, work: Work, rows: list[_Row], state: Forward, acc: Any, steps: Span, reader: Reader
+        self,
+        work: Work,
+        rows: list[_Row],
+        state: Forward,
+        acc: Any,
+        steps: Span,
+        reader: Reader,
+        loads: tuple,
     ) -> None:
         """It ends each chunk by adding the sums to its results, since the tensor cores bias long ones."""
         column, stride, count, going, marks = steps[0], steps[1], Int32(0), Boolean(True), state.marks()
-        pages, next_pages = reader.look_up(column), reader.look_up(column + stride)
-        keys, values = reader.keys(column, pages), reader.values(column, pages)
+        keys, values, next_pages = loads
         while going:
             before = count
             while (column < reader.span[1]) & (count - before < self.plan.carry.chunk_steps):
-                pages, next_pages = next_pages, reader.look_up(column + 2 * stride)
+                pages, next_pages = reader.clamped(next_pages), reader.look_up(column + 2 * stride)
                 scores = self.score(rows, keys)
-                keys = reader.keys(column + stride, pages)
+                keys = reader.keys(column + stride, pages, keys)
                 self.crew(count & 1).add_up([scores])
                 self.operands.add_product(acc, self.weigh(work, rows, state, acc, scores, column), values)
-                values = reader.values(column + stride, pages)
+                values = reader.values(column + stride, pages, values)
                 column, count = column + stride, count + 1
             going = column < reader.span[1]
             self.offer(work, state, acc, state.decays_since(marks), before > 0, ~going)
@@ -154,12 +192,10 @@ class _Block:
                 modifier.modify_cells(
                     Coordinates(work.item.sequence.index, row.head, row.query, first_key), cells, scores
                 )
-            start, end = (bound - first_key for bound in row.keys)
+            seen = ptx.bits_between(*(ptx.most(bound - first_key, 0) for bound in row.keys))
             for i, cell in cells.items():
-                scores[i] = ptx.select(
-                    (start <= cell.key) & (end > cell.key), scores[i], state.softmax.hidden, Float32
-                )
-        place: Any = _Place(Boolean(False))
+                scores[i] = ptx.select(seen & 1 << cell.key != 0, scores[i], state.softmax.hidden, Float32)
+        place: Any = Cleared()
         tile = state.open(place, scores)
         tile.rescale(acc)
         return pipeline.weigh(tile, scores, self.operands.v.dtype)
@@ -184,13 +220,13 @@ class _Block:
         acc.fill(0.0)
 
     @cute.jit
-    def merge(self, work: Work, softmax: Softmax) -> None:
-        eights = self.results.sums.width // 8
-        for element in cutlass.range(ptx.thread(), work.rows * eights, WARPS * 32, unroll=1):
+    def merge(self, work: Work) -> None:
+        eights, factor = self.results.sums.width // 8, self.results.weighting(work.kv_head)[0].factor
+        for element in cutlass.range(ptx.thread(), work.rows * eights, THREADS, unroll=1):
             row = ptx.divide(element, eights)
             feature, merged = (element - row * eights) * 8, Merged.of_none(8)
             for crew in cutlass.range(row >> 4, self.sweep.tile_rows, Int32(1) << work.bands_log2, unroll=1):
-                merged = self.adding(merged, crew, row & 15, feature, softmax.factor)
+                merged = self.adding(merged, crew, row & 15, feature, factor)
             if work.item.splits == 1:
                 self.results.write(work, row, feature, merged)
             else:
@@ -204,34 +240,33 @@ class _Block:
 
 @cute.kernel
 def _sweep(block: _Block) -> None:
+    """It does not admit the next kernel early, whose blocks would crowd onto the first SMs that fall idle."""
     ptx.await_predecessor(block.sweep.chains)
-    ptx.admit_successor(block.sweep.chains)
-    number, total = ptx.block(), block.plan.totals()[0] * block.plan.heads
-    while number < total:
-        number = block.run(number)
+    block.run()
 
 
 def attend(
     call: Call, plan: Plan, softmax: Softmax, operands: Any, out: Any, sums: SplitSums, stream: Any
 ) -> None:
-    """As in `passes/family.py`, but that it merges its splits itself."""
+    """As in `passes/family.py`, but that it needs no planner, and merges its splits itself."""
     ((q,), (k, v), _), at, scales = operands, call.scoring.at, None
     if "scales" in call.spec.extras:
         scales = Scales(at["k_scales"], at["v_scales"], call.factors[-1])
-    results = Results(softmax, scales, GlobalTensor.of(out), sums)
+    audit = replace(call.audit, threads=THREADS)
+    teams = Teams.of(plan, replace(audit, reads_ids=False))
+    results = Results(softmax, scales, GlobalTensor.of(out), replace(sums, heads=teams.size))
     block = _Block(
-        plan,
+        teams,
         Operands(GlobalTensor.of(q), GlobalTensor.of(k), GlobalTensor.of(v), call.pages, call.spec),
         results,
     )
-    call.make_plans([plan], stream)
     _sweep(block).launch(
-        grid=[plan.problem.blocks, 1, 1],
-        block=[WARPS * 32, 1, 1],
+        grid=[teams.blocks, 1, 1],
+        block=[THREADS, 1, 1],
         smem=block.offsets[-1],
         min_blocks_per_mp=plan.sweep.residents,
         preferred_smem_carveout=50,
         stream=stream,
         use_pdl=plan.sweep.chains,
     )
-    results.merge_splits(plan, stream)
+    closing.launch(plan, block.notes, audit, results, stream)

@@ -11,6 +11,14 @@ from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.device import ptx
 
 
+class Cleared:
+    """All that a softmax forward asks of a `Place`, for rows that are cleared before their first step."""
+
+    @property
+    def first(self) -> Boolean:
+        return Boolean(False)
+
+
 @dataclass(frozen=True)
 class Work:
     item: Item
@@ -28,7 +36,7 @@ class Work:
         first = (index - kv_head * parts) * most
         heads, tokens = (
             ptx.least(group - first, most),
-            ptx.least(item.sequence.len_q - item.row, plan.sweep.tile_rows),
+            ptx.least(item.sequence.len_q - item.row, Int32(1) << tokens_log2(plan)),
         )
         return Work(item, index, kv_head, kv_head * group + first, heads, tokens * heads)
 
@@ -40,4 +48,14 @@ class Work:
     @property
     def bands_log2(self) -> Int32:
         """Its rows take 1, 2 or 4 bands. Crews that have the same band take turns at the tiles of keys."""
-        return Int32(self.rows > 16) + Int32(self.rows > 32)
+        return bands_log2(self.rows)
+
+
+def tokens_log2(plan: Plan) -> Int32:
+    """Of a tile. It has as many tokens as fit in the crews' bands, so a prompt reads its keys less often."""
+    doublings = (Int32(plan.problem.group <= plan.sweep.packed_heads >> i) for i in range(1, 5))
+    return sum(doublings, Int32(plan.sweep.tile_rows.bit_length() - 1))
+
+
+def bands_log2(rows: Int32) -> Int32:
+    return Int32(rows > 16) + Int32(rows > 32)

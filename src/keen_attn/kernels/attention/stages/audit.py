@@ -20,7 +20,6 @@ from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.faults import Fault
 
 THREADS = 576  # a power of two of sequences and the two spare ones fit in one round
-_WARPS = THREADS // 32
 _NONE = 2**31 - 1
 _IDS_AT_ONCE = 16
 
@@ -51,17 +50,22 @@ class Audit:
     mailbox: Int64  # see `faults.Mailbox`
     beside: Constexpr[bool]
     longest: tuple[Int32, Int32] | None = None  # the queries and keys that a bias covers
+    threads: Constexpr[int] = THREADS
+    reads_ids: Constexpr[bool] = True  # if not, whoever follows the pages has to look for `strays`
 
     @cute.jit
     def survey(self) -> tuple[Boolean, Damage]:
         """For the block: whether there is any fault, and which sequences lie among bad offsets."""
         found, shift = Boolean(False), Int32(0)
         if cutlass.const_expr(self.pages is not None):  # up to 512 threads share a sequence's pages
-            shift = ptx.clamp(Int32(cute.arch.clz(self.problem.batch - 1)) - 23, 0, 9)
+            most = (self.threads.bit_length() - 1) * self.reads_ids
+            shift = ptx.clamp(Int32(cute.arch.clz(self.problem.batch - 1)) + (most - 32), 0, most)
         lanes = Int32(1) << shift
-        for index in cutlass.range(ptx.thread() >> shift, self.problem.batch, THREADS >> shift, unroll=1):
+        for index in cutlass.range(
+            ptx.thread() >> shift, self.problem.batch, self.threads >> shift, unroll=1
+        ):
             found |= self.fault(index, ptx.thread() & (lanes - 1), lanes, _IDS_AT_ONCE) != 0
-        found, first, end = ptx.at_barrier("or", found, 0, THREADS), Int32(0), Int32(0)
+        found, first, end = ptx.at_barrier("or", found, 0, self.threads), Int32(0), Int32(0)
         if found:
             first, end = _damaged_range(self)
         return found, Damage(first, end)
@@ -78,11 +82,11 @@ class Audit:
     @cute.jit
     def mark(self, damage: Damage) -> None:
         """For the block, if there is a fault: fill in the NaN, and tell the host of the first."""
-        warp, problem = ptx.thread() >> 5, self.problem
+        warp, warps, problem = ptx.thread() >> 5, self.threads // 32, self.problem
         for i in cutlass.range_constexpr(len(self.results)):
             start, end = damage.rows(*problem.side(self.results[i].by_keys), problem.batch)
-            self.results[i].spoil(start + warp, end, _WARPS, Int32(0))
-        for index in cutlass.range(warp, problem.batch, _WARPS, unroll=1):
+            self.results[i].spoil(start + warp, end, warps, Int32(0))
+        for index in cutlass.range(warp, problem.batch, warps, unroll=1):
             if cute.arch.vote_any_sync(self.fault(index, ptx.lane(), Int32(32)) != 0) & ~damage.covers(index):
                 _spoil_sequence(self, index)
         _report(self)
@@ -125,8 +129,8 @@ class Audit:
             skipped = self.pages.first_in_use(len_q, ptx.clamp(len_k, 0, problem.rows_k))
             if self.pages.left is not None:  # bad offsets may give any number of queries
                 skipped = ptx.least(skipped, used)
-            strays = _strays(self.pages, first, member + skipped, used, members, at_once)
-            faults.append((strays, Fault.PAGE_IDS))
+            stray = strays(self.pages, first, member + skipped, used, members, at_once * self.reads_ids)
+            faults.append((stray, Fault.PAGE_IDS))
         return functools.reduce(lambda later, x: ptx.select(x[0], int(x[1]), later), faults[::-1], 0)
 
 
@@ -136,36 +140,44 @@ def _span(offsets: Ints, limit: Int32, index: Int32) -> tuple[Int32, Int32, Bool
 
 
 @cute.jit
-def _strays(
+def strays(
     pages: Pages, first: Int32, member: Int32, used: Int32, members: Int32, at_once: Constexpr[int]
 ) -> Boolean:
-    """It starts the loads of `at_once` ids before it looks at any. Without a table, ids count up from 0."""
+    """Whether an id lies outside the cache. Without a table, ids count up from 0.
+
+    It starts the loads of `at_once` ids before it looks at any. With 0, it takes every id in a table to be 0.
+    """
     ids, has_table = pages.ids, pages.ids.address != 0
     highest, upper = Uint32(ptx.select(has_table | (used <= member), 0, first + used - 1)), Int32(0)
-    for entry in cutlass.range(member, ptx.select(has_table, used, 0), members * at_once, unroll=1):
-        for i in cutlass.range_constexpr(at_once):
-            low, high = ids.words_at(first + ptx.least(entry + i * members, used - 1))
-            highest, upper = Uint32(cutlass.max(highest, Uint32(low))), upper | high
+    if cutlass.const_expr(at_once > 0):
+        for entry in cutlass.range(member, ptx.select(has_table, used, 0), members * at_once, unroll=1):
+            for i in cutlass.range_constexpr(at_once):
+                low, high = ids.words_at(first + ptx.least(entry + i * members, used - 1))
+                highest, upper = Uint32(cutlass.max(highest, Uint32(low))), upper | high
     return (used > member) & ((highest >= Uint32(pages.count)) | (upper != 0))
 
 
 @cute.jit
-def _highest(start: Int32, end: Int32, value: Constexpr[Callable[[Int32], Int32]]) -> Int32:
+def _highest(
+    threads: Constexpr[int], start: Int32, end: Int32, value: Constexpr[Callable[[Int32], Int32]]
+) -> Int32:
     """For the block: the highest `value` of these sequences, or `-_NONE` if there are none."""
     highest = Int32(-_NONE)
-    for index in cutlass.range(start + ptx.thread(), end, THREADS, unroll=1):
+    for index in cutlass.range(start + ptx.thread(), end, threads, unroll=1):
         highest = ptx.most(highest, value(index))
     highest = cute.arch.warp_redux_sync(highest, "max")
     ptx.store("shared", ptx.shared_base() + (ptx.thread() >> 5) * 4, highest, when=ptx.lane() == 0)
     cute.arch.sync_threads()
-    highest = ptx.load("shared", ptx.shared_base() + ptx.least(ptx.lane(), _WARPS - 1) * 4)
+    highest = ptx.load("shared", ptx.shared_base() + ptx.least(ptx.lane(), threads // 32 - 1) * 4)
     cute.arch.sync_threads()
     return cute.arch.warp_redux_sync(highest, "max")
 
 
-def _first(start: Any, end: Int32, condition: Callable[[Int32], Boolean]) -> Int32:
+def _first(threads: int, start: Any, end: Int32, condition: Callable[[Int32], Boolean]) -> Int32:
     """For the block: the first such sequence, or else `end`."""
-    return ptx.least(-_highest(Int32(start), end, lambda i: ptx.select(condition(i), -i, -_NONE)), end)
+    return ptx.least(
+        -_highest(threads, Int32(start), end, lambda i: ptx.select(condition(i), -i, -_NONE)), end
+    )
 
 
 def _damaged_range(audit: Audit) -> tuple[Int32, Int32]:
@@ -178,15 +190,19 @@ def _damaged_range(audit: Audit) -> tuple[Int32, Int32]:
     def is_bad(index: Int32) -> Boolean:
         return ~functools.reduce(operator.and_, (_span(*vector, index)[2] for vector in vectors))
 
-    bad = _first(0, batch, is_bad)
-    after = _highest(bad, batch, lambda i: ptx.select(is_bad(i), i, -1)) + 1
-    firsts, ends = zip(*(_widened(*vector, bad, after, batch) for vector in vectors), strict=True)
+    bad = _first(audit.threads, 0, batch, is_bad)
+    after = _highest(audit.threads, bad, batch, lambda i: ptx.select(is_bad(i), i, -1)) + 1
+    firsts, ends = zip(
+        *(_widened(audit.threads, *vector, bad, after, batch) for vector in vectors), strict=True
+    )
     first, end = functools.reduce(ptx.least, firsts), functools.reduce(ptx.most, ends)
     first, end = first - Int32(first == 0), end + Int32(end == batch)  # the spare rows beside them
     return ptx.select(bad < batch, first, 0), ptx.select(bad < batch, end, 0)
 
 
-def _widened(offsets: Ints, limit: Int32, bad: Int32, after: Int32, batch: Int32) -> tuple[Int32, Int32]:
+def _widened(
+    threads: int, offsets: Ints, limit: Int32, bad: Int32, after: Int32, batch: Int32
+) -> tuple[Int32, Int32]:
     def lowest_start(index: Int32) -> Int32:
         start, end, valid = _span(offsets, limit, index)
         return ptx.select(valid & (start < end), -start, -_NONE)
@@ -196,9 +212,9 @@ def _widened(offsets: Ints, limit: Int32, bad: Int32, after: Int32, batch: Int32
         return ptx.select(valid, end, 0)
 
     after = ptx.most(after, bad)
-    low, high = -_highest(bad, batch, lowest_start), _highest(Int32(0), after, highest_end)
-    first = _first(0, bad, lambda i: offsets.at(i + 1) > low)
-    return first, _first(after, batch, lambda i: offsets.at(i) >= high)
+    low, high = -_highest(threads, bad, batch, lowest_start), _highest(threads, Int32(0), after, highest_end)
+    first = _first(threads, 0, bad, lambda i: offsets.at(i + 1) > low)
+    return first, _first(threads, after, batch, lambda i: offsets.at(i) >= high)
 
 
 def _spoil_sequence(audit: Audit, index: Int32) -> None:
@@ -211,5 +227,5 @@ def _report(audit: Audit) -> None:
     def fault(index: Int32) -> Int32:
         return audit.fault(index, Int32(0), Int32(1))
 
-    first = _first(0, audit.problem.batch, lambda index: fault(index) != 0)
+    first = _first(audit.threads, 0, audit.problem.batch, lambda index: fault(index) != 0)
     ptx.store("global", audit.mailbox, fault(first), first, when=(ptx.thread() == 0) & (audit.mailbox != 0))

@@ -93,17 +93,13 @@ class _Share:
         start, end = plan.column_span(sequence, Int32(0) if sweep.by_keys else (tiles - 1) * sweep.tile_rows)
         units = ptx.ceil_divide(ptx.most(end - start, 0), _UNIT)
         # Rounding down leaves at most one split for each block, which bounds the scratch.
-        # With room for two, none is left more than a quarter too long.
         splits = _divide_if(units_per_split > 0, units, units_per_split, Int32(1))
-        if sweep.splits_per_block > 1:
-            splits += Int32((units_per_split > 0) & (units * 4 > splits * units_per_split * 5))
         splits = ptx.clamp(splits, 1, _MAX_SPLITS)
         half_octaves = (
             Float32(_divide_if(splits > 1, units, splits, units) + 1).bitcast(Int32) >> 22
         ) - 2 * 127
         if plan.most_decoded is not None:
-            decodes = spare | (sequence.len_q <= plan.most_decoded)
-            tiles = ptx.select(decodes if sweep.family == "decoding" else ~decodes, tiles, 0)
+            tiles = ptx.select(spare | (sequence.len_q <= plan.most_decoded), 0, tiles)
         tiles = ptx.select(planner.includes(index), tiles, 0)
         return _Share(sequence, tiles, units, splits, 31 - ptx.least(half_octaves, 31))
 

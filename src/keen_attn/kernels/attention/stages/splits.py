@@ -115,11 +115,11 @@ class SplitSums:
             ):
                 merged = self.adding(merged, (item.slot - item.split + split, head, row), feature, factor)
             for step in cutlass.range(shift, unroll=1):
-                merged = self._with_lane(merged, Int32(1) << step, factor)
+                merged = self.with_lane(merged, Int32(1) << step, factor)
             if (row < rows) & (member == 0):
                 write(row, feature, merged)
 
-    def _with_lane(self, merged: Merged, distance: Int32, factor: Float32) -> Merged:
+    def with_lane(self, merged: Merged, distance: Int32, factor: Float32) -> Merged:
         def theirs(*own: Float32) -> list[Float32]:
             return [cute.arch.shuffle_sync_bfly(x, distance) for x in own]
 
