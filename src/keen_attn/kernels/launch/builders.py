@@ -17,6 +17,7 @@ from keen_attn.kernels.sparse.dense import call as dense_mla
 from keen_attn.kernels.sparse.loss import divergence, gradients, head_sums
 from keen_attn.kernels.sparse.paged import call as paged_sparse
 from keen_attn.kernels.sparse.sm80 import dense as sm80_dense
+from keen_attn.kernels.sparse.sm80 import few_heads
 from keen_attn.kernels.sparse.sm80 import launch as sm80_sparse
 from keen_attn.kernels.sparse.sm80 import paged as sm80_paged
 from keen_attn.kernels.sparse.sm80.gather import WarpProducts
@@ -53,7 +54,9 @@ BUILDERS: dict[type, Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]]]
     WarpIndexerSpec: sm80_indexer.build,
     PagedIndexerSpec: paged_indexer.build,
     RangesSpec: lambda spec: ranges.build(),
-    PagedSparseSpec: lambda spec: paged_sparse.build(spec, (sm90_paged if spec.sweep else sm80_paged).launch),
+    PagedSparseSpec: lambda spec: paged_sparse.build(
+        spec, (sm90_paged if spec.sweep else few_heads if spec.keeps_codes else sm80_paged).launch
+    ),
     DenseMlaSpec: lambda spec: dense_mla.build(spec, (sm90_sparse if spec.sweep else sm80_dense).launch),
     SparseSpec: lambda spec: sparse.build(spec, sm90_sparse.launch),
     WarpSparseSpec: lambda spec: sparse.build(spec, sm80_sparse.launch),

@@ -60,14 +60,23 @@ class Products(Copies, Protocol):
         """Add `factor * a.T @ b` to the sums of the keys, and finish."""
 
 
-def launch(kernel: Any, selection: Selection, tiling: SparseTiling, shared_bytes: int, stream: Any) -> None:
+def launch(
+    kernel: Any,
+    selection: Selection,
+    tiling: SparseTiling,
+    shared_bytes: int,
+    stream: Any,
+    chains: bool = False,
+    carveout: int = 100,
+) -> None:
     kernel.launch(
         grid=[selection.queries * selection.splits * selection.head_tiles, 1, 1],
         block=[tiling.threads, 1, 1],
         smem=shared_bytes,
         min_blocks_per_mp=tiling.residents,
-        preferred_smem_carveout=100,
+        preferred_smem_carveout=carveout,
         stream=stream,
+        use_pdl=chains,
     )
 
 

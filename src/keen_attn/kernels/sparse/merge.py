@@ -20,9 +20,9 @@ def merge(splits: Attending, whole: Attending, of: Selection, stream: Any) -> No
     launch(_merge(splits, of.splits, whole), of.queries * of.heads, stream)
 
 
-def launch(kernel: Any, warps: Int32, stream: Any) -> None:
+def launch(kernel: Any, warps: Int32, stream: Any, chains: bool = False) -> None:
     """With a warp for each query and head."""
-    kernel.launch(grid=[warps, 1, 1], block=[VALUE_DIM // _FEATURES * 4, 1, 1], stream=stream)
+    kernel.launch(grid=[warps, 1, 1], block=[VALUE_DIM // _FEATURES * 4, 1, 1], stream=stream, use_pdl=chains)
 
 
 def own_row(whole: Attending) -> tuple[Int32, Int32]:

@@ -165,3 +165,4 @@ class SparseCall:
     given: Any  # `Attending` or `Backward`
     sums: KeySums | None
     spec: Constexpr[Any]
+    chains: Constexpr[bool] = False  # whether it may start before the kernel that it follows has ended

@@ -17,6 +17,7 @@ class DenseMlaSpec:
     dtype: Literal["float16", "bfloat16"]
     width: int
     tiling: SparseTiling
+    chains: bool  # whether a kernel may start before the one that it follows has ended
     sweep: WideSweep | None = None  # on Hopper's tensor cores. Otherwise the kernel is warp-level
 
     saves: ClassVar[bool] = False

@@ -21,6 +21,7 @@ class PagedSparseSpec:
     converts: bool  # whether the GPU has an instruction that widens e4m3
     sweep: WideSweep | None = None  # on Hopper's tensor cores. Otherwise the kernel is warp-level
     half_band: bool = False  # whether that has at most eight heads
+    carveout: int = 100  # if it `keeps_codes`, the percentage of an SM's shared memory that L1 is not to have
 
     saves: ClassVar[bool] = False
 
@@ -28,6 +29,11 @@ class PagedSparseSpec:
     def has_mantissas(self) -> bool:
         """Whether the scales are fp32 numbers, and not just exponents."""
         return self.width > VALUE_DIM
+
+    @property
+    def keeps_codes(self) -> bool:
+        """Whether shared memory has the keys as they are stored, and each warp widens its own operands."""
+        return self.has_mantissas and self.tiling.rows == 16
 
     def __str__(self) -> str:
         heads = 8 if self.half_band else self.tiling.rows

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from keen_attn.kernels.attention.schedule.masks import Window
@@ -45,7 +45,8 @@ def _pieces(n: DenseMlaNumbers, at: DenseMlaAddresses, plan: PiecePlan, heads: I
 
 
 @cute.kernel
-def _merge(pieces: Attending, plan: PiecePlan, whole: Attending) -> None:
+def _merge(pieces: Attending, plan: PiecePlan, whole: Attending, chains: Constexpr[bool]) -> None:
+    ptx.await_predecessor(chains)
     index, head = merge.own_row(whole)
     first, end, is_bad, _ = ptx.load("global", plan.query_at(index), 4)
     merged = merge.gather(pieces, first, end, head)
@@ -73,10 +74,12 @@ class _Call:
         selection = _pieces(n, at, plan, heads, spec.tiling.rows)
         keys = GlobalTensor(at.cache, n.id_bytes, Int64(0), Int32(spec.width), None, q.element_type)
         given = self.passes.attending(parts, factors, Int64(0), Int64(0), at.stats)
-        self.passes.launch(SparseCall(selection, keys, (GlobalTensor.of(q),), given, None, spec), stream)
+        self.passes.launch(
+            SparseCall(selection, keys, (GlobalTensor.of(q),), given, None, spec, spec.chains), stream
+        )
 
         whole = self.passes.attending(out, factors, at.lse, at.sinks, Int64(0))
-        merge.launch(_merge(given, plan, whole), plan.queries * heads, stream)
+        merge.launch(_merge(given, plan, whole, spec.chains), plan.queries * heads, stream, spec.chains)
 
 
 def build(spec: DenseMlaSpec, launch: Launch) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -134,6 +134,7 @@ class Planner:
 
 @cute.kernel
 def _plan(planner: Planner) -> None:
+    ptx.admit_successor(planner.spec.chains)
     ptx.store("shared", _query_at(ptx.thread()), -1, 0, 0, 0)
     faulty, damage = planner.audit.survey()
     if faulty:

@@ -83,6 +83,6 @@ class Caches:
 
     def prefetch(self, record: Record, when: Boolean) -> None:
         """Bring a key into L2."""
-        last = record.codes + 655 if self.spec.has_mantissas else record.scales
-        for address in (*(record.codes + offset for offset in (0, 128, 256, 384, 512, 575)), last):
+        last = [record.codes + 640] if self.spec.has_mantissas else [record.codes + 575, record.scales]
+        for address in (*(record.codes + offset for offset in range(0, 640, 128)), *last):
             ptx.asm("prefetch.global.L2 [%0];", address, when=when & record.exists)

@@ -5,6 +5,8 @@ score. So a tile holds each code times its scale's power of two, which is exact.
 1 to 2, then multiplies the scores of its group of features in fp32, and the weights of that group's values.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +32,8 @@ class Mantissas:
     """A table in shared memory, with a column for each key of a step.
 
     It has a row for each group. If it is `chained`, three more have each group's mantissa over the next
-    one's. Then one accumulator can sum all the groups, by Horner's rule.
+    one's. Then one accumulator can sum all the groups, by Horner's rule. Such a table ends with a word for
+    each of the four warps that fill it, which is 0 if all its mantissas are 1.
     """
 
     address: Int32
@@ -39,11 +42,24 @@ class Mantissas:
 
     @property
     def size(self) -> int:
-        return (GROUPS + (GROUPS - 1) * self.chained) * self.columns * 4
+        return (GROUPS + (GROUPS - 1) * self.chained) * self.columns * 4 + 16 * self.chained
+
+    def matter(self) -> Boolean:
+        """For a warp, if it is `chained`. They do not where all the step's scales are powers of two."""
+        return cute.arch.vote_any_sync(
+            ptx.load("shared", self.address + self.size - 16 + (ptx.lane() & 3) * 4) != 0
+        )
 
     def store(self, column: Int32, scales: Sequence[Int32], when: Boolean) -> None:
         rows = [(bits & 0x7FFFFF | 0x3F800000).bitcast(Float32) for bits in scales]
         if self.chained:
+            any_set = cute.arch.vote_ballot_sync(functools.reduce(operator.or_, scales) & 0x7FFFFF != 0)
+            ptx.store(
+                "shared",
+                self.address + self.size - 16 + (ptx.thread() >> 5) * 4,
+                any_set,
+                when=ptx.lane() == 0,
+            )
             rows += [rows[i] * ptx.real("rcp.approx.ftz", rows[i + 1]) for i in range(GROUPS - 1)]
         for row, value in enumerate(rows):
             ptx.store("shared", self.address + column * 4 + row * self.columns * 4, value, when=when)

@@ -39,6 +39,7 @@ def _attend(call: SparseCall, piece: Work) -> None:
 
 @cute.kernel
 def _forward(call: SparseCall) -> None:
+    ptx.await_predecessor(call.chains)
     for item in cutlass.range(call.selection.items(), unroll=1):
         _attend(call, call.selection.work(item))
 
@@ -46,4 +47,4 @@ def _forward(call: SparseCall) -> None:
 def launch(call: SparseCall, stream: Any) -> None:
     tiling = call.spec.tiling
     shared_bytes = forward.shared_offsets(tiling, call.spec.width)[-1]
-    key_walk.launch(_forward(call), call.selection, tiling, shared_bytes, stream)
+    key_walk.launch(_forward(call), call.selection, tiling, shared_bytes, stream, call.chains)

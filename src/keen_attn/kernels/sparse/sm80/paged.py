@@ -31,7 +31,7 @@ def _table_offset(spec: PagedSparseSpec, stage: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _HalfCrew(Crew):
+class HalfCrew(Crew):
     """For up to eight heads, whose scores the band's other rows repeat. That spares shared memory's banks."""
 
     def add_up(self, accs: list[cute.Tensor]) -> None:
@@ -102,7 +102,7 @@ def _run_block(call: SparseCall) -> None:
     first_stage = Tile.at(ptx.shared_base(), tiling.columns, spec.width, call.kv.dtype)
     copies = gather.WarpCopies(tiling.threads)
     walk = _CacheWalk(call.selection, work, call.kv, first_stage, tiling.stages, copies)
-    crew_type = _HalfCrew if spec.half_band else Crew
+    crew_type = HalfCrew if spec.half_band else Crew
     forward.attend(call, tiling, walk, walk.mantissas if spec.has_mantissas else None, crew_type)
 
 

@@ -132,6 +132,7 @@ def _sweep(call: SparseCall, feed: cutlass.Constexpr[type[Gathered]]) -> None:
     if ptx.thread() == 0:
         shared.initialise(gather.THREADS, gather.THREADS)
     cute.arch.sync_threads()
+    ptx.await_predecessor(call.chains)
     wide_sweep.run(feed(shared, call))
 
 
@@ -146,4 +147,5 @@ def launch_sweep(call: SparseCall, feed: type[Gathered], shared_bytes: int, stre
         smem=shared_bytes,
         min_blocks_per_mp=1,
         stream=stream,
+        use_pdl=call.chains,
     )

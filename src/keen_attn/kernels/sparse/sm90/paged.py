@@ -1,6 +1,7 @@
 """Sparse MLA over FP8 caches on Hopper: the gathered forward, with loaders that widen the keys."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass.cute as cute
@@ -32,25 +33,37 @@ class _Widener(gather.Gatherer):
         return Widening(self.kv.spec, gather.THREADS)
 
     def read(self, work: Work, first: Int32) -> list[Int32]:
-        """The thread's slot, and its place in the list."""
+        """The thread's place in the list, its slot, and its slot in the step after.
+
+        The prefetch of that one then waits for no load, which would hold up the copies of a whole tile.
+        """
         place = first + self.widening.column
-        return [self.selection.read(work.query, place, place < work.end), place]
+        places = place, place + self.shared.sweep.tile_columns
+        return [place, *(self.selection.read(work.query, at, at < work.end) for at in places)]
 
     def load_keys(self, count: Int32, cue: Int32, keys: list[Int32], following: list[Int32]) -> None:
-        shared, widening, record = self.shared, self.widening, self.kv.locate(*keys)
-        shared.steps.acquire(count)
-        ptx.store("shared", shared.step_data(count) + widening.column * 4, record.mark, when=widening.leads)
-        self.announce(count, cue)
-
+        """Whatever the copies do not need is done while they are on their way."""
+        shared, widening, (_, slot, next_slot), next_place = self.shared, self.widening, keys, following[0]
+        record = self.kv.locate(slot, next_place - shared.sweep.tile_columns)  # which spares a register
         halves = shared.kept[0].buffer(count), shared.kept[1].buffer(count)
         tile = KeyTile(halves, _table(shared, self.kv.spec, shared.kept[0].stage(count)), shared.dtype)
         for channel in shared.kept:
             channel.acquire(count)
         widening.start(tile, record)
-        self.kv.prefetch(self.kv.locate(*following), widening.leads)
+
+        shared.steps.acquire(count)
+        ptx.store("shared", shared.step_data(count) + widening.column * 4, record.mark, when=widening.leads)
+        self.announce(count, cue)
+        self.kv.prefetch(self.kv.locate(next_slot, next_place), widening.leads)
         widening.finish(tile)
         for channel in shared.kept:
             channel.publish(count)
+
+
+def _scale(scores: cute.Tensor, table: Mantissas, group: int) -> None:
+    factors = table.factors(group)
+    warpgroup.wait_group(0)
+    table.scale(scores, factors)
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,7 @@ class _Cached(Gathered):
 
     def start_scaled_scores(self, scores: cute.Tensor, rows: tiles.Tile, held: Any, count: Int32) -> None:
         table = self.mantissas(count)
+        matter = table.matter()
         for group in range(GROUPS + 1):
             first, width = group * GROUP_WIDTH, GROUP_WIDTH if group < GROUPS else PANEL
             half = min(first // HALF, 1)
@@ -75,9 +89,7 @@ class _Cached(Gathered):
             own = tiles.take_operand(held, first - HALF, width) if half else rows.take_features(first, width)
             tiles.multiply(scores, [(own, keys)], (False, False), group > 0)
             if group < GROUPS:
-                factors = table.factors(group)
-                warpgroup.wait_group(0)
-                table.scale(scores, factors)
+                ptx.choose(matter, partial(_scale, scores, table, group))
 
     def scaled_weights(self, first_feature: int, count: Int32) -> cute.Tensor:
         shared = self.shared

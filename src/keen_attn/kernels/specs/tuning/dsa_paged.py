@@ -1,4 +1,4 @@
-"""The tiles of DSA's kernels over FP8 caches, and of dense MLA's. They follow from the budgets alone."""
+"""The tiles of DSA's kernels over FP8 caches, and of dense MLA's. Only Hopper's were timed."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,21 +23,23 @@ def sparse(dtype: Any, width: int, heads: int, arch: str) -> PagedSparseSpec:
     converts = _converts(arch)
     if arch != HOPPER or heads <= _FEW_HEADS:
         tiling = _warp_tiling(heads, LIMITS[arch].shared_bytes)
-        return PagedSparseSpec(dtype, width, tiling, converts, half_band=heads <= 8)
-    sweep = sm90_wide.sparse_forward(width)
-    if width > VALUE_DIM:  # the accumulating warpgroups then hold their weights
-        sweep = replace(sweep, registers=(40, 136, 168, 168))
+        spec = PagedSparseSpec(dtype, width, tiling, converts, half_band=heads <= 8)
+        return _with_codes(spec, LIMITS[arch].shared_bytes) if spec.keeps_codes else spec
+    # With mantissas the accumulating warpgroups hold their weights. Without, a key has two addresses.
+    registers = (40, 136, 168, 168) if width > VALUE_DIM else (48, 144, 160, 160)
+    sweep = replace(sm90_wide.sparse_forward(width), registers=registers)
     return PagedSparseSpec(dtype, width, SparseTiling(ROWS, sweep.tile_columns), converts, sweep)
 
 
 def dense(dtype: Any, width: int, heads: int, arch: str) -> DenseMlaSpec:
     if arch == HOPPER and heads > _FEW_HEADS:
         sweep = sm90_wide.sparse_forward(width)
-        return DenseMlaSpec(dtype, width, SparseTiling(ROWS, sweep.tile_columns), sweep)
+        return DenseMlaSpec(dtype, width, SparseTiling(ROWS, sweep.tile_columns), True, sweep)
     tiling = _warp_tiling(heads, LIMITS[arch].shared_bytes)
-    if tiling.residents > 2:  # fewer blocks with deeper rings leave fewer pieces to merge
-        tiling = replace(tiling, stages=tiling.stages + 1, residents=2)
-    return DenseMlaSpec(dtype, width, tiling)
+    if tiling.residents > 2:  # fewer blocks with larger rings leave fewer pieces to merge
+        columns, stages = (32, 2) if arch == HOPPER else (tiling.columns, tiling.stages + 1)
+        tiling = replace(tiling, columns=columns, stages=stages, residents=2)
+    return DenseMlaSpec(dtype, width, tiling, _converts(arch))
 
 
 def _warp_tiling(heads: int, shared_bytes: int) -> SparseTiling:
@@ -46,6 +48,16 @@ def _warp_tiling(heads: int, shared_bytes: int) -> SparseTiling:
         return SparseTiling(32, 32, stages=3 if shared_bytes >= _ROOMY else 2, crew=4)
     stages, residents = 3 if shared_bytes > _ROOMY else 2, 3 if shared_bytes >= _ROOMY else 2
     return SparseTiling(16, 16, stages, crew=4, residents=residents)
+
+
+def _with_codes(spec: PagedSparseSpec, shared_bytes: int) -> PagedSparseSpec:
+    """Eight heads have the registers for four blocks, whose copies are faster if L1 keeps some room."""
+    if shared_bytes <= _ROOMY:
+        columns = 32 if shared_bytes == _ROOMY else 16
+        return replace(spec, tiling=SparseTiling(16, columns, 3, crew=4, residents=2))
+    if spec.half_band:
+        return replace(spec, tiling=SparseTiling(16, 16, 3, crew=4, residents=4), carveout=70)
+    return replace(spec, tiling=SparseTiling(16, 32, 3, crew=4, residents=3))
 
 
 def indexer(heads: int, request_rows: int, arch: str) -> PagedIndexerSpec:
