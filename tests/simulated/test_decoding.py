@@ -20,8 +20,10 @@ from behaviour.paged_values import (  # noqa: F401
     test_one_partly_used_page_for_each_request,
     test_the_width_of_the_table_changes_no_bit,
 )
+from keen_attn.runtime.compile import missing_toolchain
 from simulator import simulate
 from simulator.fixtures import simulation, site  # noqa: F401
+from sites import Site
 
 
 @pytest.mark.parametrize("simulation", ["sm_90a", "sm_120a"], indirect=True)
@@ -45,10 +47,11 @@ def test_dense_mla(site, simulation):
     sass.assert_all_sound(simulation)
 
 
+@pytest.mark.skipif(bool(missing_toolchain()), reason=str(missing_toolchain()))
 @pytest.mark.parametrize("sm_count", [1, 40])
-def test_few_and_many_shares(site, sm_count):
+def test_few_and_many_shares(sm_count):
     with simulate("sm_90a", sm_count):
-        paged_values.test_a_long_request_among_hundreds_of_short_and_empty_ones(site)
+        paged_values.test_a_long_request_among_hundreds_of_short_and_empty_ones(Site("cpu", "cute"))
 
 
 def test_modified_scores(site):

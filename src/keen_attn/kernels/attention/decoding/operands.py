@@ -217,7 +217,8 @@ class Reader:
     def keys(self, column: Int32, pages: Int32, old: list[Words] | None = None) -> list[Words]:
         """For each eight. A key that is not read is hidden, so its `old` words may stay in place."""
         firsts, offsets = range(0, self.operands.sweep.tile_columns, 8), self.operands.key_offsets
-        keys, olds = (first + (ptx.lane() >> 2) for first in firsts), old or [None] * len(firsts)
+        keys = (first + (ptx.lane() >> 2) for first in firsts)
+        olds = old if old else [None] * len(firsts)
         return [self._row(self.k, column, x, pages, offsets, 16, y) for x, y in zip(keys, olds, strict=True)]
 
     def values(self, column: Int32, pages: Int32, old: list[Words] | None = None) -> list[Words]:
