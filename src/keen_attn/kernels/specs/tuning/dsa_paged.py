@@ -57,7 +57,7 @@ def _with_codes(spec: PagedSparseSpec, shared_bytes: int) -> PagedSparseSpec:
         return replace(spec, tiling=SparseTiling(16, columns, 3, crew=4, residents=2))
     if spec.half_band:
         return replace(spec, tiling=SparseTiling(16, 16, 3, crew=4, residents=4), carveout=70)
-    return replace(spec, tiling=SparseTiling(16, 32, 3, crew=4, residents=3))
+    return replace(spec, tiling=SparseTiling(16, 32, 4, crew=4, residents=2))
 
 
 def indexer(heads: int, request_rows: int, arch: str) -> PagedIndexerSpec:
