@@ -38,11 +38,12 @@ def _close(plan: Plan, notes: Notes, audit: Audit, results: Results) -> None:
     ptx.await_predecessor(plan.sweep.chains)
     work = notes.work(plan)
     merges = work.item.split > 0
-    if notes.any_flag():
+    if notes.any_flag() & (merges | (ptx.block() == 0)):
         faulty, damage = audit.survey()
         if ptx.block() == 0:
             audit.mark(damage)
-        merges &= audit.admits(faulty, damage, work.item.sequence.index)
+        if merges:
+            merges = audit.admits(faulty, damage, work.item.sequence.index)
     if merges:
         _merge(results, work)
 
