@@ -70,6 +70,11 @@ class GradientSweep:
         weights, score_gradients, tile = self.differentiate(me, rows, step, count, held, plain)
         return self.accumulate(me, step, count, (accs[0], score_gradients), (accs[1], weights), tile)
 
+    def releases_early(self, me: Consumer) -> bool:
+        """The second column operand. A release may pass loads that queue behind a table's additions."""
+        learns = me.plan.sweep.by_keys and isinstance(me.weighting, Softmax) and me.weighting.learns
+        return self.dv is None and not learns
+
     def second_accumulator(self, me: Consumer, rows: RowState) -> cute.Tensor | None:
         if self.dv is not None:
             return tiles.accumulator(me.shared.widths[1])
@@ -146,7 +151,7 @@ class GradientSweep:
             if not sweep.adds_dq:
                 me.close_rows(0, step)
             tile.subtract_delta(weight_gradients)
-            if self.dv is None:  # the deltas came with this operand, and have now been read
+            if self.releases_early(me):  # the deltas came with this operand, and have now been read
                 shared.columns[1].release(count)
             found = pipeline.differentiate(tile, own, weight_gradients, shared.dtypes[0], early())
             words = [before + more for before, more in zip(words, found, strict=True)]
@@ -173,7 +178,7 @@ class GradientSweep:
         following = _receive(me, count + 1)
         warpgroup.wait_group(0)
         shared.columns[0].release(count)
-        if self.dv is not None:
+        if not self.releases_early(me):
             shared.columns[1].release(count)
         return following
 
