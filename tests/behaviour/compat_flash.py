@@ -1,5 +1,6 @@
 """The FlashAttention adapters without a cache, against their oracle."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -155,12 +156,14 @@ def test_flash_shows_the_weights_that_it_dropped(site, options):
     options = with_slopes(site, options)
     q, k, v = flash_operands(site, (3, 20, 4, 64), (3, 130, 2, 64), (3, 130, 2, 64))
     torch.manual_seed(3)
-    out, _, shown = flash_attn.flash_attn_func(q, k, v, 0.25, **options, return_attn_probs=True)
+    # Otherwise a call without an LSE is anchored, and sums its weights after rounding them.
+    attend = partial(flash_attn.flash_attn_func, q, k, v, 0.25, **options, deterministic=True)
+    out, _, shown = attend(return_attn_probs=True)
     assert (shown.shape, shown.dtype, shown.requires_grad) == ((3, 4, 128, 256), BF16, False)
     for b in range(3):
         assert_shows_weights(shown[b], out[b], q[b], k[b], v[b], of_sequence(options, b))
     torch.manual_seed(3)
-    assert torch.equal(flash_attn.flash_attn_func(q, k, v, 0.25, **options), out)
+    assert torch.equal(attend(), out)
 
     cu_q, cu_k = offsets([30, 4, 25], site.device), offsets([12, 0, 60], site.device)
     q, k, v = flash_operands(site, (59, 4, 64), (72, 2, 64), (72, 2, 64))
