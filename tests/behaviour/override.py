@@ -30,6 +30,13 @@ def test_a_block_sends_calls_here(site, passes):
     assert passes == ["forward", "backward"]
 
 
+def test_wide_heads_give_pytorchs_strides(site):
+    """On a GPU those differ from the query's, and a caller may `view` the transposed result."""
+    q = torch.randn(2, 4, 40, 512).to(site.device, torch.bfloat16)
+    with ka.override_sdpa(backend=site.backend):
+        assert layer(q, q, q).stride() == STOCK(q, q, q, is_causal=True).stride()
+
+
 def test_half_multihead_attention_takes_an_fp32_causal_mask(site, passes):
     def step(module, x, mask):
         out = module(x.requires_grad_(), x, x, attn_mask=mask, need_weights=False)[0]

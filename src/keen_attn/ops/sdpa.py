@@ -22,6 +22,7 @@ from keen_attn.ops.sharded import is_sharded
 from keen_attn.ops.softmax import Precision, attention, check_options
 
 _FUSES_MORE = torch.__version__ >= "2.14"  # operands without a batch, and a head that all queries share
+_WIDEST_FLASH = 256  # the largest head of PyTorch's flash and cuDNN kernels
 
 
 def scaled_dot_product_attention(
@@ -100,7 +101,7 @@ def local_attention(
     else:
         leading = check_operands(query, key, value, mask, enable_gqa)
         if query.shape[-1] != 0 and value.shape[-1] != 0 and (not leading or leading[-1] != 0):
-            if not query.is_contiguous():
+            if not query.is_contiguous() or max(query.shape[-1], value.shape[-1]) > _WIDEST_FLASH:
                 query = _in_pytorchs_order(query, key, value, mask, dropout_p, enable_gqa)
             options = {"dropout_p": dropout_p, "scale": scale, "precision": precision, "backend": backend}
             return _attend(query, key, value, mask, is_causal, lower_right, leading, options)
@@ -145,7 +146,8 @@ def _in_pytorchs_order(
 ) -> Tensor:
     """`q` in the order in memory of PyTorch's result, which ours then takes.
 
-    That follows `q` where PyTorch has a fused kernel, and is contiguous elsewhere.
+    That follows `q` where PyTorch has a fused kernel, and is contiguous elsewhere. Its one kernel for heads
+    above 256 always keeps a token's heads together.
     """
     if _FUSES_MORE and q.ndim == k.ndim == v.ndim == 3:
         mask = mask[None] if mask is not None and mask.ndim == 3 else mask
@@ -163,6 +165,8 @@ def _in_pytorchs_order(
         fused = False
     if not fused:
         return q.contiguous()
+    if q.is_cuda and max(size, of_v[3]) > _WIDEST_FLASH:
+        return q.transpose(1, 2).contiguous().transpose(1, 2)
     # `attention` finds no order in an expanded `q`.
     return q.clone() if strides[0] == 0 and strides[1] < strides[2] else q
 
