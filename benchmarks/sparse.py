@@ -176,7 +176,7 @@ def main(arguments: list[str] | None = None) -> int:
     add = parser.add_argument
     add("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all")
     add("--heads", nargs="+", type=int, default=cases.HEADS, help="of sparse MLA alone; default: %(default)s")
-    add("--ids", nargs="+", choices=cases.PATTERNS, default=list(cases.PATTERNS), help="default: both")
+    add("--ids", nargs="+", choices=cases.PATTERNS, default=cases.PATTERNS, help="default: all")
     add(
         "--tokens",
         nargs="+",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import keen_attn as ka
+import trained_indexer
 from measure import Call
 
 DEVICE, BACKEND = "cuda", "cute"
@@ -18,15 +19,17 @@ LAYER_TOKENS = [32768, 65536, 131072, 262144]
 WARMUP_TOKENS, WARMUP_DIM, PACKED_DOCUMENT = [32768, 131072], 192, 4096
 DECODE_QUERIES, DECODE_KEYS = [1, 4, 16, 64], 131072
 
-# How much of a key's score differs between queries. The rest, at most 1, is the key's own.
-PATTERNS = {"random": None, "overlapping": 0.1}
+PATTERNS = ["random", "overlapping", "trained"]
+_NOISE = 0.1  # how much of an overlapping key's score differs between queries. The rest, up to 1, is its own
 
 
 def draw_ids(queries: int, keys: int, pattern: str) -> Tensor:
     """Ascending ids for the last tokens of one causal sequence. Each sees `TOPK` keys or more."""
+    if pattern == "trained":
+        return trained_indexer.ids(keys, TOPK, DEVICE, BACKEND)[-queries:]
     scores = torch.rand(queries, keys, device=DEVICE)
-    if (noise := PATTERNS[pattern]) is not None:
-        scores = noise * scores + torch.rand(keys, device=DEVICE)
+    if pattern == "overlapping":
+        scores = _NOISE * scores + torch.rand(keys, device=DEVICE)
     return (scores + 1).tril_(keys - queries).topk(TOPK).indices.sort().values.int()
 
 

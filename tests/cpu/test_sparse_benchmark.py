@@ -9,6 +9,7 @@ import torch
 import measure
 import sparse as benchmark
 import sparse_cases as cases
+import trained_indexer
 from benchmark_tools import pretend_cuda, table_rows
 from oracles.dsa import sparse_mla
 
@@ -22,6 +23,7 @@ def pretend_gpu(monkeypatch):
     small |= {"WARMUP_TOKENS": [20], "WARMUP_DIM": 6, "PACKED_DOCUMENT": 8}
     for name, value in (small | {"LAYER_TOKENS": [64, 96], "DECODE_QUERIES": [1], "DECODE_KEYS": 90}).items():
         monkeypatch.setattr(cases, name, value)
+    monkeypatch.setattr(trained_indexer, "STEPS", 1)
     pretend_cuda(monkeypatch, benchmark)
 
     def clock(call, *_):
@@ -53,10 +55,10 @@ def test_every_section_compares_calls_that_agree(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, CUDNN, SimpleNamespace(sparse_attention_backward_wrapper=backward))
     rows, _ = run(capsys)
     raced = [row for row in rows if "difference" in row]
-    assert len(raced) == 4 + 4 + 2 and all(0 < float(row["difference"]) < 6e-3 for row in raced)
+    assert len(raced) == 6 + 6 + 2 and all(0 < float(row["difference"]) < 6e-3 for row in raced)
     assert {row["ours / theirs"] for row in raced} == {"0.25"}
-    assert [row["deterministic ms"] for row in rows if "cuDNN ms" in row] == ["2.00"] * 4
-    assert [row["ids"] for row in rows if "loss / attention" in row] == ["random", "overlapping"]
+    assert [row["deterministic ms"] for row in rows if "cuDNN ms" in row] == ["2.00"] * 6
+    assert [row["ids"] for row in rows if "loss / attention" in row] == ["random", "overlapping", "trained"]
     assert [row["KiB a token"] for row in rows if "KiB a token" in row] == ["48.0", "32.0"]
     assert [row["document"] for row in rows if "scratch GiB" in row] == ["20", "8"]
     assert all(all(row.values()) for row in rows)
@@ -92,6 +94,17 @@ def test_ids_are_causal_ascend_and_overlap_as_named(pattern, low, high):
     assert (ids.diff() > 0).all() and (ids[:, -1] <= torch.arange(160, 200)).all()
     shared = sum(torch.isin(ids[row], ids[row - 1]).sum().item() for row in range(1, 40)) / (39 * 50)
     assert low < shared < high and cases.overlap(ids) == pytest.approx(shared)
+
+
+def test_training_makes_neighbouring_queries_choose_alike(monkeypatch):
+    overlaps = []
+    for steps in (0, 100):
+        torch.manual_seed(0)
+        monkeypatch.setattr(trained_indexer, "STEPS", steps)
+        ids = cases.draw_ids(40, 200, "trained")
+        assert (ids.diff() > 0).all() and (ids[:, -1] <= torch.arange(160, 200)).all()
+        overlaps.append(cases.overlap(ids))
+    assert overlaps[1] > 1.3 * overlaps[0]
 
 
 def test_flops_count_each_product():
