@@ -1,4 +1,4 @@
-"""The tiles of the warm-up loss. They follow from the budgets, and none has been timed."""
+"""The tiles of the warm-up loss. They follow from the budgets, and no others have been tried."""
 
 from keen_attn.kernels.specs.warmup import TILE, WHOLE_WALK, Job, WalkTiling
 from keen_attn.kernels.specs.wide import INDEX_DIM, PANEL, FamilyName
