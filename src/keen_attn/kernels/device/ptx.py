@@ -44,6 +44,12 @@ def load(space: Space, address: Any, count: int = 1, dtype: Any = Int32) -> Any:
     return asm(code, address, returns=[dtype] * count)
 
 
+def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:
+    """For a warp: four 8 by 8 matrices from shared memory. Each lane names one row."""
+    code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {registers(0, 4)}, [%4];"
+    return list(asm(code, address, returns=[Int32] * 4))
+
+
 def load_id(address: Int64, exists: Boolean) -> Int32:
     """A word of global memory that no kernel is writing, or else -1."""
     code = "{ .reg .pred go; setp.ne.b32 go, %2, 0; mov.b32 %0, -1; @go ld.global.nc.b32 %0, [%1]; }"
@@ -129,6 +135,13 @@ def bits_between(low: Int32, high: Int32) -> Int32:
 
 def lowest_bit(word: Int32) -> Int32:
     return Int32(cute.arch.clz(cute.arch.brev(word)))
+
+
+def sum_lanes(x: Float32, lanes: int = 32, nearest: int = 1) -> Float32:
+    """The sum over every `nearest`-th lane in a group of that many. Both are powers of two."""
+    for step in range(nearest.bit_length() - 1, lanes.bit_length() - 1):
+        x += cute.arch.shuffle_sync_bfly(x, 1 << step)
+    return x
 
 
 def running_sum(value: Int32, own_lane: Int32 | None = None) -> Int32:

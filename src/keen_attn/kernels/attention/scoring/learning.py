@@ -46,9 +46,7 @@ class Learning:
         if self.run is not None:
             address, own = self.run
             shared = cute.arch.vote_all_sync(address == cute.arch.shuffle_sync(address, 0))
-            total = own
-            for distance in (1, 2, 4, 8, 16):
-                total += cute.arch.shuffle_sync_bfly(total, distance)
+            total = ptx.sum_lanes(own)
             self._add(address, ptx.select(shared, total, own, Float32), ~shared | (ptx.lane() == 0))
 
     def _send(self, addresses: list[Any]) -> None:

@@ -136,8 +136,7 @@ def take(shared: Shared, count: Int32, warpgroup: Int32, thread: Int32) -> list[
     if sweep.by_keys:
         row, chunk = (thread & 7) + (thread >> 1 & 8), (thread >> 4 & 6) + (thread >> 3 & 1)
         address = tile.address + row * tile.pitch + (chunk ^ thread & 7) * 16
-        code = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 { %0, %1, %2, %3 }, [%4];"
-        fours = [ptx.asm(code, address + step * 16 * tile.pitch, returns=[Int32] * 4) for step in steps]
+        fours = [ptx.load_matrices(address + step * 16 * tile.pitch, transposed=True) for step in steps]
     else:
         fours = [tile.load_step(step, thread) for step in steps]
     # An arrival can overtake loads that queue behind atomic additions, and TMA would then overwrite what they

@@ -45,9 +45,8 @@ class Sizes:
         """Rows that are not finite do not count."""
         head, rows, first = row_share(self.heads, self.span)
         totals = [self._own_squares(head, row, first) for row in rows]
-        for row, total in zip(rows, totals, strict=True):
-            for distance in range(int(math.log2(self.span // 8))):
-                total += cute.arch.shuffle_sync_bfly(total, 1 << distance)
+        for row, own in zip(rows, totals, strict=True):
+            total = ptx.sum_lanes(own, self.span // 8)
             size = ptx.select(total < math.inf, ptx.larger(total, _LEAST), _LEAST, Float32).bitcast(Int32)
             ptx.store("global", self.at(head, row), size & 0x7F800000, when=(first == 0) & (row < self.rows))
 

@@ -170,7 +170,7 @@ def _fix_queries(r: Repair) -> None:
             squares[i] = sum((x * x for x in values), squares[i])
 
     saves = exists & (ptx.lane() & (r.lanes - 1) == 0)
-    _estimate(r, head, row, delta, [_across(x, 1, r.lanes) for x in squares], saves)
+    _estimate(r, head, row, delta, [ptx.sum_lanes(x, r.lanes) for x in squares], saves)
     peaked = ptx.select(exists & (anchor.log_total < PEAKED), anchor.key, -1)
     ptx.choose(cute.arch.vote_any_sync(peaked >= 0), lambda: _patch(r, head, row, peaked, -leak * scale))
 
@@ -189,13 +189,6 @@ def _prefetch(r: Repair) -> None:
 
 def _magnitude(leak: Float32, probe: Float32) -> Float32:
     return ptx.larger(ptx.larger(ptx.real("abs", leak), ptx.real("abs", probe)), 1e-36)
-
-
-def _across(x: Float32, nearest: int, lanes: int) -> Float32:
-    """The sum over every `nearest`-th lane in a group of that many."""
-    for step in range(nearest.bit_length() - 1, lanes.bit_length() - 1):
-        x += cute.arch.shuffle_sync_bfly(x, 1 << step)
-    return x
 
 
 def _estimate(
@@ -245,7 +238,7 @@ def _patch(r: Repair, head: Int32, row: Int32, anchor: Int32, factor: Float32) -
     queries = [r.q.load_words(row, head, feature, anchor >= 0, sequence) for feature in r.features()]
     for feature, words in zip(r.features(), queries, strict=True):
         terms = [factor * x for x in r.q.unpack(words)]
-        joint = [_across(ptx.select(joins, x, 0.0, Float32), r.lanes, 32) for x in terms]
+        joint = [ptx.sum_lanes(ptx.select(joins, x, 0.0, Float32), nearest=r.lanes) for x in terms]
         terms = [ptx.select(joins, *choice, Float32) for choice in zip(joint, terms, strict=True)]
         for i in (0, 4):
             r.sums.add_floats(r.sums.patch_at(key_head, anchor, feature) + i * 4, terms[i : i + 4], adds)

@@ -54,11 +54,13 @@ def _sum(softmax: Softmax, pulls: Int64) -> None:
         part * THREADS + ptx.thread(), softmax.stats.rows, SINK_PARTS * THREADS, unroll=1
     ):
         total -= _pull(softmax, head, row)
-    ptx.store("shared", ptx.shared_base() + (ptx.thread() >> 5) * 4, _across(total, 32), when=ptx.lane() == 0)
+    ptx.store(
+        "shared", ptx.shared_base() + (ptx.thread() >> 5) * 4, ptx.sum_lanes(total), when=ptx.lane() == 0
+    )
     cute.arch.sync_threads()
     own = ptx.load("shared", ptx.shared_base() + (ptx.lane() & (THREADS // 32 - 1)) * 4, 1, Float32)
     address = pulls + (ptx.wide(head, SINK_PARTS) + part) * 4
-    ptx.store("global", address, _across(own, THREADS // 32), when=ptx.thread() == 0)
+    ptx.store("global", address, ptx.sum_lanes(own, THREADS // 32), when=ptx.thread() == 0)
 
 
 def _pull(softmax: Softmax, head: Int32, row: Int32) -> Float32:
@@ -68,9 +70,3 @@ def _pull(softmax: Softmax, head: Int32, row: Int32) -> Float32:
     return ptx.select(
         ptx.load("global", softmax.stats.at(head, row) + 4, 1, Float32) == NO_MAX, 0.0, pull, Float32
     )
-
-
-def _across(x: Float32, lanes: int) -> Float32:
-    for distance in (1, 2, 4, 8, 16)[: lanes.bit_length() - 1]:
-        x += cute.arch.shuffle_sync_bfly(x, distance)
-    return x

@@ -64,8 +64,7 @@ class Tile:
         """The four 8 by 8 matrices of a 16 by 16 square, going down first or else across."""
         lane = ptx.lane()
         own = (lane & 15, (lane >> 4) * 8) if down_first else ((lane & 7) + (lane >> 4) * 8, lane & 8)
-        code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {ptx.registers(0, 4)}, [%4];"
-        return list(ptx.asm(code, self.element(*own, row, feature), returns=[Int32] * 4))
+        return ptx.load_matrices(self.element(*own, row, feature), transposed)
 
 
 def start_copy(tile: Tile, threads: int, locate: Locate, width: Int32 | None = None) -> None:

@@ -67,10 +67,9 @@ class Tile:
         panel, inside = divmod(step * 32, self.pitch)
         return self.address + (offset ^ inside) + panel * self.panel_bytes
 
-    def load_step(self, step: int, thread: Int32 | None = None) -> tuple[Int32, ...]:
+    def load_step(self, step: int, thread: Int32 | None = None) -> list[Int32]:
         """Those features, as four words of a left operand."""
-        code = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
-        return ptx.asm(code, self.matrix_address(step, thread), returns=[Int32] * 4)
+        return ptx.load_matrices(self.matrix_address(step, thread))
 
     def view(self, transposed: bool) -> cute.Tensor:
         size = self.dtype.width // 8

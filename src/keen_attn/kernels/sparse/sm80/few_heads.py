@@ -46,11 +46,6 @@ def _group() -> Int32:
     return ptx.thread() >> 5
 
 
-def _matrices(address: Int32, transposed: bool = False) -> Words:
-    code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {ptx.registers(0, 4)}, [%4];"
-    return list(ptx.asm(code, address, returns=[Int32] * 4))
-
-
 def _add(acc: cute.Tensor, first: int, dtype: Any, left: Words, right: Words) -> None:
     for i, x in enumerate(ptx.warp_product(dtype, left, right, [acc[first + i] for i in range(4)]), first):
         acc[i] = x
@@ -142,7 +137,7 @@ class _Block:
         own = self.key_at(stage, lane & 7) + _group() * GROUP_WIDTH + (lane >> 3) * 16
         for first in range(0, GROUP_WIDTH, 64):
             for key in range(0, self.tiling.columns, 8):
-                for i, word in enumerate(_matrices(own + (key * _KEY_BYTES + first)), first // 16):
+                for i, word in enumerate(ptx.load_matrices(own + (key * _KEY_BYTES + first)), first // 16):
                     left = [row.coded[2 * i + half] for half in range(2) for row in rows]
                     _add(
                         scores,
@@ -158,7 +153,7 @@ class _Block:
         own = self.key_at(stage, (lane & 7) + (lane >> 4) * 8) + _PLAIN + _group() * 32 + (lane & 8) * 2
         left = [row.plain[half] for half in range(2) for row in rows]
         for key in range(0, self.tiling.columns, 16):
-            words = _matrices(own + key * _KEY_BYTES)
+            words = ptx.load_matrices(own + key * _KEY_BYTES)
             if self.dtype is not cutlass.BFloat16:
                 words = [ptx.pack(self.dtype, *ptx.unpack(cutlass.BFloat16, word)) for word in words]
             for half in range(2):
@@ -208,7 +203,7 @@ class _Block:
         own = self.key_at(stage, lane & 15) + _group() * GROUP_WIDTH + (lane >> 4) * 16
         for key in range(0, self.tiling.columns, 16):
             for first in range(0, GROUP_WIDTH, 32):
-                codes = _matrices(own + (key * _KEY_BYTES + first), transposed=True)
+                codes = ptx.load_matrices(own + (key * _KEY_BYTES + first), transposed=True)
                 pairs = [
                     [multiply_pairs(self.dtype, x, powers[key // 8 + i % 2]) for x in self.widened(word)]
                     for i, word in enumerate(codes)
