@@ -238,6 +238,17 @@ def test_flash_bad_page_raises_before_any_is_written(site, monkeypatch, module, 
     step.assert_caches(before)
 
 
+@pytest.mark.parametrize("new", [0, 3])
+@pytest.mark.parametrize(("page_size", "holder"), [(None, "k_cache"), (16, "block_table")])
+def test_flash_overrun_names_the_argument_and_is_the_originals_error(
+    site, monkeypatch, new, page_size, holder
+):
+    monkeypatch.setenv("KEEN_ATTN_CHECK", "1")
+    step = Step(site, page_size, new=new)
+    with pytest.raises(RuntimeError, match=f"cache_seqlens .* the 48 that {holder} holds for sequence 1"):
+        step.call(flash_attn, cache_seqlens=step.integers([17, 49 - new, 40]))
+
+
 def test_flash_pages_out_of_use_may_be_bad(site, monkeypatch):
     """Those are the pages after the keys, before `cache_leftpad`, and before the window."""
     monkeypatch.setenv("KEEN_ATTN_CHECK", "1")

@@ -28,6 +28,7 @@ from keen_attn.ops.metadata import check_rising
 from keen_attn.ops.modes import needs_operator
 from keen_attn.ops.operands import K_AXES, Q_AXES, check_heads
 from keen_attn.ops.paged import attention_paged
+from keen_attn.ops.sdpa_arguments import OperandValueError
 
 
 class Tokens(NamedTuple):
@@ -94,7 +95,8 @@ def step(
     if cache_seqlens is None and new is not None:
         raise ValueError("k and v need cache_seqlens, which says where to append them, got None")
     held = _held(cache.room if cache_seqlens is None else cache_seqlens, q, batch)
-    lengths = held if new is None and leftpad is None else _lengths(held, new, leftpad, cache.room)
+    as_held = new is None and leftpad is None and not may_read(held)
+    lengths = held if as_held else _lengths(held, new, leftpad, cache)
     if rotary is not None and new is not None and batch > 0:
         moves = flag("causal", scores.causal) or scores.window() != UNMASKED
         q, new, missed = _turned(rotary, held, queries, new, moves)
@@ -111,7 +113,7 @@ def step(
         if qv is not None:
             q, joined = torch.cat([qv, q], 2), _side_by_side(cache.v, cache.k)
             cache = Cache(joined, joined[..., : qv.shape[2]], cache.table)
-        k, v, table, _ = cache.for_operator(batch, leftpad)
+        k, v, table, *_ = cache.for_operator(batch, leftpad)
         if num_splits == 1:
             keywords["deterministic"] = True
         results = attention_paged(q, k, v, queries.offsets, lengths, table, return_lse=return_lse, **keywords)
@@ -129,9 +131,9 @@ def _held(counts: Tensor | int, q: Tensor, batch: int) -> Tensor:
     return counts
 
 
-def _lengths(held: Tensor, new: tuple[Tokens, Tensor] | None, leftpad: Tensor | None, room: int) -> Tensor:
+def _lengths(held: Tensor, new: tuple[Tokens, Tensor] | None, leftpad: Tensor | None, cache: Cache) -> Tensor:
     """How many keys each sequence attends over."""
-    ends, wrong = held.long(), held < 0
+    ends, wrong, room = held.long(), held < 0, cache.room
     if new is not None:
         rows, offsets, each = new[0]
         ends = ends + (offsets.diff() if each is None else each)
@@ -140,9 +142,9 @@ def _lengths(held: Tensor, new: tuple[Tokens, Tensor] | None, leftpad: Tensor | 
             wrong = wrong | (offsets[1:] < offsets.cummax(0).values[1:])
     wrong = wrong | (ends > room)
     if (b := first_wrong(wrong)) is not None:
-        raise ValueError(
+        raise OperandValueError(  # a RuntimeError too, which is what a caller of FlashAttention catches
             f"cache_seqlens must be from 0 to {room - int(ends[b] - held[b])}, to leave any new keys room "
-            f"among the {room} that the cache holds for sequence {b}, got {int(held[b])}"
+            f"among the {room} that {cache.holder} holds for sequence {b}, got {int(held[b])}"
         )
     if leftpad is not None:
         check_shaped("cache_leftpad", leftpad, ("B",), held.shape, held, INTEGERS)

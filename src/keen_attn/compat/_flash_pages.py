@@ -18,6 +18,7 @@ class Cache(NamedTuple):
     v: Tensor
     table: Tensor | None
     table_name: str = "block_table"
+    holder: str = "k_cache"  # the argument whose size limits `room`
 
     @property
     def room(self) -> int:
@@ -87,7 +88,7 @@ def check_cache(
     if chosen is None:
         if rows < batch or (table is not None and rows != batch):
             raise ValueError(f"{name} must have a row for each of the {batch} sequences, got {rows}")
-        return Cache(k, v, table, table_name)
+        return Cache(k, v, table, table_name, name)
 
     check_shaped("cache_batch_idx", chosen, ("B",), (batch,), q, INTEGERS)
     if rows == 0 and batch > 0:
@@ -99,4 +100,4 @@ def check_cache(
         )
     if table is None:
         return Cache(k, v, chosen[:, None])
-    return Cache(k, v, table[chosen.clamp(0, rows - 1)].masked_fill(outside[:, None], -1), table_name)
+    return Cache(k, v, table[chosen.clamp(0, rows - 1)].masked_fill(outside[:, None], -1), table_name, name)
