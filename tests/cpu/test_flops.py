@@ -30,6 +30,16 @@ def test_causal_sdpa_counts_every_key(keys):
     assert got == stock(3, [5] * 2, [keys] * 2, 8, 4, passes=2)
 
 
+def test_hidden_keys_count_for_their_module():
+    class Attend(torch.nn.Module):
+        def forward(self, q, k):
+            return ka.scaled_dot_product_attention(q, k, k, is_causal=True)
+
+    with FlopCounterMode(display=False) as counter:
+        Attend()(torch.ones(1, 3, 5, 8), torch.ones(1, 3, 20, 8))
+    assert sum(counter.get_flop_counts()["Attend"].values()) == stock(3, [5], [20], 8, 8)
+
+
 def test_a_counter_may_be_older_than_an_operator():
     q, attention = torch.randn(1, 2, 20, 16), ka.attention
     counter = FlopCounterMode(display=False)

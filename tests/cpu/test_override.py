@@ -205,36 +205,3 @@ def test_takes_what_pytorch_takes_for_a_float(name, number):
     with ka.override_sdpa():
         for function in (F.scaled_dot_product_attention, ka.scaled_dot_product_attention):
             torch.testing.assert_close(function(q, q, q, **keywords), STOCK(q, q, q, **keywords))
-
-
-def heads_last(*shape):
-    return torch.randn(*shape).transpose(-2, -3)
-
-
-LAYOUTS = {
-    "fused": {},
-    "grouped": {"key": heads_last(2, 5, 2, 8), "value": heads_last(2, 5, 2, 8), "enable_gqa": True},
-    "groups differ": {"key": heads_last(2, 5, 2, 8), "enable_gqa": True},
-    "mask": {"attn_mask": torch.eye(5)},
-    "expanded": {"query": heads_last(1, 5, 4, 8).expand(2, -1, -1, -1)},
-    "3-D": dict.fromkeys(("query", "key", "value"), heads_last(5, 4, 8)),
-    "3-D with a mask": dict.fromkeys(("query", "key", "value"), heads_last(5, 4, 8))
-    | {"attn_mask": torch.eye(5)[None]},
-    "5-D": dict.fromkeys(("query", "key", "value"), heads_last(3, 2, 5, 4, 8)),
-    "dropout": {"dropout_p": 0.5},
-    "value size": {"value": heads_last(2, 5, 4, 3)},
-    "shared batch": {"key": heads_last(1, 5, 4, 8)},
-    "shared head": {"key": heads_last(2, 5, 1, 8), "value": heads_last(2, 5, 1, 8)},
-    "strided query": {"query": torch.randn(2, 4, 8, 5).mT},
-    "strided key": {"key": torch.randn(2, 4, 8, 5).mT},
-    "3-D mask": {"attn_mask": torch.eye(5)[None]},
-    "learned mask": {"attn_mask": torch.eye(5, requires_grad=True)},
-}
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_the_result_has_pytorchs_strides(name):
-    call = {operand: heads_last(2, 5, 4, 8) for operand in ("query", "key", "value")} | LAYOUTS[name]
-    with ka.override_sdpa():
-        for _ in range(3):  # a repeated call takes a shorter way
-            assert F.scaled_dot_product_attention(**call).stride() == STOCK(**call).stride()

@@ -6,6 +6,7 @@ import torch
 import keen_attn as ka
 from behaviour.override import *  # noqa: F403
 from behaviour.override import layer
+from behaviour.sdpa_order import *  # noqa: F403
 from override_tools import no_override_outlives_a_test, passes  # noqa: F401
 from sites import GPU
 from softmax_problems import Padded

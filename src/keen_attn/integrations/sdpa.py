@@ -23,6 +23,7 @@ from keen_attn.ops.modes import any_autocast, autocast, inside_autograd_function
 from keen_attn.ops.scored_dispatch import must_repeat
 from keen_attn.ops.sdpa import local_attention
 from keen_attn.ops.sdpa_arguments import as_number, check_types
+from keen_attn.ops.sdpa_order import enabled_kernels
 from keen_attn.ops.softmax import Precision, check_options
 from keen_attn.runtime.devices import describe
 from keen_attn.runtime.probe import unusable_gpu
@@ -136,10 +137,7 @@ _replacement = functools.cache(_Replacement)  # the same each time, so that a bl
 
 def _math_only() -> bool:
     """Whether `sdpa_kernel(SDPBackend.MATH)` holds, which is how a program asks for second derivatives."""
-    flags = torch._C  # the compiler cannot follow their public forms
-    if flags._get_flash_sdp_enabled() or flags._get_mem_efficient_sdp_enabled():
-        return False
-    return flags._get_math_sdp_enabled() and not flags._get_cudnn_sdp_enabled()
+    return enabled_kernels() == 0 and torch._C._get_math_sdp_enabled()
 
 
 def _hold_for_recomputation(precision: Precision, backend: Backend) -> None:

@@ -7,22 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.utils import flop_counter
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from keen_attn.errors import UnsupportedError, warn_once
 from keen_attn.kernels.launch import softmax as kernels
 from keen_attn.ops import context_parallel
 from keen_attn.ops.backends import Backend, choose
 from keen_attn.ops.causal_bias import aligns_last, is_causal_bias, pytorch_attention
-from keen_attn.ops.modes import any_autocast, autocast, is_exporting, transformed
+from keen_attn.ops.modes import any_autocast, any_mode, autocast, is_exporting, transformed
 from keen_attn.ops.repeats import repeatable
 from keen_attn.ops.sdpa_arguments import as_number, check_operands, check_types
+from keen_attn.ops.sdpa_order import enabled_kernels, in_pytorchs_order
 from keen_attn.ops.sharded import is_sharded
 from keen_attn.ops.softmax import Precision, attention, check_options
-
-_FUSES_MORE = torch.__version__ >= "2.14"  # operands without a batch, and a head that all queries share
-_WIDEST_FLASH = 256  # the largest head of PyTorch's flash and cuDNN kernels
 
 
 def scaled_dot_product_attention(
@@ -70,7 +66,6 @@ def scaled_dot_product_attention(
     return local_attention(*arguments, precision, backend)
 
 
-@repeatable
 def local_attention(
     query: Tensor,
     key: Tensor,
@@ -84,6 +79,35 @@ def local_attention(
     backend: Backend,
 ) -> Tensor:
     """`scaled_dot_product_attention` of whole sequences, after `check_types`."""
+    return _local_attention(
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+        precision,
+        backend,
+        enabled_kernels(),
+    )
+
+
+@repeatable
+def _local_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    precision: Precision,
+    backend: Backend,
+    enabled: int,
+) -> Tensor:
     scale = as_number(scale)
     if any_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
@@ -101,8 +125,8 @@ def local_attention(
     else:
         leading = check_operands(query, key, value, mask, enable_gqa)
         if query.shape[-1] != 0 and value.shape[-1] != 0 and (not leading or leading[-1] != 0):
-            if not query.is_contiguous() or max(query.shape[-1], value.shape[-1]) > _WIDEST_FLASH:
-                query = _in_pytorchs_order(query, key, value, mask, dropout_p, enable_gqa)
+            if query.is_cuda or not query.is_contiguous():
+                query = in_pytorchs_order(query, key, value, mask, dropout_p, is_causal, enable_gqa, enabled)
             options = {"dropout_p": dropout_p, "scale": scale, "precision": precision, "backend": backend}
             return _attend(query, key, value, mask, is_causal, lower_right, leading, options)
         check_options(scale, precision, False, backend)  # no heads, or empty ones: nothing for a backend
@@ -141,36 +165,6 @@ def _unsupported(target: str, reasons: tuple[str, ...], *facts: Any) -> list[str
     return [*reasons, *kernels.unsupported(target, *facts)]
 
 
-def _in_pytorchs_order(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, enable_gqa: bool
-) -> Tensor:
-    """`q` in the order in memory of PyTorch's result, which ours then takes.
-
-    That follows `q` where PyTorch has a fused kernel, and is contiguous elsewhere. Its one kernel for heads
-    above 256 always keeps a token's heads together.
-    """
-    if _FUSES_MORE and q.ndim == k.ndim == v.ndim == 3:
-        mask = mask[None] if mask is not None and mask.ndim == 3 else mask
-        return _in_pytorchs_order(q[None], k[None], v[None], mask, dropout_p, enable_gqa)[0]
-    if q.ndim != 4 or k.ndim != 4 or v.ndim != 4:
-        return q.contiguous()
-    (batch, heads, _, size), of_k, of_v, strides = q.shape, k.shape, v.shape, q.stride()
-    grouped = enable_gqa or (_FUSES_MORE and of_k[1] == of_v[1] == 1)
-    fused = batch == of_k[0] == of_v[0] and (grouped or heads == of_k[1] == of_v[1])
-    fused = fused and strides[3] == k.stride(3) == v.stride(3) == 1
-    if q.is_cpu:
-        fused = fused and dropout_p == 0 and size == of_v[3] and of_k[1] == of_v[1]
-        fused = fused and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
-    elif q.dtype == torch.float64:
-        fused = False
-    if not fused:
-        return q.contiguous()
-    if q.is_cuda and max(size, of_v[3]) > _WIDEST_FLASH:
-        return q.transpose(1, 2).contiguous().transpose(1, 2)
-    # `attention` finds no order in an expanded `q`.
-    return q.clone() if strides[0] == 0 and strides[1] < strides[2] else q
-
-
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -200,25 +194,24 @@ def _attend(
         if mask.dtype != torch.bool:
             bias, mask = unexpanded(mask), None
     out = attention(q, k, v, causal=is_causal or lower_right, window=window, mask=mask, bias=bias, **options)
-    if hidden is not None and not is_compiling() and _get_current_dispatch_mode_stack():
+    if hidden is not None and not is_compiling() and any_mode():
         _count_hidden(out, hidden, q.shape[3])
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 
 def _count_hidden(out: Tensor, keys: int, head_dim: int) -> None:
-    """Tell each `FlopCounterMode` of keys that never reach the operator, since a mask changes no count."""
-    batch, heads, rows, value_dim = shape = out.shape
-    operands = (batch, heads, rows, head_dim), (batch, heads, keys, head_dim), (batch, heads, keys, value_dim)
+    """Have a `FlopCounterMode` count the keys that never reach the operator, since a mask changes no count.
 
-    def count(flops: int) -> None:
-        for mode in _get_current_dispatch_mode_stack():
-            if isinstance(mode, flop_counter._FlopCounterMode):
-                for module in mode.counter.mod_tracker.parents:
-                    mode.counter.flop_counts[module]["keen_attn.hidden_keys"] += flops
+    It counts a product on the meta device as any other.
+    """
+    rows, value_dim = math.prod(out.shape[:3]), out.shape[3]
 
-    count(flop_counter.sdpa_flop_count(*operands))
+    def multiply(width: int) -> None:
+        torch.bmm(torch.empty(1, rows, width, device="meta"), torch.empty(1, width, keys, device="meta"))
+
+    multiply(head_dim + value_dim)
     if out.requires_grad:
-        out.register_hook(lambda _: count(flop_counter.sdpa_backward_flop_count(shape, *operands)))
+        out.register_hook(lambda _: multiply(3 * head_dim + 2 * value_dim))
 
 
 def _heads(x: Tensor) -> int:
