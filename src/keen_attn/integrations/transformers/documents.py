@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
-from keen_attn.integrations.transformers.packing import may_be_packed, require, restarts
+from keen_attn.integrations.transformers.packing import beginnings, may_be_packed, require, splits_at_any_step
 from keen_attn.ops.arguments import check_offset_pair
 from keen_attn.ops.metadata import check_rising, checks_requested
 from keen_attn.ops.modes import needs_operator
@@ -31,20 +31,13 @@ class Marks:
         self.cuts: list[list[int]] | None = None  # where each row's later documents begin, once that is read
 
     def begins(self, real: Tensor, cached: bool) -> Tensor | None:
-        """`[B, S]`: where the positions begin a document after the first, by the rules of `packing`."""
-        positions = self.positions
-        if positions is None or not may_be_packed(
-            positions[0] if positions.ndim == 3 else positions, *real.shape
-        ):
+        """`[B, S]`: where the positions begin a document after the first."""
+        if (positions := self.positions) is None:
             return None
-        positions = positions.to(real.device)
-        if (
-            positions.ndim == 3
-        ):  # an image's tokens take any steps, but return to no start on every axis at once
-            return torch.stack([restarts(axis, real) for axis in positions.unbind()]).all(0)
-        if cached or self.masked:
-            return restarts(positions, real)
-        return F.pad(positions.diff() != 1, (1, 0)).expand_as(real)
+        if not may_be_packed(positions[0] if positions.ndim == 3 else positions, *real.shape):
+            return None
+        any_step = splits_at_any_step(self.masked, cached)
+        return beginnings(positions.to(real.device), real, any_step).expand_as(real)
 
 
 def holders(module: nn.Module, layers: Collection[nn.Module]) -> list[Any]:

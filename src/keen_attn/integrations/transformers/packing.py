@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
@@ -30,8 +31,21 @@ class Placement(NamedTuple):
     masked: bool  # whether the mask function keeps them apart already
 
 
-def restarts(positions: Tensor, valid: Tensor | None) -> Tensor:
-    """Where a document begins, after the first: as under FlashAttention, at a row's lowest position."""
+def splits_at_any_step(masked: bool, cached: bool) -> bool:
+    """Whether any step other than 1 begins a document. That is transformers' own rule, where it looks."""
+    return not masked and not cached
+
+
+def beginnings(positions: Tensor, valid: Tensor | None, any_step: bool = False) -> Tensor:
+    """`[B or 1, S]`: where a document begins, after the first.
+
+    Without `any_step`, that is at a row's lowest position, as under FlashAttention. Positions may also be
+    `[axes, B or 1, S]`. An image's tokens then take any steps, but return to no start on every axis at once.
+    """
+    if positions.ndim == 3:
+        return torch.stack([beginnings(axis, valid) for axis in positions.unbind()]).all(0)
+    if any_step:
+        return F.pad(positions.diff() != 1, (1, 0))
     if valid is None:
         valid = torch.ones_like(positions, dtype=torch.bool)
     lowest = torch.where(valid, positions, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
@@ -62,9 +76,9 @@ def find_documents(positions: Tensor, valid: Tensor | None) -> Tensor | None:
     if valid is not None and valid.shape[0] != positions.shape[0]:
         positions = positions.expand(valid.shape[0], -1)
         if not positions.is_cpu or is_tracing(positions):
-            torch._assert_async(~restarts(positions, valid.to(positions.device)).any(), _SHARED_POSITIONS)
+            torch._assert_async(~beginnings(positions, valid.to(positions.device)).any(), _SHARED_POSITIONS)
             return None
-    begins = restarts(positions, None if valid is None else valid.to(positions.device))
+    begins = beginnings(positions, None if valid is None else valid.to(positions.device))
     return begins.cumsum(1) if is_tracing(begins) or begins.is_meta or begins.any() else None
 
 
@@ -110,13 +124,12 @@ def _preprocess(
     if finished or not may_be_packed(position_ids, inputs_embeds.shape[0], queries):
         return found
 
-    documents = packed
+    documents, valid = packed, None
     if isinstance(mask, Tensor):
         own = torch.arange(queries, device=mask.device) + q_offset
         valid = masking_utils.prepare_padding_mask(mask, keys, kv_offset)[:, own]
+    if offered is None or not splits_at_any_step(mask is not None, cache is not None):
         documents = find_documents(position_ids, valid)
-    elif mask is None and (cache is not None or offered is None):
-        documents = find_documents(position_ids, None)
     return *found[:5], Placement(q_offset, documents, packed is not None), kv_offset
 
 
