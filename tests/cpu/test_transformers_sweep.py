@@ -52,4 +52,4 @@ def test_each_model_matches_or_is_listed(pytestconfig, monkeypatch):
     assert not [
         name for name, outcome in outcomes.items() if outcome == "refused" and f"`{name}`" not in page
     ]
-    assert sum(outcomes[name] == "same" for name in callers) >= 120
+    assert sum(outcomes[name] == "same" for name in callers) >= 140
