@@ -69,7 +69,7 @@ def own(x, dim=0):
 
 @cache
 def mesh():
-    return init_device_mesh("cpu", (2,))
+    return init_device_mesh("cpu", (dist.get_world_size(),))
 
 
 def with_gradients(function, inputs):
@@ -440,7 +440,7 @@ def case_context_parallel_models():
 
 
 def case_context_parallel_beyond_the_heads():
-    """The ranks do not divide 3 heads. Any number of them can run this case."""
+    """The ranks do not divide 3 heads. Four of them run this case and the next too."""
     inputs = leaves((2, 3, 16, 8), (2, 1, 16, 8), (2, 1, 16, 5))
     for balanced, causal in ((True, True), (False, True), (False, False)):
         for function in (ka.scaled_dot_product_attention, overridden):
@@ -549,12 +549,12 @@ def case_docs():
     assert namespace["kv"].grad.any() and namespace["index_k"].grad.any()
 
 
-def main(folder):
-    """Write each case's traceback, or None, to a file named for the rank."""
+def main(folder, ending):
+    """Run the cases whose names end so. Write each one's traceback, or None, to a file named for the rank."""
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     outcomes = {}
     for name, case in list(globals().items()):
-        if name.startswith("case_"):
+        if name.startswith("case_") and name.endswith(ending):
             torch.manual_seed(0)
             try:
                 outcomes[name] = case()
@@ -566,4 +566,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

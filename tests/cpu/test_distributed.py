@@ -1,7 +1,8 @@
-"""Two gloo processes under `torchrun` match one. They start once, and run every case of `two_ranks.py`."""
+"""Gloo processes under `torchrun` match one. They start once, and run the cases of `two_ranks.py`."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,18 +15,19 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="ne
 SCRIPT = Path(__file__).parents[1] / "two_ranks.py"
 
 
-def test_two_ranks_match_one_process(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+@pytest.mark.parametrize(("ranks", "ending"), [(2, ""), (4, "beyond_the_heads")])
+def test_the_ranks_match_one_process(tmp_path, ranks, ending):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    torchrun += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
     run = subprocess.run(
-        [*torchrun, SCRIPT, tmp_path], env=environment, capture_output=True, text=True, timeout=600
+        [*torchrun, SCRIPT, tmp_path, ending], env=environment, capture_output=True, text=True, timeout=600
     )
     assert run.returncode == 0, run.stderr
-    for rank in range(2):
+    for rank in range(ranks):
         outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert len(outcomes) == SCRIPT.read_text().count("\ndef case_")
+        assert len(outcomes) == len(re.findall(rf"\ndef case_\w*{ending}\(", SCRIPT.read_text())) > 0
         failures = [f"{name}: {trace}" for name, trace in outcomes.items() if trace]
         assert not failures, "\n".join(failures)
 
