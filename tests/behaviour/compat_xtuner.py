@@ -69,11 +69,9 @@ def test_xtuner_backends_have_their_own_default_width(site, backend, value_dim):
     verify_sparse(problem, xtuner.get_sparse_mla(backend), None)
 
 
-def test_xtuner_warns_of_a_width_that_nobody_chose(site, fresh_compiler):
-    compiled = torch.compile(xtuner.sparse_mla, fullgraph=True, backend="eager")
-    for function in (xtuner.sparse_mla, compiled):
-        with pytest.warns(FutureWarning, match="returns 512 columns"):
-            verify_sparse(with_defaults(site, 576, 512), function, None)
+def test_xtuner_returns_every_column_by_default(site):
+    width = 512 if site.backend == "cute" else 576
+    verify_sparse(with_defaults(site, width, width), xtuner.sparse_mla, None)
 
 
 def test_xtuner_refusals(site):

@@ -3,7 +3,6 @@
 `backend` names one of xtuner's implementations. Each runs here as `backend="auto"` does.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from keen_attn.compat._shared import refuse
 from keen_attn.ops import sparse
 from keen_attn.ops.arguments import FLOATS, INTEGERS, check_int, check_tensor
 from keen_attn.ops.indexer import dsa_topk
-from keen_attn.ops.modes import constant_to_dynamo
 
 __all__ = ["SparseMLAOutputs", "dsa_topk_indices", "get_dsa_topk_indices", "get_sparse_mla", "sparse_mla"]
 
@@ -67,22 +65,19 @@ def sparse_mla(
     indices: Tensor,
     scaling: float | None,
     value_dim: int | None = None,
-    backend: str | None = None,
+    backend: str = "torch",
 ) -> SparseMLAOutputs:
     """Attention of `q [Q, H, D]` over the rows of `kv [K, 1, D]` that `indices [Q, 1, topk]` names.
 
     `scaling` defaults to `D ** -0.5`. As in xtuner, `value_dim` defaults to `D` under `backend="torch"`, and
-    to 512 under the others. With neither argument, a `D` above 512 gives 512 columns and a warning.
+    to 512 under the others.
     """
-    if backend is not None:
-        _check_backend(backend)
+    _check_backend(backend)
     _, groups, head_dim = check_tensor("kv", kv, ("K", "1", "D"), FLOATS)
     refuse({"sparse MLA over several groups of keys (kv.shape[1] other than 1)": groups != 1})
     if check_tensor("indices", indices, ("Q", "1", "topk"), INTEGERS)[1] != 1:
         raise ValueError(f"indices must have shape [Q, 1, topk], got {list(indices.shape)}")
     if value_dim is None:
-        if backend is None and head_dim > _LATENT:
-            _warn_of_width()
         value_dim = head_dim if backend == "torch" else min(head_dim, _LATENT)
     out, lse = sparse.sparse_mla(
         q,
@@ -110,13 +105,3 @@ def _check_backend(backend: str) -> str:
             f"backend must be one of xtuner's, {', '.join(map(repr, _BACKENDS))}, got {backend!r}"
         )
     return backend
-
-
-@constant_to_dynamo  # so that it warns while compiling, and breaks no graph
-def _warn_of_width() -> None:
-    warnings.warn(
-        "sparse_mla without value_dim or backend returns 512 columns, where xtuner's default backend returns "
-        "all of kv's. Pass value_dim=512 to keep this result, or backend='torch' for xtuner's",
-        FutureWarning,
-        stacklevel=3,
-    )
