@@ -13,6 +13,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
@@ -78,6 +79,18 @@ def _sweep(
     work: Any,
 ) -> None:
     maps = map0, map1, map2, map3, map4
+    if cutlass.const_expr(producers.plan.redo is None):
+        _run(maps, producers, work)
+    else:  # nearly always there is no head to redo
+        cute.arch.griddepcontrol_wait()
+        if producers.plan.totals()[0] > 0:
+            _run(maps, producers, work)
+        else:
+            cute.arch.griddepcontrol_launch_dependents()
+
+
+@cute.jit
+def _run(maps: tuple, producers: Producers, work: Any) -> None:
     shared = producers.shared(Shared, ptx.lone_shared_base())
     warp = Int32(cute.arch.make_warp_uniform(ptx.thread() >> 5))
     if ptx.thread() == 0:

@@ -19,7 +19,7 @@ from keen_attn.kernels.attention.schedule.problem import Damage, Sequence
 from keen_attn.kernels.attention.stages.audit import THREADS, Audit
 from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.specs.attention import ITEM_BYTES
+from keen_attn.kernels.specs.attention import ITEM_BYTES, MAX_ROWS
 
 _TAIL = THREADS // 4  # at most this many items are sorted by cost
 _RUN = 32  # tiles. The tail has at least half as many items, to even out the last run
@@ -108,18 +108,23 @@ class _Share:
 
         The sequence's `unsorted` items, which come before the tail, are in runs if the grid cannot hold them
         all at once. They then trade places, so each has the cost of the heaviest. Where all tiles cost the
-        same, sorting keeps the others together, so those have runs too.
+        same, sorting keeps the others together, so those have runs too. With no mask at all, one run has
+        every tile, so that each head's columns are read from memory once.
         """
         tile = _divide_if(self.splits > 1, rank, self.splits, rank)
         row = (tile if plan.sweep.by_keys else self.tiles - 1 - tile) * plan.sweep.tile_rows
         start, end = plan.column_span(self.sequence, row)
         cost = ptx.most(end - start, 0)
         cost = _divide_if(self.splits > 1, cost, self.splits, cost)
+        hides_nothing = plan.mask.is_open & (plan.mask.intervals is None and plan.mask.booleans is None)
+        unsorted, longest = (
+            ptx.select(hides_nothing, *x) for x in ((self.tiles, unsorted), (MAX_ROWS, _RUN))
+        )
         in_tail = (rank >= unsorted) & plan.mask.is_open
         first, last = ptx.select(in_tail, ptx.most(unsorted, 0), 0), ptx.select(in_tail, self.tiles, unsorted)
         last = ptx.select(ptx.wide(self.tiles, plan.heads) > plan.problem.blocks, last, 0)
-        place = ptx.select(rank < last, (rank - first) & (_RUN - 1), 0)
-        run = ptx.clamp(last - (rank - place), 1, _RUN)
+        place = ptx.select(rank < last, (rank - first) & (longest - 1), 0)
+        run = ptx.clamp(last - (rank - place), 1, longest)
         cost = ptx.select((run > 1) & (self.splits == 1), self.units * _UNIT, cost)
         split = ptx.select(self.splits > 1, rank - tile * self.splits, place)
         return Item(
