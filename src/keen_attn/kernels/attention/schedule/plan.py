@@ -94,16 +94,12 @@ class Plan:
     def damage(self) -> Damage:
         return Damage(*ptx.load("global", self.damage_address, 2))
 
-    @property
-    def slots(self) -> Int32:
-        """The most pieces of work that may be splits."""
-        return self.problem.blocks * self.sweep.splits_per_block
-
     def split_address(self, slot: Int32) -> Int64:
         return self.address + ptx.wide(slot + 1, ITEM_BYTES)
 
     def item_address(self, index: Int32) -> Int64:
-        return self.split_address(self.slots + index)
+        """After the splits, of which there is at most one for each block."""
+        return self.split_address(self.problem.blocks + index)
 
     def rows(self, sequence: Sequence) -> tuple[Int32, Int32]:
         """Where the sequence's rows start in their tensor, and how many there are."""

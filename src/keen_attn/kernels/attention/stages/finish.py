@@ -48,15 +48,6 @@ class QuerySums:
         rows = ptx.wide(head * (self.width // self.panel) + panel, self.rows) + row
         return self.address + rows * (self.panel * 4)
 
-    def inside(self, feature: Int32) -> Boolean:
-        """Whether a thread of `row_share` has features."""
-        return Boolean(True) if self.span == self.width else feature < self.width
-
-    def load_own(self, head: Int32, row: Int32, feature: Int32) -> list[Float32]:
-        """For such a thread: eight sums, or zeros."""
-        values = self.load(head, row, ptx.select(self.inside(feature), feature, 0))
-        return [ptx.select(self.inside(feature), x, 0.0, Float32) for x in values]
-
     def feature_at(self, head: Int32, row: Int32, feature: Int32) -> Int64:
         """The address of eight features."""
         panel, inside = ptx.divide(feature, self.panel), feature & (self.panel - 1)
@@ -118,7 +109,9 @@ def _round(sums: QuerySums, out: GlobalTensor, scale: Float32, length: Int32 | N
 
 def _round_block(sums: QuerySums, out: GlobalTensor, scale: Float32, length: Int32 | None) -> None:
     head, rows, feature = row_share(sums.heads, sums.span)
-    loaded = [sums.load_own(head, ptx.least(row, sums.rows - 1), feature) for row in rows]
+    loaded = [
+        sums.load(head, ptx.least(row, sums.rows - 1), ptx.least(feature, sums.width - 8)) for row in rows
+    ]
     for row, values in zip(rows, loaded, strict=True):
         sequence = None if length is None else ptx.divide(row, length)
         out.store(row, head, feature, [x * scale for x in values], row < sums.rows, sequence)

@@ -71,7 +71,7 @@ class SplitSums:
 
     def grid(self, plan: Plan) -> list[Any]:
         """Of a kernel that merges. Each split has a thread for each eight features of its rows."""
-        return [plan.slots, self._blocks, 1]
+        return [plan.problem.blocks, self._blocks, 1]
 
     @property
     def _blocks(self) -> int:
