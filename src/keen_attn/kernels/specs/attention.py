@@ -113,6 +113,8 @@ class Sweep(Tiling):
     overlap: int = 0
     # Whether consumers wait for their next operands while products run. That takes spare stages.
     looks_ahead: bool = False
+    # Whether a sweep by keys reads row statistics early, or else they queue behind its products.
+    reads_ahead: bool = False
     # Whether *plain* steps, which begin no item and hide no score, get a loop without those branches.
     plain_loop: bool = False
     # The first feature of `dq` and how many, if the registers cannot hold them all.
@@ -134,6 +136,7 @@ class Sweep(Tiling):
         assert self.warpgroups > 1 or not self.take_turns
         assert self.warpgroups == 2 or not self.adds_dq
         assert self.gradient_parts == 1 or self.adds_dq
+        assert self.by_keys or not self.reads_ahead
         assert self.outputs == ("dq",) or not self.finds_deltas
         assert not (self.bias_stages and self.finds_deltas), "each takes the last tensor map"
         assert self.exchange_stages == 2 or self.take_turns, "a turn keeps a warp off what its siblings read"

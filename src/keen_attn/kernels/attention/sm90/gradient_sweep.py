@@ -120,14 +120,16 @@ class GradientSweep:
 
         me.open_rows(1, step, held[1])
         me.open_rows(0, step, held[0])
+        place = WarpgroupPlace(me, step, count, plain)
+        needed = place.needs_adjusting(rows) if sweep.reads_ahead else None
         me.turns.wait()
         tiles.dot_rows(scores, me.own_rows(0, step), held[0], shared.column_tile(0, count))
         if not sweep.looks_ahead:
             shared.columns[1].wait(count)
-        tile = rows.open(place := WarpgroupPlace(me, step, count, plain), None)
+        tile = rows.open(place, None)
         weight_gradients = start_weight_gradients(0)
         me.turns.hand_on()
-        seen, needed = me.seen(step), place.needs_adjusting(rows)
+        seen, needed = me.seen(step), needed if sweep.reads_ahead else place.needs_adjusting(rows)
         warpgroup.wait_group(1)
 
         def await_weight_gradients() -> cute.Tensor:
@@ -143,6 +145,8 @@ class GradientSweep:
                 tile, weight_gradients = tile.from_column(first), start_weight_gradients(first)
             own = tiles.take_columns(scores, first, width)
             early = pipeline.weigh_ahead(tile, own, shared.dtypes[0], sweep.overlap // 2)
+            if sweep.reads_ahead:
+                tile.read_deltas(sweep.overlap // 2)
             if sweep.overlap:
                 me.keep_order(count)
             warpgroup.wait_group(0)

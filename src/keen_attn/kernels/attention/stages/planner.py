@@ -117,9 +117,8 @@ class _Share:
         cost = ptx.most(end - start, 0)
         cost = _divide_if(self.splits > 1, cost, self.splits, cost)
         hides_nothing = plan.mask.is_open & (plan.mask.intervals is None and plan.mask.booleans is None)
-        unsorted, longest = (
-            ptx.select(hides_nothing, *x) for x in ((self.tiles, unsorted), (MAX_ROWS, _RUN))
-        )
+        unsorted = ptx.select(hides_nothing, self.tiles, unsorted)
+        longest = ptx.select(hides_nothing, MAX_ROWS, _RUN)
         in_tail = (rank >= unsorted) & plan.mask.is_open
         first, last = ptx.select(in_tail, ptx.most(unsorted, 0), 0), ptx.select(in_tail, self.tiles, unsorted)
         last = ptx.select(ptx.wide(self.tiles, plan.heads) > plan.problem.blocks, last, 0)

@@ -592,6 +592,10 @@ class KeysTile(TileWeights):
             offset = pairs.Pair(offset, self.row_stat(0, 0, i + 1))
         return self.softmax.probability(score, offset)
 
+    def read_deltas(self, count: int) -> None:
+        for i in range(0, count, 8):
+            self.row_stat(1, 0, i)
+
     def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
         for i in range(cute.size(weight_gradients)):
             # Adding the remainder to the delta first would round it away.

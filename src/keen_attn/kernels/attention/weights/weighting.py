@@ -51,6 +51,9 @@ class TileWeights:
     def rescale(self, acc: cute.Tensor) -> None:
         """Apply those. Later scores may be weighed after this."""
 
+    def read_deltas(self, count: int) -> None:
+        """Start reading what `subtract_delta` needs for the first `count` scores."""
+
     def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
         """Change the gradients of the weights in place."""
 

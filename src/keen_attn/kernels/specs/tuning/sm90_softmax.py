@@ -27,7 +27,11 @@ def attention(variant: Variant, limits: Limits) -> AttentionSpec:
         return tuned(sweeps, redo=dense_redo() * checks, widths=(VALUE_DIM, VALUE_DIM))
     mask = tuning.mask_for(variant)
     if checks:
-        choices = anchored_backward(*widths, mask), (), redo(*widths)
+        sweeps = anchored_backward(*widths, mask)
+        if widths == (64, 64) and variant.dtypes[0] == "bfloat16" and not variant.adds_work:
+            # 5% faster. Wider heads gain nothing, and fp16 would spill.
+            sweeps = (replace(sweeps[0], reads_ahead=True),)
+        choices = sweeps, (), redo(*widths)
         return tuned(*(tuning.lightened(x, variant) for x in choices), widths=widths)
     if variant.only_adds_bias and variant.mask == "band" and max(widths) <= 64 and not variant.page_size:
         mask = variant.mask  # a third warpgroup makes its forward 8% faster
