@@ -78,12 +78,12 @@ class Gatherer:
                 following = self.read(work, work.start + (tile + 1) * columns)
                 self.load_keys(count, flags | item << ITEM_SHIFT, keys, following)
                 if tile == 0:
-                    self.load_rows(item, extent > 0)
+                    self.load_rows(self.pinned(item), extent > 0)
                 if tile == ptx.most(last - _WARNING, 0):
                     if cutlass.const_expr(self.closing is not None):
-                        self.prefetch_heads(self.closing, selection.work(item))
+                        self.prefetch_heads(self.closing, selection.work(self.pinned(item)))
                     if item + 1 < selection.items():
-                        self.prefetch(selection.work(item + 1))
+                        self.prefetch(selection.work(self.pinned(item) + 1))
                 keys = following
                 count += 1
         self.shared.steps.acquire(count)
@@ -94,6 +94,10 @@ class Gatherer:
     def read(self, work: Work, first: Int32) -> list[Int32]:
         places = (first + (ptx.thread() >> 3) + i for i in range(0, self.shared.sweep.tile_columns, AT_ONCE))
         return [self.selection.ids_of(work).read(work.query, place, place < work.end) for place in places]
+
+    def pinned(self, item: Int32) -> Int32:
+        """What follows from it stays inside its branch. A backward's loaders would have to spill that."""
+        return cute.arch.shuffle_sync(item, 0) if self.shared.sweep.scatters else item
 
     def announce(self, count: Int32, cue: Int32) -> None:
         ptx.store("shared", self.shared.steps.buffer(count), cue, when=ptx.thread() == 0)
