@@ -1,6 +1,7 @@
 """Hopper's kernels are proven on a GPU, so these test the simulator's TMA, mbarriers and wgmma."""
 
 import pytest
+import torch
 
 import sparse_problems
 from hstu_problems import Problem
@@ -28,3 +29,12 @@ def test_attention(kind, long_columns, monkeypatch):
 def test_sparse(kind):
     with simulate("sm_90a"):
         kind(SITE, queries=9, count=200).skip_some().check()
+
+
+def test_the_last_additions_of_a_query_keep_its_keys_and_its_gain():
+    """They are made during the next query's first step, or after the block's last."""
+    problem = sparse_problems.Attention(SITE, queries=5, count=70, rope=False, dtype=torch.float16)
+    problem.dout[::2] *= 2.0**-6
+    problem.ids[1] = -1
+    with simulate("sm_90a", sm_count=2):
+        problem.verify(problem.autograd(deterministic=True))

@@ -87,8 +87,15 @@ class Feed:
         """For an accumulating warpgroup, before it adds a step: do what that asks of the `Carry`."""
 
     def scatter(self, rows: RowState, step: Cue, count: Int32) -> None:
-        """Find the gradients of the step's columns, from the tiles that the scorer has just written."""
+        """Find the gradients of the step's columns from the scorer's new tiles, and release the rows."""
         raise NotImplementedError
+
+    def start_scores_and_scatter(self, rows: RowState, scores: cute.Tensor, step: Cue, count: Int32) -> None:
+        """Start a step's scores, and meanwhile add what the last `scatter` has left."""
+        raise NotImplementedError
+
+    def finish(self, rows: RowState) -> None:
+        """For the scorer, after its last step."""
 
     def write(self, acc: cute.Tensor, first_feature: int, factors: list[Float32], step: Cue) -> None:
         raise NotImplementedError
@@ -137,6 +144,7 @@ class _Scorer:
         shared.handoff.acquire(count)
         self.write_cue(step, count)
         shared.handoff.publish(count)
+        self.feed.finish(rows)
 
     @cute.jit
     def open_rows(self, step: Cue, count: Int32, held: cute.Tensor | None) -> None:
@@ -237,8 +245,13 @@ class _Scorer:
         self.open_rows(step, count, None)
         for panels in bursts[:-1]:
             self.dot_passing(weight_gradients, own[1], panels, step, count)
+        if sweep.scatters:
+            self.await_kept(count)
+            _show_to_products()
+            feed.start_scores_and_scatter(rows, scores, step, count)
         for half in range(2):
-            self.dot_kept(scores, own[0], half, count)
+            if not sweep.scatters:
+                self.dot_kept(scores, own[0], half, count)
             if not bursts:
                 self.dot_kept(weight_gradients, own[1], half, count, shown=True)
         if bursts:
@@ -261,7 +274,6 @@ class _Scorer:
             feed.scatter(rows, step, count)
             shared.handoff.release(count)
             shared.steps.release(count)
-            self.close_rows(step)
         return shared.receive(count + 1)
 
     @cute.jit

@@ -41,9 +41,9 @@ class _Place:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WithLastFeatures(SparseGradients):
-    dq: cute.Tensor
-    means: cute.Tensor
+class _Scattering(SparseGradients):
+    unsent: scatter.Shares  # the last panel of the step before, which is added while the scores are found
+    last: tuple[cute.Tensor, ...]  # any features past the values', of `dq` and of the mean key
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,9 @@ class Gathered(wide_sweep.Feed):
 
     def follow(self) -> RowState:
         rows, extra = self.call.given.follow(), self.shared.sweep.width - VALUE_DIM
-        if isinstance(rows, SparseGradients) and extra:
-            return _WithLastFeatures(
-                **vars(rows), dq=tiles.accumulator(extra), means=tiles.accumulator(extra)
-            )
+        if isinstance(rows, SparseGradients):
+            last = (tiles.accumulator(extra), tiles.accumulator(extra)) if extra else ()
+            return _Scattering(**vars(rows), unsent=scatter.Shares.empty(), last=last)
         return rows
 
     def place(self, step: Cue, count: Int32) -> _Place:
@@ -91,44 +90,66 @@ class Gathered(wide_sweep.Feed):
         return rows.corrections(place)[0] if isinstance(rows, SparseGradients) else rows.value_scales(place)
 
     def scatter(self, rows: RowState, step: Cue, count: Int32) -> None:
-        shared, sums, width = self.shared, self.call.sums, PANEL
-        assert sums is not None
+        shared, sums = self.shared, self.call.sums
+        assert sums is not None and isinstance(rows, _Scattering)
         left = shared.handoff_tile(count), shared.weight_tile()
 
-        def start(acc: cute.Tensor, piece: int) -> None:
-            """The sums of the last features run behind the first additions, and have ended two pieces on."""
-            if isinstance(rows, _WithLastFeatures) and piece == 2:
+        def operands(panel: int) -> scatter.Pairs:
+            """The sums of the last features run beside one panel's product, and end with it."""
+            if rows.last and panel == 2:
                 keys = shared.kept_tile(1, count).take_features(HALF, PANEL)
-                for own, tile in zip((rows.dq, rows.means), left, strict=True):
+                for own, tile in zip(rows.last, left, strict=True):
                     tiles.multiply(own, [(tile, keys)], (False, True), ~step.has(FIRST))
-            if isinstance(rows, _WithLastFeatures) and piece == 4:
+            if rows.last and panel == 3:
                 shared.kept[1].release(count)
-            operands = range(2 if piece * width < VALUE_DIM else 1)
-            pairs: Any = [
-                (left[i], shared.row_tile(i, step.item).take_features(piece * width, width)) for i in operands
-            ]
-            tiles.multiply(acc, pairs, (True, True), False)
+            sides = range(2 if panel * PANEL < VALUE_DIM else 1)
+            return [(left[i], shared.row_tile(i, step.item).take_panel(panel)) for i in sides]
+
+        def release_rows() -> None:
+            for channel in shared.rows:
+                channel.release(step.item, when=step.has(LAST))
 
         keys = [ptx.load("shared", shared.step_data(count) + row * 4) for row in own_rows()]
-        assert isinstance(rows, SparseGradients)
         factor = rows.inverse_gain[0] if shared.dtype is cutlass.Float16 else None
-        scatter.add(sums, keys, start, factor, width)
-        if isinstance(rows, _WithLastFeatures):
+        scatter.add_all_but_last(sums, rows.unsent, keys, operands, factor, release_rows)
+        if rows.last:
             _write_last_features_if(step.has(LAST), rows, self.place(step, count))
 
+    def start_scores_and_scatter(self, rows: Any, scores: cute.Tensor, step: Cue, count: Int32) -> None:
+        queries, halves = self.shared.row_tile(0, step.item), self.shared.sweep.halves
+        keys = [
+            self.shared.kept_tile(half, count).take_panel(panel)
+            for half, (_, width) in enumerate(halves)
+            for panel in range(width // PANEL)
+        ]
+        for panel, tile in enumerate(keys):
+            if panel in range(0, 2 * scatter.SHARES, 2):
+                rows.unsent.add_last(self.call.sums, panel // 2)
+            tiles.multiply(scores, [(queries.take_panel(panel), tile)], (False, False), panel > 0)
+
+    def finish(self, rows: RowState) -> None:
+        if isinstance(rows, _Scattering):
+            assert self.call.sums is not None
+            rows.unsent.add_last(self.call.sums)
+
     def write(self, acc: cute.Tensor, first_feature: int, factors: list[Float32], step: Cue) -> None:
-        self.call.given.write(_Place(self.call.selection, step), acc, first_feature, factors)
+        place, given = _Place(self.call.selection, step), self.call.given
+        if not self.shared.sweep.scatters:
+            return given.write(place, acc, first_feature, factors)
+        for first in range(0, cute.size(acc) * 2, 32):  # no more of `out` fits in the registers
+            given.write(place, tiles.take_columns(acc, first, 32), first_feature + first, factors)
 
 
 @cute.jit
-def _write_last_features_if(ends: Boolean, rows: _WithLastFeatures, place: _Place) -> None:
+def _write_last_features_if(ends: Boolean, rows: _Scattering, place: _Place) -> None:
     if ends:
-        rows.given.write_last(place, rows.dq, rows.means, VALUE_DIM, rows.corrections(place)[1])
+        rows.given.write_last(place, rows.last[0], rows.last[1], VALUE_DIM, rows.corrections(place)[1])
 
 
 @cute.kernel
 def _sweep(call: SparseCall, feed: cutlass.Constexpr[type[Gathered]]) -> None:
-    shared = WideShared.at(ptx.shared_base(), call.spec.sweep, call.kv.dtype)
+    base = ptx.lone_shared_base if cutlass.const_expr(call.spec.sweep.scatters) else ptx.shared_base
+    shared = WideShared.at(base(), call.spec.sweep, call.kv.dtype)
     if ptx.thread() == 0:
         shared.initialise(gather.THREADS, gather.THREADS)
     cute.arch.sync_threads()

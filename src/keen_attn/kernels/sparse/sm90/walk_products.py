@@ -55,8 +55,6 @@ class WarpgroupProducts:
     def scatter(self, sums: KeySums, ids: list[Int32], a: Tile, b: Tile, factor: Float32) -> None:
         own = ptx.select(ptx.thread() < 64, *ids)
         keys = [cute.arch.shuffle_sync(own, row & 31) for row in own_rows()]
-
-        def start(acc: cute.Tensor, panel: int) -> None:
-            tiles.multiply(acc, [(a, b.take_panel(panel))], (True, True), False)
-
-        scatter.add(sums, keys, start, factor)
+        shares = scatter.Shares.empty()
+        scatter.add_all_but_last(sums, shares, keys, lambda panel: [(a, b.take_panel(panel))], factor)
+        shares.add_last(sums)
