@@ -52,6 +52,23 @@ Action load_box(const Instruction& i, u32 rank) {
   };
 }
 
+Action load_bytes(const Instruction& i) {
+  return [o = i.operands](Warp& w, Mask mask) {
+    EACH_BIT(l, mask) {
+      u32 to = w.address(o[0], l), size = w.get(o[2], l);
+      if (!size || size % 16) throw Fault{format("a bulk copy cannot have %u bytes", size), int(l)};
+      const u8* from = global_bytes(w, l, w.address(o[1], l), size, 16);
+      Mbarrier& b = mbarrier_at(w, l, w.address(o[3], l));
+      auto write = w.block->latest[b.agent] = Races::access(w, l, Races::BULK_WRITE, b.agent, b.phase + 1);
+      for (u32 k = 0; k < size; k += 16) {
+        std::memcpy(shared_bytes(w, l, to + k, 16), from + k, 16);
+        w.block->races.touch_cell(w, (to + k - SHARED_START) / 16, write, w.clock);
+      }
+      advance(w, l, b, 0, -s32(size), b.agent, b.phase + 1, w.clock);
+    }
+  };
+}
+
 // Groups are counted for the warp, so every lane that sends must also commit and wait.
 Action add_to_global(const Instruction& i) {
   return [o = i.operands](Warp& w, Mask mask) {
@@ -89,6 +106,9 @@ Action decode_bulk(Instruction& i) {
           "async bulk tensor 1d 2d 3d 4d 5d tile shared shared::cluster global mbarrier::complete_tx::bytes "
           "L2::cache_hint"))
     return load_box(i, rank);
+  if (i.has("mbarrier::complete_tx::bytes") &&
+      i.only("async bulk shared::cluster global mbarrier::complete_tx::bytes"))
+    return load_bytes(i);
   if (i.has("add") && i.only("reduce async bulk global shared bulk_group add") && i.types[0].kind == 'f' &&
       i.types[0].bits == 32)
     return add_to_global(i);
