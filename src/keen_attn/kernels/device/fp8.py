@@ -1,7 +1,9 @@
-"""Widening e4m3 to fp16, which holds all its values."""
+"""Widening e4m3 to fp16 or bf16, which both hold all its values."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import cutlass
 from cutlass import Int32
 
 from keen_attn.kernels.device import ptx
@@ -22,3 +24,13 @@ _SHIFT = (
 def widen(word: Int32, converts: bool = False) -> Sequence[Int32]:
     """Its first pair of values, and its second. A GPU that `converts` has an instruction for that."""
     return ptx.asm(_CONVERT if converts else _SHIFT, word, returns=[Int32] * 2)
+
+
+def widen_to(dtype: Any, word: Int32, converts: bool) -> Sequence[Int32]:
+    """As `widen`, to either 16-bit type."""
+    pairs = widen(word, converts)
+    if dtype is not cutlass.BFloat16:
+        return pairs
+    # The upper half of an fp32 holds a code exactly, and NaN too.
+    values = ([x.bitcast(Int32) for x in ptx.unpack(cutlass.Float16, pair)] for pair in pairs)
+    return [ptx.asm("prmt.b32 %0, %1, %2, 0x7632;", *both, returns=[Int32]) for both in values]

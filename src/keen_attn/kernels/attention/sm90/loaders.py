@@ -17,7 +17,8 @@ from keen_attn.kernels.attention.sm90.dq_adder import DqAdder
 from keen_attn.kernels.attention.sm90.shared import Shared
 from keen_attn.kernels.attention.weights.softmax import RowStats, row_stat_place
 from keen_attn.kernels.device import ptx
-from keen_attn.kernels.device.sm90.tiles import Source
+from keen_attn.kernels.device.channel import Channel
+from keen_attn.kernels.device.sm90.tiles import Source, Tile
 
 Operand = tuple[TensorMap, Source]
 
@@ -178,20 +179,39 @@ class ColumnLoader:
             barrier = self.shared.columns[self.index].full_barrier(count)
             ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", barrier)
 
+    def by_lanes(self, boxes: int) -> bool:
+        """Whether each lane finds its own box's coordinates. One lane would hold up a forward over eight."""
+        return boxes > 4
+
+    def landing(self, count: Int32) -> tuple[Channel, Tile]:
+        """Where a step's pages go, and the channel that counts their bytes."""
+        return self.shared.columns[self.index], self.shared.column_tile(self.index, count)
+
     @cute.jit
     def load_pages(self, count: Int32, step: Step, sequence: Sequence) -> None:
         """Lane `i` looks up the page of the tile's box `i`, while the buffer is still in use."""
-        channel, (tensor_map, source) = self.shared.columns[self.index], self.operand
-        tile = self.shared.column_tile(self.index, count)
+        (channel, tile), (tensor_map, source) = self.landing(count), self.operand
         assert self.pages is not None
         pages = self.pages.of(sequence, step.column + ptx.lane() * source.box_rows)
-        channel.acquire(count)
+        self.shared.columns[self.index].acquire(count)
         with cute.arch.elect_one():
             channel.expect(count, channel.stage_bytes)
-        for box in cutlass.range(tile.rows // source.box_rows, unroll_full=True):
-            first, page = box * source.box_rows, cute.arch.shuffle_sync(pages, box)
-            row = (step.column + first) & ((Int32(1) << self.pages.size_log2) - 1)
-            valid = ptx.select(self.pages.in_use(sequence, step.column + first), step.valid - first, 0)
-            with cute.arch.elect_one():
+        if cutlass.const_expr(self.by_lanes(tile.rows // source.box_rows)):
+            first = ptx.lane() * source.box_rows
+            row, valid = self.in_page(step, sequence, first)
+            if first < tile.rows:
                 part = tile.take_rows(first, source.box_rows)
-                source.load(tensor_map, part, channel.full_barrier(count), row, valid, step.kv_head, page)
+                source.load(tensor_map, part, channel.full_barrier(count), row, valid, step.kv_head, pages)
+        else:
+            for box in cutlass.range(tile.rows // source.box_rows, unroll_full=True):
+                first, page = box * source.box_rows, cute.arch.shuffle_sync(pages, box)
+                row, valid = self.in_page(step, sequence, first)
+                with cute.arch.elect_one():
+                    part = tile.take_rows(first, source.box_rows)
+                    source.load(tensor_map, part, channel.full_barrier(count), row, valid, step.kv_head, page)
+
+    def in_page(self, step: Step, sequence: Sequence, first: Int32) -> tuple[Int32, Int32]:
+        """The row at which the box from that column starts, and how many rows it may read."""
+        assert self.pages is not None
+        row = (step.column + first) & ((Int32(1) << self.pages.size_log2) - 1)
+        return row, ptx.select(self.pages.in_use(sequence, step.column + first), step.valid - first, 0)

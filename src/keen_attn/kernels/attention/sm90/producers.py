@@ -73,7 +73,7 @@ class Producers:
             for i in range(2)
         )
         bias = None if self.bias is None else BiasLoader(shared, maps[4], self.bias)
-        _by_warp(
+        by_warp(
             warp,
             lambda: self.schedule(shared),
             RowLoader(plan, shared, operands[:rows], bias).run,
@@ -89,7 +89,7 @@ class Producers:
         cute.arch.griddepcontrol_wait()
 
 
-def _by_warp(warp: Int32, *roles: Any, first: int = 0) -> None:
+def by_warp(warp: Int32, *roles: Any, first: int = 0) -> None:
     if len(roles) == 1:
         return roles[0]()
-    ptx.choose(warp == first, roles[0], lambda: _by_warp(warp, *roles[1:], first=first + 1))
+    ptx.choose(warp == first, roles[0], lambda: by_warp(warp, *roles[1:], first=first + 1))
