@@ -12,6 +12,7 @@ columns belong. `WideSweep` has the budget of registers, and `WideShared` the ch
 """
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +50,8 @@ class Feed:
         """If so: find a forward's scores, but for a last group of products that is only started."""
         raise NotImplementedError
 
-    def scaled_weights(self, first_feature: int, count: Int32) -> cute.Tensor:
-        """And for an accumulating warpgroup: the step's weights, times the factors of those 128 features."""
+    def scaled_weights(self, first_feature: int, count: Int32) -> Iterator[cute.Tensor]:
+        """And for an accumulating warpgroup: the step's weights, times the factors of each 128 features."""
         raise NotImplementedError
 
     def load(self) -> None:
@@ -166,6 +167,11 @@ class _Scorer:
         first, second = self.feed.shared.kept
         first.wait_with(count, second, count)
 
+    def await_half(self, half: int, count: Int32) -> None:
+        self.feed.shared.kept[half].wait(count)
+        if self.feed.copies_need_fence:
+            _show_to_products()
+
     def close_rows(self, step: Cue) -> None:
         for channel in self.feed.shared.rows:
             channel.release(step.item, when=step.has(LAST))
@@ -192,9 +198,7 @@ class _Scorer:
             width = rows.width - HALF if half else HALF
             rows, columns = rows.take_features(half * HALF, width), columns.take_features(0, width)
         if not shown:
-            self.feed.shared.kept[half].wait(count)
-            if self.feed.copies_need_fence:
-                _show_to_products()
+            self.await_half(half, count)
         tiles.multiply(acc, [(rows, columns)], _BY_FEATURES, half > 0)
 
     def catch_up(self, started: int, step: Cue, count: Int32) -> None:
@@ -214,9 +218,10 @@ class _Scorer:
         if shared.passing is not None:
             self.dot_passing(scores, own, range(own.width // PANEL), step, count)
         elif feed.scales_columns:
-            assert self.fences_ahead
+            assert not sweep.lead
+            for half in range(2):  # a wait between the products would cost 7%
+                self.await_half(half, count)
             feed.start_scaled_scores(scores, own, held, count)
-            self.catch_up(sweep.lead, step, count)
         else:
             for half in range(2):
                 self.dot_kept(
@@ -348,8 +353,8 @@ class _Accumulator:
         """Returns the closing factors, which mean something only in an item's last step."""
         shared = self.feed.shared
         shared.kept[self.half].wait(count)
-        for acc, piece in zip(sums, self.pieces(), strict=True):
-            pair = self.weights(piece[0], count), shared.kept_tile(self.half, count).take_features(*piece)
+        for acc, piece, weights in zip(sums, self.pieces(), self.weights(count), strict=True):
+            pair = weights, shared.kept_tile(self.half, count).take_features(*piece)
             tiles.multiply(acc, [pair], (False, True), ~step.has(FIRST))
         factors = ptx.load("shared", shared.factors_at(count) + 8, 2, Float32)
         warpgroup.wait_group(0)
@@ -357,12 +362,11 @@ class _Accumulator:
         shared.handoff.release(count)
         return list(factors)
 
-    def weights(self, first: int, count: Int32) -> tiles.Tile | cute.Tensor:
-        if not self.feed.scales_columns:
-            return self.feed.shared.handoff_tile(count)
-        if first:  # the registers hold the weights of only one piece
-            warpgroup.wait_group(0)
-        return self.feed.scaled_weights(self.half * HALF + first, count)
+    def weights(self, count: Int32) -> Iterator[tiles.Tile | cute.Tensor]:
+        """For each piece, once the product of the one before has started."""
+        if self.feed.scales_columns:
+            return self.feed.scaled_weights(self.half * HALF, count)
+        return (self.feed.shared.handoff_tile(count) for _ in self.pieces())
 
     def carry(self, sums: list[cute.Tensor], step: Cue) -> None:
         for acc, (first, _) in zip(sums, self.pieces(), strict=True):

@@ -80,9 +80,3 @@ class Caches:
             return Record(codes, codes + 512)
         scales = start + ptx.wide(Uint32(cache.page_size), 576) + ptx.wide(offset, 8)
         return Record(ptx.select(exists, start + ptx.wide(offset, 576), 0, Int64), scales)
-
-    def prefetch(self, record: Record, when: Boolean) -> None:
-        """Bring a key into L2."""
-        last = [record.codes + 640] if self.spec.has_mantissas else [record.codes + 575, record.scales]
-        for address in (*(record.codes + offset for offset in range(0, 640, 128)), *last):
-            ptx.asm("prefetch.global.L2 [%0];", address, when=when & record.exists)

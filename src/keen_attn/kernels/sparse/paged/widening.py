@@ -4,8 +4,8 @@ Of each 128 features, a thread has a *piece* of 16 codes, which become two *chun
 piece is a chunk of the features that are stored in bf16. Neighbouring rows take turns in fours, so that no
 access has a bank conflict.
 
-A thread copies each piece into its first chunk, and widens it there. That takes no further tile, no barrier
-among warps, and no registers for the bytes that are on their way.
+In a warp-level kernel, a thread copies each piece into its first chunk, and widens it there. That takes no
+further tile, no barrier among warps, and no registers for the bytes that are on their way.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from keen_attn.kernels.sparse.paged.mantissas import GROUP_WIDTH, GROUPS, Mantis
 from keen_attn.kernels.specs.dsa_paged import PagedSparseSpec
 from keen_attn.kernels.specs.wide import HALF, PANEL
 
-_PLAIN = GROUPS  # the last piece
+PLAIN = GROUPS  # the last piece
 _SCALE_BYTES = 16  # of a key, at most
 
 
@@ -84,23 +84,23 @@ class Widening:
 
     def mantissas(self, table: Any) -> Mantissas:
         columns = self.spec.tiling.columns
-        return Mantissas(table + columns * _SCALE_BYTES, columns, chained=self.spec.sweep is not None)
+        return Mantissas(table + columns * _SCALE_BYTES, columns, chained=False)
 
-    def _rows(self, tile: KeyTile) -> list["_Row"]:
-        return [_Row(tile, self.spec, i * self.round_rows) for i in range(self.rounds)]
+    def rows(self, tile: KeyTile) -> list["Row"]:
+        return [Row(tile, self.spec, i * self.round_rows) for i in range(self.rounds)]
 
     def start(self, tile: KeyTile, record: Record) -> None:
         """With a group of copies for each round. A key that is skipped is not read, and becomes zeros."""
         size = _SCALE_BYTES if self.spec.has_mantissas else 8
         copy_or_clear(tile.scales_at(self.column), record.scales, size, record.exists, self.leads)
-        for i, row in enumerate(self._rows(tile)):
+        for i, row in enumerate(self.rows(tile)):
             codes = ptx.shuffle_wide(record.codes, ptx.lane() & -4 | i) if self.rounds > 1 else record.codes
             row.start(codes)
             cute.arch.cp_async_commit_group()
 
-    def finish(self, tile: KeyTile, later_tiles: int = 0) -> None:
+    def finish(self, tile: KeyTile, later_tiles: int) -> None:
         """Wait for the copies, but not for those of the tiles that were started since, and widen them."""
-        for i, row in enumerate(self._rows(tile)):
+        for i, row in enumerate(self.rows(tile)):
             cute.arch.cp_async_wait_group((1 + later_tiles) * self.rounds - 1 - i)
             if i == 0:
                 cute.arch.sync_warp()
@@ -111,44 +111,64 @@ class Widening:
 
 
 @dataclass(frozen=True)
-class _Row:
+class Row:
     """A thread's share of its row in one round."""
 
     tile: KeyTile
     spec: PagedSparseSpec
     further: int  # from its row in the first
 
+    @property
+    def first(self) -> Int32:
+        return _own_row()
+
     def start(self, codes: Int64) -> None:
-        for piece in range(_PLAIN + 1):
-            copy_or_clear(self._chunk(piece), self._source(codes, piece), 16, codes != 0, self._has(piece))
+        for piece in range(PLAIN + 1):
+            copy_or_clear(self._chunk(piece), self.source(codes, piece), 16, codes != 0, self._has(piece))
 
     def widen(self) -> None:
-        dtype, address = self.tile.dtype, self.tile.scales_at(_own_row() + self.further)
+        """In place."""
+        address = self.tile.scales_at(_own_row() + self.further)
         scales = ptx.load("shared", address, GROUPS if self.spec.has_mantissas else 2)
         following = self._copied(0)
         for piece in range(GROUPS):  # a load cannot pass a store, so it runs a piece ahead
-            words, power = following, self._power(piece, scales)
+            words = following
             if piece + 1 < GROUPS:
                 following = self._copied(piece + 1)
-            for half in range(2):
-                pairs = (pair for word in words[2 * half : 2 * half + 2] for pair in self._widened(word))
-                scaled = [multiply_pairs(dtype, pair, power) for pair in pairs]
-                ptx.store("shared", self._chunk(piece, half), *scaled, when=self._has(piece))
-        if dtype is not cutlass.BFloat16:
-            values = (ptx.unpack(cutlass.BFloat16, word) for word in self._copied(_PLAIN))
-            ptx.store("shared", self._chunk(_PLAIN), *(ptx.pack(dtype, *pair) for pair in values))
+            self.store(piece, words, scales[self.scale_word(piece)])
+        if self.tile.dtype is not cutlass.BFloat16:
+            self.store(PLAIN, self._copied(PLAIN), None)
+
+    def store(self, piece: int, words: Sequence[Int32], scales: Any) -> None:
+        """Widen a piece into the tile. `scales` is its `scale_word`."""
+        dtype = self.tile.dtype
+        if piece == PLAIN:
+            if dtype is not cutlass.BFloat16:
+                words = [ptx.pack(dtype, *ptx.unpack(cutlass.BFloat16, word)) for word in words]
+            return ptx.store("shared", self._chunk(PLAIN), *words)
+        power = self._power(piece, scales)
+        for half in range(2):
+            widened = (
+                fp8.widen_to(dtype, word, self.spec.converts) for word in words[2 * half : 2 * half + 2]
+            )
+            scaled = [multiply_pairs(dtype, pair, power) for pairs in widened for pair in pairs]
+            ptx.store("shared", self._chunk(piece, half), *scaled, when=self._has(piece))
+
+    def source(self, key: Any, piece: int) -> Any:
+        """Where a piece lies in the key that is stored at that address."""
+        if piece == PLAIN:
+            return key + _member() * 16 + (528 if self.spec.has_mantissas else 448)
+        return key + (ptx.thread() & 3) * 16 + _side() * PANEL + piece * GROUP_WIDTH
+
+    def scale_word(self, piece: int) -> int:
+        return piece if self.spec.has_mantissas else piece // 2
 
     def _has(self, piece: int) -> Boolean:
         """The 584-byte format has no codes in its last panel."""
         return Boolean(self.spec.has_mantissas or piece != GROUPS - 1 or _side() == 0)
 
-    def _source(self, codes: Int64, piece: int) -> Int64:
-        if piece == _PLAIN:
-            return codes + _member() * 16 + (528 if self.spec.has_mantissas else 448)
-        return codes + (ptx.thread() & 3) * 16 + _side() * PANEL + piece * GROUP_WIDTH
-
     def _chunk(self, piece: int, which: int = 0) -> Int32:
-        if piece == _PLAIN:
+        if piece == PLAIN:
             first, panel, place = self.spec.width - PANEL, Int32(0), _member()
         else:
             first, panel, place = piece * GROUP_WIDTH, _side(), (ptx.thread() & 3) * 2
@@ -161,18 +181,10 @@ class _Row:
         code = "ld.shared.v4.b32 { %0, %1, %2, %3 }, [%4];"
         return ptx.asm(code, self._chunk(piece), returns=[Int32] * 4, when=self._has(piece))
 
-    def _power(self, piece: int, scales: Sequence[Int32]) -> Int32:
+    def _power(self, piece: int, scales: Int32) -> Int32:
         """The power of two in the piece's scale, twice."""
         if self.spec.has_mantissas:
-            bits = scales[piece] & -0x800000
+            bits = scales & -0x800000
         else:
-            bits = ((scales[piece // 2] >> (piece % 2 * 16 + _side() * 8)) & 0xFF) << 23
+            bits = ((scales >> (piece % 2 * 16 + _side() * 8)) & 0xFF) << 23
         return ptx.pack(self.tile.dtype, *[bits.bitcast(Float32)] * 2)
-
-    def _widened(self, word: Int32) -> Sequence[Int32]:
-        pairs = fp8.widen(word, self.spec.converts)
-        if self.tile.dtype is not cutlass.BFloat16:
-            return pairs
-        # The upper half of an fp32 holds a code exactly, and NaN too.
-        values = ([x.bitcast(Int32) for x in ptx.unpack(cutlass.Float16, pair)] for pair in pairs)
-        return [ptx.asm("prmt.b32 %0, %1, %2, 0x7632;", *both, returns=[Int32]) for both in values]

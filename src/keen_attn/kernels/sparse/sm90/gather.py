@@ -52,7 +52,7 @@ def hold_rows(held: cute.Tensor, starts: list[Int64]) -> None:
         words[i] = word
 
 
-def _publish_copies(channel: Channel, use: Int32) -> None:
+def publish_copies(channel: Channel, use: Int32) -> None:
     ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", channel.full_barrier(use))
 
 
@@ -76,7 +76,7 @@ class Gatherer:
             for tile in cutlass.range(last + 1, unroll=1):
                 flags = ptx.select(tile == 0, FIRST, 0) | ptx.select(tile == last, LAST, 0)
                 following = self.read(work, work.start + (tile + 1) * columns)
-                self.load_keys(count, flags | item << ITEM_SHIFT, keys, following)
+                self.load_keys(count, flags | item << ITEM_SHIFT, keys)
                 if tile == 0:
                     self.load_rows(self.pinned(item), extent > 0)
                 if tile == ptx.most(last - _WARNING, 0):
@@ -88,8 +88,12 @@ class Gatherer:
                 count += 1
         self.shared.steps.acquire(count)
         self.announce(count, Int32(DONE))
+        self.finish(count)
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
+
+    def finish(self, count: Int32) -> None:
+        """Publish the keys of the step before this one, if `load_keys` has left that for later."""
 
     def read(self, work: Work, first: Int32) -> list[Int32]:
         places = (first + (ptx.thread() >> 3) + i for i in range(0, self.shared.sweep.tile_columns, AT_ONCE))
@@ -103,8 +107,7 @@ class Gatherer:
         ptx.store("shared", self.shared.steps.buffer(count), cue, when=ptx.thread() == 0)
         self.shared.steps.publish(count)
 
-    def load_keys(self, count: Int32, cue: Int32, keys: list[Int32], following: list[Int32]) -> None:
-        """`following` has the keys of the next step, for a loader that prefetches them."""
+    def load_keys(self, count: Int32, cue: Int32, keys: list[Int32]) -> None:
         shared = self.shared
         keys = [ptx.select(self.selection.counts(key), key, -1) for key in keys]
         shared.steps.acquire(count)
@@ -117,14 +120,14 @@ class Gatherer:
             for i, key in enumerate(keys):
                 source = self.kv.at(ptx.most(key, 0), Int32(0), feature)
                 copy_row(shared.kept_tile(half, count), i * AT_ONCE, source, key >= 0)
-            _publish_copies(shared.kept[half], count)
+            publish_copies(shared.kept[half], count)
 
     def load_rows(self, item: Int32, needed: Boolean) -> None:
         work = self.selection.work(item)
         for operand, channel in enumerate(self.shared.rows):
             channel.acquire(item)
             copy_heads(self.shared.row_tile(operand, item), self.rows[operand], self.selection, work, needed)
-            _publish_copies(channel, item)
+            publish_copies(channel, item)
 
     @cute.jit
     def prefetch_heads(self, x: GlobalTensor, work: Work) -> None:

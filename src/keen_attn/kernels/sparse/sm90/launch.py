@@ -53,6 +53,10 @@ class Gathered(wide_sweep.Feed):
 
     copies_need_fence = True
 
+    def initialise(self) -> None:
+        """For one thread, before a block-wide barrier."""
+        self.shared.initialise(gather.THREADS, gather.THREADS)
+
     def load(self) -> None:
         call = self.call
         out = call.given.out if isinstance(call.given, Backward) else None
@@ -151,7 +155,7 @@ def _sweep(call: SparseCall, feed: cutlass.Constexpr[type[Gathered]]) -> None:
     base = ptx.lone_shared_base if cutlass.const_expr(call.spec.sweep.scatters) else ptx.shared_base
     shared = WideShared.at(base(), call.spec.sweep, call.kv.dtype)
     if ptx.thread() == 0:
-        shared.initialise(gather.THREADS, gather.THREADS)
+        feed(shared, call).initialise()
     cute.arch.sync_threads()
     ptx.await_predecessor(call.chains)
     wide_sweep.run(feed(shared, call))

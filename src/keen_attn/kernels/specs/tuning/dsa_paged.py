@@ -27,7 +27,8 @@ def sparse(dtype: Any, width: int, heads: int, arch: str) -> PagedSparseSpec:
         return _with_codes(spec, LIMITS[arch].shared_bytes) if spec.keeps_codes else spec
     # With mantissas the accumulating warpgroups hold their weights. Without, a key has two addresses.
     registers = (40, 136, 168, 168) if width > VALUE_DIM else (48, 144, 160, 160)
-    sweep = replace(sm90_wide.sparse_forward(width), registers=registers)
+    # Staged keys take the room of the third stage of tiles, which a `lead` needs.
+    sweep = replace(sm90_wide.sparse_forward(width), registers=registers, kept_stages=2, lead=0)
     return PagedSparseSpec(dtype, width, SparseTiling(ROWS, sweep.tile_columns), converts, sweep)
 
 
