@@ -146,20 +146,81 @@ def test_e4m3_caches(site, scales):
         "tensors": (floats(site, 0.7, 9, 1.9)[::2], floats(site, 0.011, 40)),
         "one of each": (1.3, floats(site, 0.6).expand(2)),
     }[scales]
-    Paged(site, *MIXED, cache_dtype=E4M3, k_scale=k_scale, v_scale=v_scale).check()
+    for deterministic in (False, True):  # without it, so few queries are all decoded
+        Paged(site, *MIXED, cache_dtype=E4M3, k_scale=k_scale, v_scale=v_scale).check(
+            deterministic=deterministic
+        )
 
 
-def test_every_e4m3_code_is_read_exactly(site):
+@pytest.mark.parametrize("queries", [1, 40])
+def test_every_e4m3_code_is_read_exactly(site, queries):
+    """As a value it is the output, and as a key it is the LSE of a query that has a single 1."""
     codes = torch.arange(256, dtype=torch.uint8).view(E4M3).float().nan_to_num().view(4, 1, 1, 64)
-    operands = [(torch.zeros_like(v), v, v) for v in codes]
-    problem = Paged(site, [1] * 4, [1] * 4, heads=(1, 1), cache_dtype=E4M3, operands=operands)
-    assert torch.equal(problem.call().float().cpu(), codes[:, 0])
+    operands = [(torch.eye(64).expand(queries, 64, 64), v, v) for v in codes]
+    options = {"heads": (64, 1), "cache_dtype": E4M3, "causal": False, "scale": 1.0}
+    out, lse = Paged(site, [queries] * 4, [1] * 4, operands=operands, **options).call(
+        return_lse=True, deterministic=True
+    )
+    codes = codes[:, 0].repeat_interleave(queries, 0)
+    assert torch.equal(out.float().cpu(), codes.expand_as(out))
+    torch.testing.assert_close(lse.cpu(), codes[:, 0], rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.parametrize("band", ["causal", "lookback"])
+def test_long_prompts_over_an_e4m3_cache(site, band):
+    """They have more tiles of keys than a ring has stages, and the heads' scales have any sign."""
+    scales = {"k_scale": floats(site, 0.7, -1.9, 0), "v_scale": floats(site, 0.011, 40, -1)}
+    lengths = [150, 1, 33], [900, 70, 20]
+    Paged(site, *lengths, heads=(6, 3), cache_dtype=E4M3, spare=2, **scales, **BANDS[band]).check(
+        deterministic=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dims", "page_size"),
+    [
+        (torch.bfloat16, (128, 128), 16),
+        (torch.float16, (96, 96), 256),
+        (torch.bfloat16, (32, 48), 16),
+        (torch.bfloat16, (192, 128), 64),
+        (torch.bfloat16, (256, 256), 16),
+    ],
+    ids=str,
+)
+def test_head_sizes_of_prompts_over_an_e4m3_cache(site, dtype, dims, page_size):
+    layout = {"dtype": dtype, "dims": dims, "page_size": page_size}
+    Paged(site, [140, 2, 40], [600, 70, 41], cache_dtype=E4M3, k_scale=0.7, v_scale=3, **layout).check(
+        deterministic=True
+    )
+
+
+@pytest.mark.parametrize("name", ["k_cache", "v_cache"])
+def test_a_code_of_nan_stays_in_its_prompt(site, name):
+    problem = Paged(site, [40, 40], [60, 70], heads=(2, 1), cache_dtype=E4M3)
+    want = problem.call(return_lse=True, deterministic=True)[0]
+    getattr(problem, name).view(torch.uint8)[problem.block_table[1, 0], 3, 0, 5] = 0xFF
+    got = problem.call(return_lse=True, deterministic=True)[0]
+    assert got[40:, :, 5].isnan().all() and torch.equal(got[:40], want[:40])
+
+
+def test_a_prompt_over_an_e4m3_cache_has_the_same_bits_in_any_batch(site):
+    def rows(len_q, len_k, place):
+        operands = Paged(site, len_q, len_k, seed=1).operands
+        operands.insert(place, own)
+        lengths = ([len(x[i]) for x in operands] for i in (0, 1))
+        problem = Paged(site, *lengths, operands=operands, seed=place, cache_dtype=E4M3)
+        return [x[problem.rows(place)] for x in problem.call(deterministic=True, return_lse=True)]
+
+    (own,) = Paged(site, [33], [400]).operands
+    alone = rows([], [], 0)
+    for others in (([140], [700], 1), ([1] * 7, [90] * 7, 3)):
+        assert all(map(torch.equal, rows(*others), alone)), others
 
 
 @pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=["bf16", "e4m3"])
 def test_a_soft_cap_meets_the_scaled_score(site, cache_dtype):
     scales = {"k_scale": floats(site, 2, 5)} if cache_dtype else {}
-    Paged(site, *MIXED, cache_dtype=cache_dtype, softcap=1.5, **scales).check()
+    Paged(site, *MIXED, cache_dtype=cache_dtype, softcap=1.5, **scales).check(deterministic=bool(cache_dtype))
 
 
 @pytest.mark.parametrize("band", ["causal", "lookback"])

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 import pytest
+import torch
 
 import sass
 from behaviour import decoding, paged_values
@@ -36,8 +37,20 @@ def test_decoding_beside_prefills(site, simulation):
 
 @pytest.mark.parametrize("simulation", ["sm_90a", "sm_80"], indirect=True)
 def test_an_e4m3_cache(site, simulation):
-    paged_values.test_every_e4m3_code_is_read_exactly(site)
+    for queries in (1, 40):
+        paged_values.test_every_e4m3_code_is_read_exactly(site, queries)
     paged_values.test_e4m3_caches(site, "tensors")
+    sass.assert_all_sound(simulation)
+
+
+@pytest.mark.parametrize("simulation", ["sm_90a"], indirect=True)
+def test_prompts_over_an_e4m3_cache(site, simulation):
+    for band in ("causal", "lookback"):
+        paged_values.test_long_prompts_over_an_e4m3_cache(site, band)
+    for name in ("k_cache", "v_cache"):
+        paged_values.test_a_code_of_nan_stays_in_its_prompt(site, name)
+    paged_values.test_a_prompt_over_an_e4m3_cache_has_the_same_bits_in_any_batch(site)
+    paged_values.test_head_sizes_of_prompts_over_an_e4m3_cache(site, torch.bfloat16, (192, 128), 64)
     sass.assert_all_sound(simulation)
 
 

@@ -127,7 +127,7 @@ def _softmax_paged_unsupported(target: str, v: Sizes) -> list[str]:
 
 def _softmax_paged(arch: str, v: Sizes) -> list[KernelSpec]:
     changes = v.changes._replace(extras=v.changes.extras + ("scales",) * (v.dtype.itemsize == 1))
-    decoding, prefill = paged.variants_of(*_dtypes(v), v.head_dims, v.page_size, changes)
+    decoding, prefill = paged.variants_of(arch, *_dtypes(v), v.head_dims, v.page_size, changes)
     specs: list[KernelSpec] = [make_spec(decoding, softmax.warp_level(arch))]
     return specs if prefill is None else [*specs, make_spec(prefill, paged.prefill_arch(arch, v.page_size))]
 

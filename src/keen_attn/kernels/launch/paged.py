@@ -17,13 +17,16 @@ from keen_attn.kernels.specs.attention import MAX_ROWS
 from keen_attn.kernels.specs.decoding import WIDEST_KEYS
 from keen_attn.kernels.specs.scoring import Changes
 from keen_attn.kernels.specs.variant import Variant
-from keen_attn.kernels.specs.wide import VALUE_DIM
+from keen_attn.kernels.specs.wide import PANEL, VALUE_DIM
 from keen_attn.masks import FlatMask
 from keen_attn.options import PagedOptions, Scoring, SoftmaxOptions, Tensors
 from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
 _DECODED = 32  # a request with more queries is a prefill
+# Over an e4m3 cache, decoding takes about four times the forward's time, but splits the keys. So it is faster
+# with up to this many rows for each SM, which fill a quarter of the forward's tiles.
+_FEW_ROWS = 32
 _LEAST_BOX = 16  # the fewest keys that Hopper's loaders copy from a page at once
 
 
@@ -40,14 +43,23 @@ def unsupported(
 
 
 def variants_of(
-    dtype: torch.dtype, cache_dtype: torch.dtype, widths: tuple[int, int], page_size: int, changes: Changes
+    arch: str,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    widths: tuple[int, int],
+    page_size: int,
+    changes: Changes,
 ) -> tuple[Variant, Variant | None]:
     """For decoding, and for prefills if a family's forward serves them."""
     plain = softmax.variant_of(dtype, *widths, "band", changes=changes)
-    prefill = dataclasses.replace(plain, padded=False, page_size=page_size, tabled=True)
-    decoding = dataclasses.replace(prefill, decodes=True, quantised=cache_dtype != dtype)
-    has_prefill = not decoding.quantised and "scales" not in changes.extras and max(widths) <= 256
-    return decoding, prefill if has_prefill else None
+    prefill = dataclasses.replace(
+        plain, padded=False, page_size=page_size, tabled=True, quantised=cache_dtype != dtype
+    )
+    decoding, has_prefill = dataclasses.replace(prefill, decodes=True), "scales" not in changes.extras
+    if prefill.quantised:  # only Hopper's forward widens codes, and only into whole panels
+        has_prefill = prefill_arch(arch, page_size) == targets.HOPPER
+        prefill = dataclasses.replace(prefill, widths=(max(widths[0], PANEL), max(widths[1], PANEL)))
+    return decoding, prefill if has_prefill and max(widths) <= 256 else None
 
 
 def prefill_arch(arch: str, page_size: int) -> str:
@@ -81,13 +93,15 @@ def _prepare_separate(device: Device, tensors: Tensors, options: PagedOptions) -
         changes = changes._replace(extras=(*changes.extras, "scales"))
         scoring = scoring._replace(reals=(*scoring.reals, options.v_scale))
     page_size = k.shape[1] if "block_table" in tensors else MAX_ROWS
-    decoding, prefill = variants_of(q.dtype, k.dtype, (q.shape[2], v.shape[3]), page_size, changes)
+    widths = q.shape[2], v.shape[3]
+    decoding, prefill = variants_of(device.arch, q.dtype, k.dtype, widths, page_size, changes)
 
     scale = options.scale_for(q.shape[2]) * options.k_scale
     mask = FlatMask(options.left, options.right)
     own = SoftmaxOptions(None, None, None, mask, scale, False, options.backend, scoring)
     launches, limit, like = [], MAX_ROWS, _named(tensors) | {"out": writable(tensors["out"])}
-    may_prefill = len(q) > _DECODED and (options.deterministic or not _looks_even(len(q), batch))
+    is_few = decoding.quantised and len(q) * q.shape[1] <= _FEW_ROWS * device.sm_count
+    may_prefill = len(q) > _DECODED and (options.deterministic or not (is_few or _looks_even(len(q), batch)))
     if prefill is not None and may_prefill and k.numel():
         limit, own_device = _DECODED, device._replace(arch=prefill_arch(device.arch, page_size))
         launches.append(softmax.prepare(own_device, prefill, like, own, limit, False))

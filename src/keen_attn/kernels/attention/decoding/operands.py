@@ -221,13 +221,11 @@ class Reader:
         olds = old if old else [None] * len(firsts)
         return [self._row(self.k, column, x, pages, offsets, 16, y) for x, y in zip(keys, olds, strict=True)]
 
-    def values(self, column: Int32, pages: Int32, old: list[Words] | None = None) -> list[Words]:
-        """For the lane's two keys in every eight. They too may stay `old` in e4m3, which has no infinity."""
+    def values(self, column: Int32, pages: Int32) -> list[Words]:
+        """For the lane's two keys in every eight."""
         own, size = self.operands, self.operands.value_run * self.operands.itemsize
         keys = (first + odd for first in range(0, own.sweep.tile_columns, 8) for odd in range(2))
         offsets = range(0, own.own_width * own.itemsize, 8 * size)
-        olds = old if old and own.spec.quantised else [None] * (own.sweep.tile_columns // 4)
         return [
-            self._row(self.v, column, key + (ptx.lane() & 3) * 2, pages, offsets, size, each)
-            for key, each in zip(keys, olds, strict=True)
+            self._row(self.v, column, key + (ptx.lane() & 3) * 2, pages, offsets, size, None) for key in keys
         ]

@@ -2,29 +2,14 @@
 
 from dataclasses import dataclass
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.attention.decoding.work import Work
 from keen_attn.kernels.attention.stages.splits import Merged, SplitSums
+from keen_attn.kernels.attention.weights.scaled import Scales
 from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
-
-
-@dataclass(frozen=True)
-class Scales:
-    """A cache's values are its elements times these. A vector is fp32 `[key heads]`, or at address 0."""
-
-    of_keys: Int64
-    of_values: Int64
-    of_all_values: Float32
-
-    @staticmethod
-    def read(vector: Int64, head: Int32) -> Float32:
-        own = ptx.asm(
-            "ld.global.nc.f32 %0, [%1];", vector + ptx.wide(head, 4), returns=[Float32], when=vector != 0
-        )
-        return ptx.select(vector != 0, own, 1.0, Float32)
 
 
 @dataclass(frozen=True)
@@ -38,7 +23,7 @@ class Results:
         """With the size of that head's scale for keys, and any factor that gives its scores the sign."""
         if self.scales is None:
             return self.softmax, None
-        scale = Scales.read(self.scales.of_keys, kv_head)
+        scale = self.scales.for_keys(kv_head)
         size = ptx.select(scale == 0, 1.0, ptx.real("abs", scale), Float32)
         return self.softmax.rescaled(size), scale / size
 
@@ -64,7 +49,7 @@ class Results:
             lead = softmax.sink_lead(head, offset, merged.shift)
             scale *= ptx.select(empty, 0.0, ptx.real("rcp.approx.ftz", 1.0 + ptx.exp2(lead)), Float32)
         if self.scales is not None:
-            scale *= Scales.read(self.scales.of_values, work.kv_head) * self.scales.of_all_values
+            scale *= self.scales.for_values(work.kv_head)
         self.out.store(row, head, feature, [x * scale for x in merged.sums], Boolean(True), sequence.index)
         stats = (
             softmax.lifting(merged.shift * softmax.factor + offset),

@@ -17,7 +17,7 @@ from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.decoding import closing
 from keen_attn.kernels.attention.decoding.notes import Notes
 from keen_attn.kernels.attention.decoding.operands import Operands, Reader, Words
-from keen_attn.kernels.attention.decoding.results import Results, Scales
+from keen_attn.kernels.attention.decoding.results import Results
 from keen_attn.kernels.attention.decoding.shares import Line, Piece, Teams
 from keen_attn.kernels.attention.decoding.work import Cleared, Work
 from keen_attn.kernels.attention.schedule.masks import Span
@@ -25,6 +25,7 @@ from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates
 from keen_attn.kernels.attention.stages.splits import Merged, SplitSums
 from keen_attn.kernels.attention.weights import pipeline
+from keen_attn.kernels.attention.weights.scaled import Scales
 from keen_attn.kernels.attention.weights.softmax import NO_MAX, Forward, Softmax, half_of, pair
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
@@ -168,7 +169,7 @@ class _Block:
                 keys = reader.keys(column + stride, pages, keys)
                 self.crew(count & 1).add_up([scores])
                 self.operands.add_product(acc, self.weigh(work, rows, state, acc, scores, column), values)
-                values = reader.values(column + stride, pages, values)
+                values = reader.values(column + stride, pages)
                 column, count = column + stride, count + 1
             going = column < reader.span[1]
             self.offer(work, state, acc, state.decays_since(marks), before > 0, ~going)
@@ -249,9 +250,8 @@ def attend(
     call: Call, plan: Plan, softmax: Softmax, operands: Any, out: Any, sums: SplitSums, stream: Any
 ) -> None:
     """As in `passes/family.py`, but that it needs no planner, and merges its splits itself."""
-    ((q,), (k, v), _), at, scales = operands, call.scoring.at, None
-    if "scales" in call.spec.extras:
-        scales = Scales(at["k_scales"], at["v_scales"], call.factors[-1])
+    (q,), (k, v), _ = operands
+    scales = Scales.of(call.scoring.at, call.factors[-1]) if "scales" in call.spec.extras else None
     audit = replace(call.audit, threads=THREADS)
     teams = Teams.of(plan, replace(audit, reads_ids=False))
     results = Results(softmax, scales, GlobalTensor.of(out), replace(sums, heads=teams.size))

@@ -22,6 +22,7 @@ from keen_attn.kernels.attention.stages.verdicts import Judge
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.attention.weights.capped import Capped
 from keen_attn.kernels.attention.weights.rests import Rests
+from keen_attn.kernels.attention.weights.scaled import Scaled, Scales
 from keen_attn.kernels.attention.weights.softmax import SLOPE_ROOM, Extras, RowStats, Softmax, lift_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
@@ -50,6 +51,8 @@ def _anchored(call: Call, softmax: Softmax, v: cute.Tensor, deltas: Int64) -> An
 def forward(call: Call, v: cute.Tensor) -> tuple[Softmax, tuple[GlobalTensor, ...]]:
     """The weighting, and what it saves."""
     softmax, stats = _softmax(call, v, call.sums), _by_heads(call, call.at.stats, ROW_STATS_BYTES)
+    if call.spec.quantised and not call.spec.decodes:
+        softmax = Scaled(**vars(softmax), scales=Scales.of(call.scoring.at, call.factors[-1]))
     if not call.spec.anchored:
         return softmax, (stats,)
     anchored = _anchored(call, softmax, v, call.sums)

@@ -26,6 +26,7 @@ from keen_attn.kernels.attention.sm90.gradient_sweep import GradientSweep
 from keen_attn.kernels.attention.sm90.producers import Producers
 from keen_attn.kernels.attention.sm90.shared import Shared
 from keen_attn.kernels.attention.sm90.value_sweep import ValueSweep
+from keen_attn.kernels.attention.sm90.widening import WideningProducers
 from keen_attn.kernels.attention.weights.weighting import Weighting
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import AttentionSpec
@@ -53,6 +54,8 @@ def launch(weighting: Weighting, jobs: list[Job], stream: Any) -> None:
     for job in jobs:
         sweep, waits = job.plan.sweep, job.waits or job is jobs[0]
         maps, producers = Producers.of(job.spec, job.plan, weighting, job.operands, job.pages, waits)
+        if job.spec.quantised:
+            producers = WideningProducers(**vars(producers))
         _sweep(*maps, producers, job.work).launch(
             grid=[job.plan.problem.blocks, 1, 1],
             block=[128 * (1 + sweep.warpgroups), 1, 1],
