@@ -49,7 +49,7 @@ def launch(weighting: Weighting, jobs: list[Job], stream: Any) -> None:
 
     The plans are made side by side, and a sweep starts on each SM as soon as the one before leaves it.
     So each of these kernels waits for its predecessor before it *ends*. The first sweep, and any that
-    `waits`, does so before it starts.
+    `waits` or redoes heads, does so before it starts.
     """
     for job in jobs:
         sweep, waits = job.plan.sweep, job.waits or job is jobs[0]

@@ -57,7 +57,7 @@ class Merged:
 
 @dataclass(frozen=True)
 class SplitSums:
-    """fp32 `[slots, heads, tile_rows, width]`, in which slots times heads is at most the plan's `slots`."""
+    """fp32 `[slots, heads, tile_rows, width]`, with no more slots times heads than there are blocks."""
 
     address: Int64
     heads: Int32

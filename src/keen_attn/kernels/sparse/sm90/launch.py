@@ -126,6 +126,7 @@ class Gathered(wide_sweep.Feed):
             for half, (_, width) in enumerate(halves)
             for panel in range(width // PANEL)
         ]
+        assert len(keys) >= 2 * scatter.SHARES, "or some shares would never be added"
         for panel, tile in enumerate(keys):
             if panel in range(0, 2 * scatter.SHARES, 2):
                 rows.unsent.add_last(self.call.sums, panel // 2)
