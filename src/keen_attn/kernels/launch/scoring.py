@@ -48,7 +48,7 @@ def _bias_sums_shape(bias: Tensor) -> tuple[int, ...]:
     """See `BiasSums`."""
     *others, queries, keys = bias.shape
     marks = -(-queries // BIAS_QUERIES)
-    return *others, -(-keys // BIAS_KEYS), marks * BIAS_QUERIES * BIAS_KEYS + marks + -marks % 32
+    return *others, -(-keys // BIAS_KEYS), marks * BIAS_QUERIES * BIAS_KEYS + -(-(marks + 2) // 32) * 32
 
 
 def _staged_slot(spec: AttentionSpec) -> int | None:
@@ -138,8 +138,10 @@ def with_buffers(launch: Launch, variant: Variant, blocks: int) -> Launch:
             made["stats"] = floats(tensors["lse"].numel(), 2)
         for slot in variant.learned:
             table = tensors[f"table{slot}"]
-            shape = _bias_sums_shape(table) if slot == bias else (_copies(table, blocks), *table.shape)
-            made[f"sums{slot}"] = floats(*shape).zero_()
+            if slot == bias:  # which the pass clears itself
+                made[f"sums{slot}"] = floats(*_bias_sums_shape(table))
+            else:
+                made[f"sums{slot}"] = floats(_copies(table, blocks), *table.shape).zero_()
         launch(tensors | made)
         for slot in {*variant.learned} - {bias}:
             sums = made[f"sums{slot}"]

@@ -85,9 +85,12 @@ class _Pass:
         call = Call(n, at, factors, further, q, columns[0], (), None, self.spec)
         if self.spec.backward:
             differentiate = partial(_WEIGHTINGS[self.spec.weighting].differentiate, self.family)
+            learns, sweep = bias_slot(self.spec.expression) in self.spec.learned, self.spec.sweeps[0]
+            if learns:
+                bias_gradient.clear(BiasSums.of(call.scoring.program, sweep), call.plan(sweep), stream)
             call.choose(differentiate, (((q, dout), columns), out, tuple(gradients), stream))
-            if bias_slot(self.spec.expression) in self.spec.learned:
-                bias_gradient.finish(BiasSums.of(call.scoring.program, self.spec.sweeps[0]), stream)
+            if learns:
+                bias_gradient.finish(BiasSums.of(call.scoring.program, sweep), stream)
         else:
             call.choose(
                 partial(_attend, self.family), (((q,), columns, (k, v) * self.spec.beside), out, stream)

@@ -3,8 +3,8 @@
 A *patch* is 16 keys by 8 queries, which is four scores for each lane of a warp. A row of patches has all the
 queries, so a warp's step adds to one stretch of memory, and each instruction fills whole lines.
 
-The row ends with a *mark* for each 128 queries, which is set if a step has reached them. The sums that a mask
-hides are then never read.
+The row ends with the *span* of queries whose sums have been cleared, and a *mark* for each 128 queries, which
+is set if a step has reached them. The sums that a mask hides are then never read, and may hold anything.
 """
 
 from dataclasses import dataclass
@@ -50,9 +50,12 @@ class BiasSums:
         """The first of those for so many queries. Whatever the coordinates, they all lie in the plane."""
         return self._row(plane, key) + ptx.wide(ptx.least(query, self._padded - columns) >> 3, PATCH_BYTES)
 
+    def span(self, plane: Int64, key: Int32) -> Int64:
+        return self._row(plane, key) + ptx.wide(self._padded, BIAS_KEYS * 4)
+
     def mark(self, plane: Int64, query: Int32, key: Int32) -> Int64:
         own = ptx.divide(ptx.least(query, self._padded - 1), BIAS_QUERIES)
-        return self._row(plane, key) + ptx.wide(self._padded, BIAS_KEYS * 4) + own * 4
+        return self.span(plane, key) + (own + 2) * 4
 
     @property
     def _padded(self) -> Int32:
