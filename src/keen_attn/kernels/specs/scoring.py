@@ -1,6 +1,7 @@
 """What kernels make of a call's `Scoring`: which expressions they serve, and their arguments."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from keen_attn.expressions import COORDINATES, Expression, Node, parse
@@ -13,6 +14,9 @@ OPERATIONS = frozenset(
 )
 _OTHERS = frozenset("score integer real table cast bias soft_cap modified seen".split()) | {*COORDINATES}
 _DTYPES = frozenset("bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split())
+
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}  # of a linear operation's arguments
+_INDICES = "int32", "int64"
 
 
 class Changes(NamedTuple):
@@ -116,6 +120,30 @@ def bias_slot(text: str) -> int | None:
     """Which table that is."""
     read = bias_read(expression := parse(text))
     return None if read is None else expression.nodes[read].slot
+
+
+def is_linear(expression: Expression, places: Iterable[int]) -> bool:
+    """Whether those nodes are sums and differences of coordinates and integers."""
+    nodes = (expression.nodes[x] for x in expression.sources(places))
+    return all(x.operation in (*COORDINATES, "integer", *_SIGNS) and x.dtype in _INDICES for x in nodes)
+
+
+@functools.cache
+def by_distance(expression: Expression) -> frozenset[int]:
+    """The nodes that follow from the query and the key, but only through their difference."""
+    rises: list[Any] = []  # of each node when the query and the key both rise by 1, or None if that varies
+    for node in expression.nodes:
+        name, own = node.operation, [rises[x] for x in node.arguments]
+        if name == "score" or None in own:
+            rises.append(None)
+        elif name in _SIGNS and node.dtype in _INDICES:
+            rises.append(sum(sign * x for sign, x in zip(_SIGNS[name], own, strict=True)))
+        elif not any(own) or (name in ("lt", "le", "gt", "ge", "eq", "ne") and own[0] == own[1]):
+            rises.append(int(name in ("query", "key")))
+        else:
+            rises.append(None)
+    level = (place for place, rise in enumerate(rises) if rise == 0)
+    return frozenset(place for place in level if {"query", "key"} <= expression.inputs(place))
 
 
 @functools.cache

@@ -102,9 +102,9 @@ class Evaluation:
         self._terms: dict[Hashable, _Term] = {}
         self._cells: dict[tuple[int, int, int, int], _Term | None] = {}
 
-    def assume(self, place: int, cell: Cell, value: Float32) -> None:
-        """Give a node the value that was found in another way."""
-        self._cells[place, cell.query, cell.key, id(cell.product)] = _Term(lambda: value)
+    def assume(self, place: int, cell: Cell, find: Callable[[], Float32]) -> None:
+        """Give a node another way to its value."""
+        self._cells[place, cell.query, cell.key, id(cell.product)] = _Term(find)
 
     def value(self, place: int, cell: Cell) -> Any:
         """Of a node. It is None for a score that the cell leaves out."""

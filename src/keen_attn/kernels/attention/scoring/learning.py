@@ -5,9 +5,9 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int64
 
-from keen_attn.expressions import COORDINATES
 from keen_attn.kernels.attention.scoring.evaluation import Cell, Evaluation, Strided
 from keen_attn.kernels.device import ptx
+from keen_attn.kernels.specs.scoring import is_linear
 
 _REACH = 6  # a thread's scores in one row, column or diagonal are at most this far apart in its order
 
@@ -27,9 +27,7 @@ class Learning:
         assert table.sums is not None
         copy = ptx.block() - ptx.divide(ptx.block(), table.copies) * table.copies
         self.sums = Strided(table.sums.address + ptx.wide(copy, table.pitch), table.sums.strides)
-        steps = {expression.nodes[x].operation for x in expression.sources(node.arguments)}
-        is_linear = steps <= {*COORDINATES, "integer", "add", "sub", "neg", "cast"}
-        self.has_runs = not (is_linear and expression.inputs(place) & {"query", "key"})
+        self.has_runs = not (is_linear(expression, node.arguments) and expression.inputs(place) & {"query", "key"})
         self.pending: dict[Any, tuple[Float32, int]] = {}  # for each address: a sum, and its latest score
         self.run: tuple[Int64, Float32] | None = None
 

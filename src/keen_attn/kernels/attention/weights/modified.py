@@ -6,6 +6,7 @@ that slope modifies *late*: each score as it is weighed, with -inf standing for 
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
 from keen_attn.kernels.attention.scoring import dense_tables, operations
 from keen_attn.kernels.attention.scoring.bias_sums import BiasLearning
+from keen_attn.kernels.attention.scoring.diagonals import DiagonalLearning, Windows, shared_nodes
 from keen_attn.kernels.attention.scoring.dropout import Dropout
 from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates, Evaluation, Program
 from keen_attn.kernels.attention.scoring.learning import Learning
@@ -23,7 +25,7 @@ from keen_attn.kernels.attention.weights.place import HopperPlace, Place, cells
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling
-from keen_attn.kernels.specs.scoring import bias_read, is_cap
+from keen_attn.kernels.specs.scoring import bias_read, by_distance, is_cap
 
 _TINY = 2.0**-149  # times a finite score it is too small to matter, and times -inf it is -inf
 
@@ -72,7 +74,10 @@ class Modifier:
 
     def modify(self, place: Place, scores: cute.Tensor) -> None:
         sweep, origin, paired = place.sweep, place.origin(), dense_tables.pairable(self.program.expression)
-        modify = partial(self.modify_cells, origin, dict(enumerate(cells(sweep))), scores)
+        # All sweeps must find the same bits, and those that modify late have no windows.
+        shares = sweep.family == "sm90" and not self.bends and shared_nodes(self.program.expression)
+        own = dict(enumerate(cells(sweep)))
+        modify = partial(self.modify_cells, origin, own, scores, sharing=sweep if shares else None)
         if sweep.bias_stages:
             return modify(words=cast(HopperPlace, place).bias_words())
         if sweep.family == "sm90":
@@ -91,26 +96,48 @@ class Modifier:
         scores: cute.Tensor,
         paired: Sequence[int] = (),
         words: Sequence[Int32] = (),
+        sharing: Tiling | None = None,
     ) -> None:
-        """Any `words` are those of a dense bias."""
+        """Any `words` are those of a dense bias. In a sweep that is `sharing`, the warp has `Windows`."""
         evaluation = Evaluation(self.program, origin, self.scale, paired)
-        read = bias_read(self.program.expression)
+        read, windows = bias_read(self.program.expression), sharing and Windows(self.program, origin, sharing)
         for i, cell in own.items():
             cell = cell._replace(product=scores[i]) if self.unit is None else cell
             if words and read is not None:
-                evaluation.assume(
-                    read, cell, operations.halves(words[i // 2], evaluation.nodes[read].dtype)[i % 2]
-                )
+                halves = operations.halves(words[i // 2], evaluation.nodes[read].dtype)
+                evaluation.assume(read, cell, partial(operator.getitem, halves, i % 2))
+            if windows is not None:
+                for node in windows.nodes:
+                    evaluation.assume(node, cell, partial(windows.at, node, cell))
             if self.unit is None:
                 scores[i] = self.score(evaluation, cell)
             elif (term := evaluation.value(self.result, cell)) is not None:
                 scores[i] = ptx.real("fma.rn", term, self.unit, scores[i])
 
-    def learners(self, sweep: Tiling) -> list[int]:
-        """The nodes whose tables get a gradient from this sweep. Only by keys are softmax's exact."""
+    @property
+    def learners(self) -> list[int]:
+        """The nodes whose tables get a gradient."""
         expression, tables = self.program.expression, self.program.tables
         reads = sorted(expression.sources([self.result]) & {*expression.find("table")})
-        return [x for x in reads if "dk" in sweep.outputs and tables[expression.nodes[x].slot].sums]
+        return [x for x in reads if tables[expression.nodes[x].slot].sums]
+
+    def learns_in(self, sweep: Tiling) -> bool:
+        """Only by keys are softmax's gradients exact."""
+        return "dk" in sweep.outputs and bool(self.learners)
+
+    def learning(self, evaluation: Evaluation, node: int, unit: Float32, place: Place) -> Any:
+        """What adds up the gradient of one of the `learners` in a step."""
+        if node == bias_read(self.program.expression):
+            return BiasLearning(evaluation, node, unit, place.leads, place.sweep)
+        if node in by_distance(self.program.expression):
+            return DiagonalLearning(evaluation, node, unit, place.leads, place.sweep)
+        return Learning(evaluation, node, unit, place.leads)
+
+    def teach(self, learning: Any, evaluation: Evaluation, gradient: Float32, i: int, cell: Cell) -> None:
+        """Give that its share of the gradient of score `i`."""
+        slope = evaluation.slope(self.result, learning.place, cell)
+        share = gradient * slope
+        learning.add(share if isinstance(slope, int) else ptx.select(gradient == 0, 0.0, share, Float32), i, cell)
 
 
 class Wrapper:
@@ -129,7 +156,7 @@ class Wrapper:
 
 def modifying(rows: RowState, sweep: Tiling, modifier: Modifier | None, weighting: Any) -> Any:
     """`weighting.gradient_unit(place)` is the factor that makes true gradients of the scores'."""
-    if modifier is None or not (modifier.is_late(sweep) or modifier.learners(sweep)):
+    if modifier is None or not (modifier.is_late(sweep) or modifier.learns_in(sweep)):
         return rows
     return (_LateRows if modifier.is_late(sweep) else _ModifiedRows)(rows, modifier, weighting)
 
@@ -164,22 +191,18 @@ class _ModifiedTile(Wrapper):
 
     def __init__(self, inner: TileWeights, modifier: Modifier, weighting: Any, place: Place) -> None:
         self.inner, self.modifier, self.is_late = inner, modifier, modifier.is_late(place.sweep)
-        self.evaluation, self.cells = (
-            Evaluation(modifier.program, place.origin(), modifier.scale),
-            cells(place.sweep),
-        )
-        bias, unit = bias_read(modifier.program.expression), partial(weighting.gradient_unit, place)
-        self.learners = [
-            BiasLearning(self.evaluation, x, unit(), place.leads, place.sweep)
-            if x == bias
-            else Learning(self.evaluation, x, unit(), place.leads)
-            for x in modifier.learners(place.sweep)
-        ]
+        self.place, self.cells, self.learns = place, cells(place.sweep), modifier.learns_in(place.sweep)
+        self.unit = weighting.gradient_unit(place) if self.learns else None
+        if self.is_late:
+            self.evaluation = self._evaluate()
         self.slope_is_weight = inner.slope_is_weight and not self.is_late
         self.slopes: dict[int, Float32] = {}
         self.only_caps, self.is_cap = modifier.only_caps, modifier.is_cap
         # Where no one needs a gradient before its chain rule, the two slopes take one register.
-        self.joins_slopes = place.sweep.by_keys and not self.learners
+        self.joins_slopes = place.sweep.by_keys and not self.learns
+
+    def _evaluate(self) -> Evaluation:
+        return Evaluation(self.modifier.program, self.place.origin(), self.modifier.scale)
 
     def weigh(self, product: Float32, i: int) -> tuple[Float32, Float32]:
         if not self.is_late:
@@ -202,16 +225,21 @@ class _ModifiedTile(Wrapper):
 
     def gradient(self, slope: Float32, weight_gradient: Float32, i: int) -> Float32:
         gradient = self.inner.gradient(slope, weight_gradient, i)
-        for learner in self.learners:
-            own = self.evaluation.slope(self.modifier.result, learner.place, self.cells[i])
-            share = gradient * own
-            share = share if isinstance(own, int) else ptx.select(gradient == 0, 0.0, share, Float32)
-            learner.add(share, i, self.cells[i])
-            if i == len(self.cells) - 1:
-                learner.close()
+        if self.learns:
+            self._learn(gradient, i)
         if self.is_late and not self.joins_slopes:
             self.inner.count(gradient := gradient * self.slopes[i], i)
         return gradient
+
+    def _learn(self, gradient: Float32, i: int) -> None:
+        modifier = self.modifier
+        if i == 0:  # any earlier, their addresses would make the five-product sweep spill
+            self.evaluation = self.evaluation if self.is_late else self._evaluate()
+            self.learnings = [modifier.learning(self.evaluation, x, self.unit, self.place) for x in modifier.learners]
+        for learning in self.learnings:
+            modifier.teach(learning, self.evaluation, gradient, i, self.cells[i])
+            if i == len(self.cells) - 1:
+                learning.close()
 
 
 @dataclass(frozen=True)
