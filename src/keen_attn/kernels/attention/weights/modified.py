@@ -13,12 +13,12 @@ from functools import partial
 from typing import Any, cast
 
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
+from cutlass import Constexpr, Float32, Int32, Uint32
 
 from keen_attn.kernels.attention.scoring import dense_tables, operations
 from keen_attn.kernels.attention.scoring.bias_sums import BiasLearning
 from keen_attn.kernels.attention.scoring.diagonals import DiagonalLearning, Windows, shared_nodes
-from keen_attn.kernels.attention.scoring.dropout import Dropout
+from keen_attn.kernels.attention.scoring.dropout import Dropout, bit_of
 from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates, Evaluation, Program
 from keen_attn.kernels.attention.scoring.learning import Learning
 from keen_attn.kernels.attention.weights.place import HopperPlace, Place, cells
@@ -248,26 +248,29 @@ class _DroppingRows(Wrapper):
     dropout: Dropout
 
     def open(self, place: Place, scores: cute.Tensor | None) -> Any:
-        kept = self.dropout.kept(place.origin(), place.sweep)
-        return _DroppingTile(self.inner.open(place, scores), kept, place.sweep.outputs != ("dq",))
+        kept, sweep = self.dropout.kept(place.origin(), place.sweep), place.sweep
+        return _DroppingTile(self.inner.open(place, scores), kept, sweep.by_keys, sweep.outputs != ("dq",))
 
 
 @dataclass(frozen=True)
 class _DroppingTile(Wrapper):
     inner: TileWeights
     kept: list[Int32]
+    by_keys: Constexpr[bool]
     sums_values: Constexpr[bool]  # or else its weights are for the mean key, which drops none
 
-    def keeps(self, i: int) -> Boolean:
-        return self.kept[i // 32] & Int32(Uint32(1 << i % 32)) != 0
-
     def thin(self, word: Int32, i: int) -> Int32:
-        if self.sums_values:
-            word = ptx.select(self.keeps(i), word, word & -0x10000)
-            word = ptx.select(self.keeps(i + 1), word, word & 0xFFFF)
-        return word
+        if not self.sums_values:
+            return word
+        # Two neighbouring bytes have the two bits. Shifted to their signs, those fill half a word each.
+        byte, bit = divmod(bit_of(i, self.by_keys), 8)
+        code = f"prmt.b32 %0, %1, 0, {0x9988 + byte * 0x1111};"
+        return word & ptx.asm(code, self.kept[i // 32] << 7 - bit, returns=[Int32])
 
     def subtract_delta(self, weight_gradients: cute.Tensor) -> None:
-        for i in range(cute.size(weight_gradients)):
-            weight_gradients[i] = ptx.select(self.keeps(i), weight_gradients[i], 0.0, Float32)
+        # In the order of the bits, one instruction turns seven of them into predicates.
+        places = ((i // 32, bit_of(i, self.by_keys), i) for i in range(cute.size(weight_gradients)))
+        for word, bit, i in sorted(places):
+            keeps = self.kept[word] & Int32(Uint32(1 << bit)) != 0
+            weight_gradients[i] = ptx.select(keeps, weight_gradients[i], 0.0, Float32)
         self.inner.subtract_delta(weight_gradients)
