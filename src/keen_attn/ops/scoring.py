@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keen_attn.errors import UnsupportedError
 from keen_attn.expressions import COORDINATES, parse
-from keen_attn.kernels.specs.scoring import bends, bias_slot
+from keen_attn.kernels.specs.scoring import anchored_slots, bends
 from keen_attn.ops import repeats
 from keen_attn.ops.arguments import broadcasts_to, check_real
 from keen_attn.ops.modes import constant_to_dynamo
@@ -86,9 +86,9 @@ def _seen(graph: Graph, mask_mod: Any, place: list[Term]) -> Term:
 
 
 @constant_to_dynamo
-def bias_bit(text: str) -> int:
-    """That of a dense bias among an expression's tables, or 0. The anchored backward can learn no other."""
-    return 0 if (slot := bias_slot(text)) is None or bends(text) else 1 << slot
+def anchored_bits(text: str) -> int:
+    """Those of the tables that the anchored backward can learn."""
+    return sum(1 << slot for slot in anchored_slots(text))
 
 
 @constant_to_dynamo

@@ -19,7 +19,7 @@ from keen_attn.ops.modes import any_autocast, autocast
 from keen_attn.ops.operands import check_padded_qkv, check_qkv
 from keen_attn.ops.repeats import repeatable
 from keen_attn.ops.scored_dispatch import must_repeat, to_learn
-from keen_attn.ops.scoring import ScoreMod, bias_bit, check_floats, compose
+from keen_attn.ops.scoring import ScoreMod, anchored_bits, check_floats, compose
 from keen_attn.ops.sharded import is_sharded
 from keen_attn.options import Scoring, SoftmaxOptions
 
@@ -174,7 +174,7 @@ def _attend(
         q, k, batch, softcap, bias, score_mod, mask_mod
     )
     scoring, learning = Scoring(expression, integers, reals, rate, size, longest), to_learn(tables)
-    if learning & ~bias_bit(expression):
+    if learning & ~anchored_bits(expression):
         options = SoftmaxOptions(*options[:5], True, options.backend)
     requests = dispatch.Requests(
         return_lse, deterministic, learning, must_repeat(deterministic, learning != 0)

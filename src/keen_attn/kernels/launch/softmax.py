@@ -14,7 +14,7 @@ from keen_attn.kernels.launch.arguments import Launch, dtype_name, sign_of
 from keen_attn.kernels.launch.attention import Choices, Extent, make_spec, mask_kind, tallies
 from keen_attn.kernels.launch.staging import readable_in_eights
 from keen_attn.kernels.specs.attention import ANCHORED_CHUNK, ROW_STATS_BYTES, AttentionSpec
-from keen_attn.kernels.specs.scoring import Changes, bias_slot
+from keen_attn.kernels.specs.scoring import Changes, anchored_slots
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.kernels.specs.wide import VALUE_DIM
 from keen_attn.masks import FlatMask
@@ -110,11 +110,12 @@ def may_anchor(variant: Variant, arch: str) -> bool:
     """That scheme takes every slope to be 1, and sums rounded weights, which would show in an LSE.
 
     Nor is it exact enough for a table's gradient, in which the errors of many scores add up. Hopper's sweeps
-    can correct it for a soft cap alone, and for the gradient of a dense bias.
+    can correct it for a soft cap alone, and for the gradient of a dense bias or a table by distance.
     """
     if variant.bends:
         return arch == HOPPER and variant.is_capped and not variant.extras and max(variant.widths) <= 256
-    corrected = {bias_slot(variant.expression)} if arch == HOPPER and max(variant.widths) <= 128 else set()
+    corrects = arch == HOPPER and max(variant.widths) <= 128
+    corrected = anchored_slots(variant.expression) if corrects else set()
     return not ({*variant.learned} - corrected or "lse" in variant.extras)
 
 

@@ -147,6 +147,23 @@ def by_distance(expression: Expression) -> frozenset[int]:
 
 
 @functools.cache
+def distance_axes(text: str) -> dict[int, int]:
+    """The tables that are read once, at an element of its own for each distance, and the axis of those."""
+    expression, found = parse(text), {}
+    slots = [expression.nodes[x].slot for x in expression.find("table")]
+    for node in (expression.nodes[x] for x in expression.find("table") if x in by_distance(expression)):
+        if slots.count(node.slot) == 1 and is_linear(expression, node.arguments):
+            found[node.slot] = [x in by_distance(expression) for x in node.arguments].index(True)
+    return found
+
+
+def anchored_slots(text: str) -> set[int]:
+    """The tables that the anchored backward can learn. In others, the error of a row's delta may add up."""
+    dense = bias_slot(text)
+    return set() if bends(text) else {*distance_axes(text), *([] if dense is None else [dense])}
+
+
+@functools.cache
 def address_names(changes: Changes) -> tuple[str, ...]:
     """Of what a pass takes after its `Addresses`. The launcher makes `sumsN` and `pulls`."""
     tables = range(parse(changes.expression).count("table"))

@@ -10,7 +10,6 @@ from cutlass import Int32, Int64
 from keen_attn.kernels.attention.call import Call
 from keen_attn.kernels.attention.passes.family import Launches
 from keen_attn.kernels.attention.schedule.plan import Redo
-from keen_attn.kernels.attention.scoring.bias_sums import BiasSums
 from keen_attn.kernels.attention.stages.bias_anchors import Relearning, add_anchors
 from keen_attn.kernels.attention.stages.deltas import Anchoring, Deltas
 from keen_attn.kernels.attention.stages.gain import Sizes, find_gains
@@ -108,7 +107,7 @@ def _differentiate(
     Repair(anchored, sums, judge, lengths, GlobalTensor.of(q), GlobalTensor.of(k), dq, dk).run(stream)
 
     if spec.learned:
-        add_anchors(anchored, sums, judge, BiasSums.of(call.scoring.program, sweeps[0]), stream)
+        add_anchors(anchored, sums, judge, sweeps[0], stream)
         softmax = Relearning(**vars(softmax), anchored_deltas=anchored.deltas)
 
     plans = dataclasses.replace(marking, verdicts=sums.verdicts).planned(spec.redo, stream)
