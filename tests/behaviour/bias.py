@@ -87,6 +87,14 @@ def test_a_16_bit_bias_that_hstu_s_heads_share(site, dim):
     check(packed(site, "causal", Problem, dims=(dim, dim)), bias=normal(site, 5, 1, 131, 131, dtype=BF16))
 
 
+@pytest.mark.parametrize("planes", [1, 35])
+def test_what_a_mask_hides_of_a_bias_gets_no_gradient_from_an_earlier_call(site, planes):
+    """Only the last sequence reaches the bias's last queries."""
+    bias = normal(site, planes, 1, 1100, 40, dtype=BF16)
+    for mask in "full", "window", "causal":
+        check(Problem(site, [9] * 34 + [1090], [20] * 34 + [37], mask, heads=(1, 1)), bias=bias)
+
+
 @pytest.mark.parametrize("kind", ["softmax", "hstu"])
 def test_a_bias_of_minus_infinity_hides_keys_and_whole_rows(site, kind):
     problem = packed(site, "full", Problem) if kind == "hstu" else packed(site, "full")

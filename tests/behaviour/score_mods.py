@@ -7,9 +7,11 @@ import torch
 
 import keen_attn as ka
 from hstu_problems import MASKS, Problem
+from oracles import modified
 from score_operations import FAMILIES
 from scored_problems import (
     alibi,
+    assert_near,
     by_distance,
     check,
     compare,
@@ -21,7 +23,7 @@ from scored_problems import (
     padded,
     run,
 )
-from softmax_oracle import BF16, FP16
+from softmax_oracle import BF16, CASES, FP16
 from softmax_problems import Packed
 
 operators = pytest.mark.parametrize("kind", [Packed, Problem], ids=["softmax", "hstu"])
@@ -36,6 +38,50 @@ def test_alibi(site, learns):
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
 def test_a_learned_table_by_distance(site, kind, dtype):
     check(packed(site, "window", kind), score_mod=by_distance, tables=[normal(site, 4, 32, dtype=dtype)])
+
+
+def every_distance(score, b, h, i, j, table):
+    return score + table[h, j - i + 150]
+
+
+@operators
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_learned_table_with_every_distance(site, kind, dim):
+    problem = packed(site, "full", kind, dims=(dim, dim))
+    check(problem, score_mod=every_distance, tables=[normal(site, 4, 300)])
+
+
+def test_a_table_with_every_distance_beside_a_bias_a_sink_and_dropout(site):
+    features = {"bias": normal(site, 4, 150, 203, dtype=BF16), "sink": normal(site, 4), "dropout_p": 0.2}
+    check(padded(site), score_mod=every_distance, tables=[normal(site, 4, 400)], **features)
+
+
+def test_the_gradient_of_a_table_in_heads_that_are_peaked_or_redone(site):
+    """The two sequences share the table. In each head, their gradients have about the same size."""
+    names = [
+        ["normal", "v_offset", "saturated_deep", "sink"],
+        ["v_offset", "v_offset", "saturated_deep", "sink"],
+    ]
+    heads = [[CASES[name](150, 64, BF16, seed) for name in own] for seed, own in enumerate(names)]
+    q, k, v, dout = (
+        torch.stack([torch.stack([x[i] for x in own]) for own in heads]).to(site.device) for i in range(4)
+    )
+    table = torch.zeros(4, 300, device=site.device, requires_grad=True)
+    out = ka.attention(q, k, v, score_mod=lambda *place: every_distance(*place, table), backend=site.backend)
+    for h, got in enumerate(torch.autograd.grad(out, table, dout)[0].cpu()):
+        want = sum(modified.oracle(*sequence[h])["dscores"] for sequence in heads)
+        assert_near(got, torch.stack([want.diagonal(x).sum() for x in range(-150, 150)]), BF16, names[0][h])
+
+
+@pytest.mark.parametrize("dim", [64, 512])
+def test_terms_that_follow_from_the_distance_and_others_that_look_so(site, dim):
+    def score_mod(score, b, h, i, j, buckets, table):
+        bucket = (j > i) * 8 + ((i - j).abs() + 1).float().log2().long()
+        others = table[i + j] + table[2 * i - j + 203] + (i + i > j) + table[j] * table[i.long() - j + 203]
+        return score + buckets[bucket, h] + others / 2
+
+    problem, tables = padded(site, "full", dims=(dim, dim)), [normal(site, 16, 4), normal(site, 512)]
+    check(problem, score_mod=score_mod, tables=tables)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

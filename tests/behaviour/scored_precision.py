@@ -11,7 +11,8 @@ from softmax_oracle import oracle as plain_oracle
 from softmax_problems import precisions
 
 LENGTH = 384
-FEATURES = ["softcap", "alibi", "bias", "sink", "lse", "dropout", "softcap+sink+dropout", "bias+lse+dropout"]
+FEATURES = ["softcap", "alibi", "bias", "table", "sink", "lse", "dropout"]
+FEATURES += ["softcap+sink+dropout", "bias+lse+dropout"]
 # fp32 cannot hold a huge score plus a small term. In the others, the true `dq` cancels to almost nothing.
 EXEMPT = {("alibi", "logits_1e7_exact"), ("alibi", "zero_covariance"), ("dropout", "tied_same_kv")}
 PAIRS = [(x, case) for x in FEATURES for case in CASES if not any((y, case) in EXEMPT for y in x.split("+"))]
@@ -30,6 +31,9 @@ def check_hard_case(site, features, case, dtype, dim=64):
         steps.append(lambda s: 50 * torch.tanh(s / 50))
     if "bias" in features:  # of zeros, so that the case stays as hard as it is
         tables["bias"] = torch.zeros(LENGTH, LENGTH, device=site.device, requires_grad=True)
+    if "table" in features:
+        table = torch.zeros(2 * LENGTH, device=site.device, requires_grad=True)
+        keywords["score_mod"] = lambda s, b, h, i, j: s + table[j - i + LENGTH]
     if "alibi" in features:
         keywords["score_mod"] = lambda s, b, h, i, j: s - (i - j).abs() / 16
         steps.append(lambda s: s - distance / 16)
@@ -53,12 +57,16 @@ def check_hard_case(site, features, case, dtype, dim=64):
         torch.manual_seed(0)
         results = ka.attention(*leaves, **keywords, **tables, precision=precision, backend=site.backend)
         douts = (dout, given["dlse"].to(site.device).view(1, 1, -1)) if "lse" in features else dout
-        grads = [x.cpu() for x in torch.autograd.grad(results, [*leaves, *tables.values()], douts)]
+        leaves += [table] if "table" in features else tables.values()
+        grads = [x.cpu() for x in torch.autograd.grad(results, leaves, douts)]
         out = results[0] if "lse" in features else results
         assert_within_limit(out.detach()[0, 0].cpu(), truth["out"], dtype)
         assert max(errors([x[0, 0] for x in grads[:3]], reference, dtype)) <= LIMITS[dtype]
         if "bias" in features and reference["grads"][1].any():
             assert_within_limit(grads[3], truth["dscores"], dtype)
+        if "table" in features and reference["grads"][1].any():
+            sums = [truth["dscores"].diagonal(x).sum() for x in range(-LENGTH, LENGTH)]
+            assert_within_limit(grads[3], torch.stack(sums), dtype)
         if "sink" in features:  # one sum of terms of either sign, which may cancel by chance
             terms = truth["pulls"].norm()
             assert_within_limit(grads[3], truth["dsink"].view(1), dtype, terms)
@@ -76,6 +84,6 @@ def test_hard_inputs_with_modified_scores(site, features, case):
 
 
 @pytest.mark.parametrize("case", ["logits_1e2", "saturated_deep", "sink", "v_offset", "k_offset"])
-@pytest.mark.parametrize("features", FEATURES[-2:])
+@pytest.mark.parametrize("features", ["table", *FEATURES[-2:]])
 def test_hard_fp16_inputs_with_modified_scores(site, features, case):
     check_hard_case(site, features, case, FP16, 128)

@@ -32,6 +32,10 @@ def test_a_learned_bias_of_16_bits():
     bias.test_a_16_bit_bias_that_hstu_s_heads_share(GPU, 128)
 
 
+def test_a_learned_table_by_distance():
+    score_mods.test_the_gradient_of_a_table_in_heads_that_are_peaked_or_redone(GPU)
+
+
 def test_indices_outside_a_table():
     score_mods.test_an_index_outside_a_table_reads_its_last_element(GPU, 2**33)
 

@@ -8,9 +8,10 @@ from behaviour import bias, block_masks, score_mods, scored_precision
 from exhaustive import exhaustive
 from keen_attn.kernels.launch import attention
 from keen_attn.kernels.launch.softmax import tally_verdicts
-from scored_problems import alibi, check, normal, packed
+from scored_problems import alibi, check, learn, normal, packed, padded, run
 from simulator.fixtures import simulation, site  # noqa: F401
 from softmax_oracle import BF16
+from softmax_problems import Packed
 
 on_hopper = pytest.mark.parametrize("simulation", ["sm_90a"], indirect=True)
 
@@ -36,6 +37,29 @@ def test_the_anchored_backward_with_a_learned_bias(site, simulation, monkeypatch
     assert tally.tolist() == [5, 0, 3]
     check(packed(site, dims=(64, 64), dtype=BF16), bias=normal(site, 4, 140, 131, dtype=BF16))
     assert all(spec.anchored and spec.sweeps[0].bias_stages for spec in simulation.specs)
+
+
+@on_hopper
+def test_the_anchored_backward_with_a_table_by_distance(site, simulation, monkeypatch):
+    monkeypatch.setattr(attention, "_LONG_COLUMNS", 0)
+    with tally_verdicts(site.device) as tally:
+        score_mods.test_the_gradient_of_a_table_in_heads_that_are_peaked_or_redone(site)
+    assert tally.tolist() == [5, 0, 3]
+    score_mods.test_a_learned_table_with_every_distance(site, Packed, 64)
+    assert all(spec.anchored for spec in simulation.specs)
+    with tally_verdicts(site.device) as tally:  # most keys share the last element of a short table
+        run(learn(padded(site)), score_mod=score_mods.every_distance, tables=[normal(site, 4, 32)])
+    assert not tally.any()
+
+
+@on_hopper
+def test_terms_by_distance(site, simulation):
+    score_mods.test_terms_that_follow_from_the_distance_and_others_that_look_so(site, 64)
+
+
+@pytest.mark.parametrize("planes", [1, 35])
+def test_clearing_the_sums_of_a_bias(site, planes):
+    bias.test_what_a_mask_hides_of_a_bias_gets_no_gradient_from_an_earlier_call(site, planes)
 
 
 @on_hopper

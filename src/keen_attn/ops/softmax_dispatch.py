@@ -82,7 +82,7 @@ def _run(
 
 
 def _has_every_distance(variant: Variant, tensors: Tensors) -> bool:
-    """Whether the tables that learn by distance are as long as a mean sequence. Beyond, keys share an element."""
+    """Whether all that learn by distance are as long as a mean sequence. Past an end, keys share a sum."""
     extent, axes = Extent.of(tensors), distance_axes(variant.expression)
     sizes = (tensors[f"table{slot}"].shape[axes[slot]] for slot in variant.learned if slot in axes)
     return all(size * extent.batch >= max(extent.rows_q, extent.rows_k) for size in sizes)

@@ -140,6 +140,15 @@ Action regroup(const Instruction& i) {
   };
 }
 
+// The `min` or `max` of each half of two words.
+Action extreme_halves(const Instruction& i) {
+  if (!i.only("") || (i.name != "min" && i.name != "max")) return {};
+  return lanewise(i, [least = i.name == "min"](u32 a, u32 b) {
+    auto choose = [=](u16 x, u16 y) -> u32 { return least ? std::min(x, y) : std::max(x, y); };
+    return choose(a, b) | choose(a >> 16, b >> 16) << 16;
+  });
+}
+
 }  // namespace
 
 Action decode_integer(Instruction& i) {
@@ -147,6 +156,7 @@ Action decode_integer(Instruction& i) {
   Type type = i.types.back();
   bool only_moves = i.name == "mov" || i.name == "selp", is_signed = type.kind == 's';
   if (i.name == "mov" && i.operands.size() > 2) return regroup(i);
+  if (type.kind == 'u' && type.bits == 16 && type.count == 2) return extreme_halves(i);
   if (!only_moves && (type.kind == 'f' || type.count > 1)) return {};
   if (Action action = type.bits == 64 ? signless<u64>(i) : signless<u32>(i)) return action;
   Action action = type.bits == 16 ? (is_signed ? signed_or_not<s16, s32> : signed_or_not<u16, u32>)(i)

@@ -150,10 +150,11 @@ def by_distance(expression: Expression) -> frozenset[int]:
 def distance_axes(text: str) -> dict[int, int]:
     """The tables that are read once, at an element of its own for each distance, and the axis of those."""
     expression, found = parse(text), {}
-    slots = [expression.nodes[x].slot for x in expression.find("table")]
-    for node in (expression.nodes[x] for x in expression.find("table") if x in by_distance(expression)):
-        if slots.count(node.slot) == 1 and is_linear(expression, node.arguments):
-            found[node.slot] = [x in by_distance(expression) for x in node.arguments].index(True)
+    slots, level = [expression.nodes[x].slot for x in expression.find("table")], by_distance(expression)
+    for node in (expression.nodes[x] for x in expression.find("table") if x in level):
+        axes = [axis for axis, x in enumerate(node.arguments) if x in level]
+        if axes and slots.count(node.slot) == 1 and is_linear(expression, node.arguments):
+            found[node.slot] = axes[0]
     return found
 
 

@@ -24,7 +24,9 @@ _WINDOW_STEP = 24
 def shared_nodes(expression: Expression) -> tuple[int, ...]:
     """Those fp32 ones that the rest of a modified score takes."""
     nodes, own = expression.nodes, by_distance(expression)
-    taken = {x for user in expression.sources(expression.find("modified")) - own for x in nodes[user].arguments}
+    taken = {
+        x for user in expression.sources(expression.find("modified")) - own for x in nodes[user].arguments
+    }
     return tuple(x for x in sorted(taken & own) if nodes[x].dtype == "float32")
 
 
@@ -45,7 +47,9 @@ def _first_diagonal() -> Int32:
 def _evaluation_on(diagonal: Int32, program: Program, origin: Coordinates, sweep: Tiling) -> Evaluation:
     """Its cells count from that diagonal of the warp's."""
     side = "query" if sweep.by_keys else "key"
-    return Evaluation(program, origin._replace(**{side: getattr(origin, side) + diagonal - _first_diagonal()}))
+    return Evaluation(
+        program, origin._replace(**{side: getattr(origin, side) + diagonal - _first_diagonal()})
+    )
 
 
 class Windows:
@@ -61,7 +65,9 @@ class Windows:
     def at(self, node: int, cell: Cell) -> Float32:
         if (key := (node, _diagonal(cell, self.sweep))) not in self.fetched:
             window, place = divmod(key[1] + 8, _WINDOW_STEP)
-            self.fetched[key] = cute.arch.shuffle_sync(self.values[node][window], _first_diagonal() + place + 7)
+            self.fetched[key] = cute.arch.shuffle_sync(
+                self.values[node][window], _first_diagonal() + place + 7
+            )
         return self.fetched[key]
 
 
@@ -71,7 +77,13 @@ class DiagonalLearning:
     def __init__(
         self, evaluation: Evaluation, place: int, unit: Float32, counts: Boolean | None, sweep: Tiling
     ) -> None:
-        self.evaluation, self.place, self.unit, self.counts, self.sweep = evaluation, place, unit, counts, sweep
+        self.evaluation, self.place, self.unit, self.counts, self.sweep = (
+            evaluation,
+            place,
+            unit,
+            counts,
+            sweep,
+        )
         self.sums: dict[int, Float32] = {}  # of the thread's own diagonals
 
     def add(self, gradient: Float32, i: int, cell: Cell) -> None:

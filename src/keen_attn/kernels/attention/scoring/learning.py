@@ -27,7 +27,9 @@ class Learning:
         assert table.sums is not None
         copy = ptx.block() - ptx.divide(ptx.block(), table.copies) * table.copies
         self.sums = Strided(table.sums.address + ptx.wide(copy, table.pitch), table.sums.strides)
-        self.has_runs = not (is_linear(expression, node.arguments) and expression.inputs(place) & {"query", "key"})
+        self.has_runs = not (
+            is_linear(expression, node.arguments) and expression.inputs(place) & {"query", "key"}
+        )
         self.pending: dict[Any, tuple[Float32, int]] = {}  # for each address: a sum, and its latest score
         self.run: tuple[Int64, Float32] | None = None
 

@@ -110,7 +110,9 @@ class _RetractingTile(Wrapper):
 
 
 def add_anchors(softmax: Anchored, leaks: LeakSums, judge: Judge, sweep: Tiling, stream: Any) -> None:
-    _add(softmax, leaks, judge, sweep).launch(grid=[judge.blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream)
+    _add(softmax, leaks, judge, sweep).launch(
+        grid=[judge.blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream
+    )
 
 
 @cute.kernel

@@ -137,7 +137,9 @@ class Modifier:
         """Give that its share of the gradient of score `i`."""
         slope = evaluation.slope(self.result, learning.place, cell)
         share = gradient * slope
-        learning.add(share if isinstance(slope, int) else ptx.select(gradient == 0, 0.0, share, Float32), i, cell)
+        learning.add(
+            share if isinstance(slope, int) else ptx.select(gradient == 0, 0.0, share, Float32), i, cell
+        )
 
 
 class Wrapper:
@@ -235,7 +237,9 @@ class _ModifiedTile(Wrapper):
         modifier = self.modifier
         if i == 0:  # any earlier, their addresses would make the five-product sweep spill
             self.evaluation = self.evaluation if self.is_late else self._evaluate()
-            self.learnings = [modifier.learning(self.evaluation, x, self.unit, self.place) for x in modifier.learners]
+            self.learnings = [
+                modifier.learning(self.evaluation, x, self.unit, self.place) for x in modifier.learners
+            ]
         for learning in self.learnings:
             modifier.teach(learning, self.evaluation, gradient, i, self.cells[i])
             if i == len(self.cells) - 1:
