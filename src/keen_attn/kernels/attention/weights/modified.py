@@ -100,7 +100,8 @@ class Modifier:
     ) -> None:
         """Any `words` are those of a dense bias. In a sweep that is `sharing`, the warp has `Windows`."""
         evaluation = Evaluation(self.program, origin, self.scale, paired)
-        read, windows = bias_read(self.program.expression), sharing and Windows(self.program, origin, sharing)
+        windows = None if sharing is None else Windows(self.program, origin, sharing)
+        read = bias_read(self.program.expression)
         for i, cell in own.items():
             cell = cell._replace(product=scores[i]) if self.unit is None else cell
             if words and read is not None:
@@ -137,9 +138,8 @@ class Modifier:
         """Give that its share of the gradient of score `i`."""
         slope = evaluation.slope(self.result, learning.place, cell)
         share = gradient * slope
-        learning.add(
-            share if isinstance(slope, int) else ptx.select(gradient == 0, 0.0, share, Float32), i, cell
-        )
+        share = share if isinstance(slope, int) else ptx.select(gradient == 0, 0.0, share, Float32)
+        learning.add(share, i, cell)
 
 
 class Wrapper:
