@@ -22,12 +22,18 @@ _WINDOW_STEP = 24
 
 @functools.cache
 def shared_nodes(expression: Expression) -> tuple[int, ...]:
-    """Those fp32 ones that the rest of a modified score takes."""
+    """The fp32 nodes `by_distance` that the rest of a modified score takes, if they read a table by it.
+
+    Mere arithmetic, such as ALiBi's, is cheaper than a shuffle.
+    """
     nodes, own = expression.nodes, by_distance(expression)
     taken = {
         x for user in expression.sources(expression.find("modified")) - own for x in nodes[user].arguments
     }
-    return tuple(x for x in sorted(taken & own) if nodes[x].dtype == "float32")
+    reads = own.intersection(expression.find("table"))
+    return tuple(
+        x for x in sorted(taken & own) if nodes[x].dtype == "float32" and reads & expression.sources([x])
+    )
 
 
 def _diagonal(cell: Cell, sweep: Tiling) -> int:
