@@ -53,8 +53,9 @@ def test_the_anchored_backward_with_a_table_by_distance(site, simulation, monkey
 
 
 @on_hopper
-def test_terms_by_distance(site, simulation):
-    score_mods.test_terms_that_follow_from_the_distance_and_others_that_look_so(site, 64)
+@pytest.mark.parametrize("dim", [64, pytest.param(512, marks=exhaustive)])
+def test_terms_by_distance(site, simulation, dim):
+    score_mods.test_terms_that_follow_from_the_distance_and_others_that_look_so(site, dim)
 
 
 @pytest.mark.parametrize("planes", [1, 35])

@@ -101,8 +101,10 @@ class _Dense(wide_sweep.Feed):
     @cute.jit
     def load(self) -> None:
         plan, warp = self.call.plan, Int32(cute.arch.make_warp_uniform(ptx.thread() >> 5))
+        # As in `AttentionSpec.hides_padding`. By keys, padding would add to the gradient of a table.
+        hides_padding = plan.mask.hides_queries or not plan.sweep.by_keys
         if warp == 0:
-            Scheduler(plan, MaskTable.of(plan), False, not plan.sweep.by_keys, self.shared.stream).run()
+            Scheduler(plan, MaskTable.of(plan), False, hides_padding, self.shared.stream).run()
         elif warp == 1:
             self.load_rows()
         elif warp == 2:
