@@ -166,13 +166,15 @@ def test_precompile_takes_a_programs_own_keywords(capsys):
         line.replace("bfloat16, 64/64, band mask, modified scores, ", "")
         for line in capsys.readouterr().out.splitlines()
     ] == [
-        f"softmax {name} for sm_90a"
+        f"{name} for sm_90a"
         for name in (
-            "forward (dropout)",
-            "backward (dropout)",
-            "forward (sink)",
-            "backward (learned tables, sink)",
-            "decoding (sink)",
+            "softmax forward (dropout)",
+            "softmax backward (dropout)",
+            "softmax forward (sink)",
+            "softmax backward (learned tables, sink)",
+            "anchored softmax forward (sink)",
+            "anchored softmax backward (learned tables, sink)",
+            "softmax decoding (sink)",
         )
     ]
 
