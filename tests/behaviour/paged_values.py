@@ -194,6 +194,18 @@ def test_head_sizes_of_prompts_over_an_e4m3_cache(site, dtype, dims, page_size):
     )
 
 
+@pytest.mark.parametrize("layout", [{}, {"table": False, "page_size": 171}], ids=["pages", "no table"])
+def test_prompts_over_an_e4m3_cache_take_a_score_mod_and_a_sink(site, layout):
+    slopes, past = floats(site, 0.05, -0.01), torch.tensor([100, 7, 46], device=site.device)
+
+    def alibi(score, b, h, i, j):
+        return score + slopes[h] * (j - i - past[b])
+
+    options = {"k_scale": floats(site, 0.7, 1.9), "score_mod": alibi, "sink": floats(site, 4, -1)}
+    problem = Paged(site, [70, 2, 35], [170, 9, 81], heads=(2, 2), cache_dtype=E4M3, **options, **layout)
+    problem.check(deterministic=True)
+
+
 @pytest.mark.parametrize("name", ["k_cache", "v_cache"])
 def test_a_code_of_nan_stays_in_its_prompt(site, name):
     problem = Paged(site, [40, 40], [60, 70], heads=(2, 1), cache_dtype=E4M3)
