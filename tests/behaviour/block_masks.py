@@ -11,7 +11,8 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
-from scored_problems import check, everything, padded
+import keen_attn as ka
+from scored_problems import check, everything, normal, padded
 
 SIZES = 2, 4, 150, 203
 
@@ -72,3 +73,18 @@ def test_the_lists_outrank_the_mask_mod(site, has_full):
 
     mask.kv_num_blocks.zero_()
     check(padded(site, "full"), visible=(kinds == 2).expand(SIZES), mask=mask)
+
+
+def test_a_table_that_only_the_mask_mod_reads_learns_nothing(site):
+    """The sequence is long enough for the anchored backward, and the table has every distance."""
+    table = torch.arange(-512.0, 512, device=site.device).requires_grad_()
+    mask = create_block_mask(lambda b, h, i, j: table[j - i + 512] <= 0, None, None, 512, 512, site.device)
+    q, k, v, dout = normal(site, 4, 1, 2, 512, 64, dtype=torch.bfloat16)
+    masked, causal = (
+        torch.autograd.grad(
+            ka.attention(q, k, v, **x, backend=site.backend), (q, table), dout, allow_unused=True
+        )
+        for x in ({"mask": mask}, {"causal": True})
+    )
+    torch.testing.assert_close(masked[0], causal[0], rtol=0.02, atol=0.02)
+    assert masked[1] is None or not masked[1].any()

@@ -48,7 +48,7 @@ def every_distance(score, b, h, i, j, table):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_a_learned_table_with_every_distance(site, kind, dim):
     problem = packed(site, "full", kind, dims=(dim, dim))
-    check(problem, score_mod=every_distance, tables=[normal(site, 4, 300)])
+    check(problem, score_mod=every_distance, tables=[normal(site, 4, 500)])
 
 
 def test_a_table_with_every_distance_beside_a_bias_a_sink_and_dropout(site):

@@ -14,11 +14,8 @@ from keen_attn.eager import scored_softmax
 from keen_attn.eager import softmax as eager
 from keen_attn.kernels.launch import softmax as kernels
 from keen_attn.kernels.launch.arguments import Launch
-from keen_attn.kernels.launch.attention import Extent
 from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.scoring import changes_of
-from keen_attn.kernels.specs.scoring import distance_axes
-from keen_attn.kernels.specs.variant import Variant
 from keen_attn.ops import scored_dispatch
 from keen_attn.ops.backends import choose, may_run_kernel
 from keen_attn.ops.metadata import check_longest, check_packed, check_padded, checks_requested
@@ -72,20 +69,14 @@ def _run(
             check_longest(cu_q, cu_k, scoring.longest)
     if device is not None and scoring is not None and to_learn:
         foreseen = variant(True, changes=changes_of(scoring, tensors, to_learn))
-        anchors = kernels.may_anchor(foreseen, device.arch) and _has_every_distance(foreseen, tensors)
+        anchors = kernels.may_anchor(foreseen, device.arch)
+        anchors = anchors and kernels.has_every_distance(foreseen, tensors, mask, scoring)
         options = options._replace(centered=options.centered or not anchors)
     if device is not None:
         return kernels.prepare(device, variant(backward), tensors, options)
     if scoring is not None:
         return (scored_softmax.backward if backward else scored_softmax.forward)(tensors, options, scoring)
     return (eager.backward if backward else eager.forward)(tensors, options)
-
-
-def _has_every_distance(variant: Variant, tensors: Tensors) -> bool:
-    """Whether all that learn by distance are as long as a mean sequence. Past an end, keys share a sum."""
-    extent, axes = Extent.of(tensors), distance_axes(variant.expression)
-    sizes = (tensors[f"table{slot}"].shape[axes[slot]] for slot in variant.learned if slot in axes)
-    return all(size * extent.batch >= max(extent.rows_q, extent.rows_k) for size in sizes)
 
 
 def _run_scored(

@@ -9,16 +9,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from keen_attn.expressions import parse
 from keen_attn.kernels.launch import attention
 from keen_attn.kernels.launch.arguments import Launch, dtype_name, sign_of
 from keen_attn.kernels.launch.attention import Choices, Extent, make_spec, mask_kind, tallies
 from keen_attn.kernels.launch.staging import readable_in_eights
 from keen_attn.kernels.specs.attention import ANCHORED_CHUNK, ROW_STATS_BYTES, AttentionSpec
-from keen_attn.kernels.specs.scoring import Changes, anchored_slots
+from keen_attn.kernels.specs.scoring import Changes, anchored_slots, distance_indices, index_at
 from keen_attn.kernels.specs.variant import MaskKind, Variant
 from keen_attn.kernels.specs.wide import VALUE_DIM
 from keen_attn.masks import FlatMask
-from keen_attn.options import SoftmaxOptions, Tensors
+from keen_attn.options import Scoring, SoftmaxOptions, Tensors
 from keen_attn.runtime.devices import Device
 from keen_attn.runtime.targets import BLACKWELL, HOPPER, WARP_LEVEL
 
@@ -117,6 +118,26 @@ def may_anchor(variant: Variant, arch: str) -> bool:
     corrects = arch == HOPPER and max(variant.widths) <= 128
     corrected = anchored_slots(variant.expression) if corrects else set()
     return not ({*variant.learned} - corrected or "lse" in variant.extras)
+
+
+def has_every_distance(variant: Variant, tensors: Tensors, mask: FlatMask, scoring: Scoring) -> bool:
+    """Whether each table that learns by distance has an element of its own for any that may be seen.
+
+    Past a table's end keys share an element, as in a bucket. A packed sequence may have all the rows.
+    """
+    queries, keys = Extent.of(tensors).lengths
+    low, high = 1 - queries, keys - 1
+    if "cu_seqlens_q" not in tensors:
+        low = low if mask.left < 0 else max(low, keys - queries - mask.left)
+        high = high if mask.right < 0 else min(high, keys - queries + mask.right)
+
+    def has_all(slot: int, axis: int, place: int) -> bool:
+        ends = (index_at(parse(variant.expression), place, scoring.integers, x) for x in (low, high))
+        (first, last), size = sorted(ends), tensors[f"table{slot}"].shape[axis]
+        return -size <= first and last < size and high - low <= last - first < size
+
+    indices = distance_indices(variant.expression)
+    return all(has_all(slot, *indices[slot]) for slot in variant.learned if slot in indices)
 
 
 def may_decode(variant: Variant) -> bool:

@@ -1,7 +1,7 @@
 """What kernels make of a call's `Scoring`: which expressions they serve, and their arguments."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from keen_attn.expressions import COORDINATES, Expression, Node, parse
@@ -147,21 +147,34 @@ def by_distance(expression: Expression) -> frozenset[int]:
 
 
 @functools.cache
-def distance_axes(text: str) -> dict[int, int]:
-    """The tables that are read once, at an element of its own for each distance, and the axis of those."""
+def distance_indices(text: str) -> dict[int, tuple[int, int]]:
+    """The tables that are read once, by a sum of the distance and integers: its axis, and its node."""
     expression, found = parse(text), {}
     slots, level = [expression.nodes[x].slot for x in expression.find("table")], by_distance(expression)
     for node in (expression.nodes[x] for x in expression.find("table") if x in level):
-        axes = [axis for axis, x in enumerate(node.arguments) if x in level]
-        if axes and slots.count(node.slot) == 1 and is_linear(expression, node.arguments):
-            found[node.slot] = axes[0]
+        indices = enumerate(node.arguments)
+        own = [(axis, x) for axis, x in indices if x in level and expression.inputs(x) == {"query", "key"}]
+        if own and slots.count(node.slot) == 1 and is_linear(expression, node.arguments):
+            found[node.slot] = own[0]
     return found
+
+
+def index_at(expression: Expression, place: int, integers: Sequence[int], distance: int) -> int:
+    """The value of such a node where the key less the query is `distance`."""
+    values: dict[int, int] = {}
+    for own in sorted(expression.sources([place])):
+        name, _, arguments, slot = expression.nodes[own]
+        if name in _SIGNS:
+            values[own] = sum(sign * values[x] for sign, x in zip(_SIGNS[name], arguments, strict=True))
+        else:
+            values[own] = integers[slot] if name == "integer" else distance * (name == "key")
+    return values[place]
 
 
 def anchored_slots(text: str) -> set[int]:
     """The tables that the anchored backward can learn. In others, the error of a row's delta may add up."""
     dense = bias_slot(text)
-    return set() if bends(text) else {*distance_axes(text), *([] if dense is None else [dense])}
+    return set() if bends(text) else {*distance_indices(text), *([] if dense is None else [dense])}
 
 
 @functools.cache

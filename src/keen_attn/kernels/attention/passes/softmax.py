@@ -106,7 +106,7 @@ def _differentiate(
     judge = Judge(problem, estimates, verdicts, call.at.tally, q.element_type)
     Repair(anchored, sums, judge, lengths, GlobalTensor.of(q), GlobalTensor.of(k), dq, dk).run(stream)
 
-    if spec.learned:
+    if spec.learned and spec.modifies:  # a table that only a mask reads gets no gradient
         add_anchors(anchored, sums, judge, sweeps[0], stream)
         softmax = Relearning(**vars(softmax), anchored_deltas=anchored.deltas)
 
