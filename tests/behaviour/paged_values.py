@@ -146,10 +146,13 @@ def test_e4m3_caches(site, scales):
         "tensors": (floats(site, 0.7, 9, 1.9)[::2], floats(site, 0.011, 40)),
         "one of each": (1.3, floats(site, 0.6).expand(2)),
     }[scales]
-    for deterministic in (False, True):  # without it, so few queries are all decoded
-        Paged(site, *MIXED, cache_dtype=E4M3, k_scale=k_scale, v_scale=v_scale).check(
-            deterministic=deterministic
-        )
+    Paged(site, *MIXED, cache_dtype=E4M3, k_scale=k_scale, v_scale=v_scale).check()
+
+
+@pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=["bf16", "e4m3"])
+def test_a_short_prompt_over_a_long_context(site, cache_dtype):
+    """The decoding kernel takes it, so as to split its keys."""
+    Paged(site, [70, 1], [2100, 90], cache_dtype=cache_dtype).check()
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -232,7 +235,7 @@ def test_a_prompt_over_an_e4m3_cache_has_the_same_bits_in_any_batch(site):
 @pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=["bf16", "e4m3"])
 def test_a_soft_cap_meets_the_scaled_score(site, cache_dtype):
     scales = {"k_scale": floats(site, 2, 5)} if cache_dtype else {}
-    Paged(site, *MIXED, cache_dtype=cache_dtype, softcap=1.5, **scales).check(deterministic=bool(cache_dtype))
+    Paged(site, *MIXED, cache_dtype=cache_dtype, softcap=1.5, **scales).check()
 
 
 @pytest.mark.parametrize("band", ["causal", "lookback"])

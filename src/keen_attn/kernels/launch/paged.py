@@ -24,9 +24,9 @@ from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
 _DECODED = 32  # a request with more queries is a prefill
-# Over an e4m3 cache, decoding takes about four times the forward's time, but splits the keys. So it is faster
-# with up to this many rows for each SM, which fill a quarter of the forward's tiles.
-_FEW_ROWS = 32
+# Decoding takes about four times the forward's time, but splits the keys. So where a request may have many,
+# it is faster with up to this many rows for each SM, which fill a quarter of the forward's tiles.
+_FEW_ROWS, _MANY_KEYS = 32, 2048
 _LEAST_BOX = 16  # the fewest keys that Hopper's loaders copy from a page at once
 
 
@@ -100,7 +100,8 @@ def _prepare_separate(device: Device, tensors: Tensors, options: PagedOptions) -
     mask = FlatMask(options.left, options.right)
     own = SoftmaxOptions(None, None, None, mask, scale, False, options.backend, scoring)
     launches, limit, like = [], MAX_ROWS, _named(tensors) | {"out": writable(tensors["out"])}
-    is_few = decoding.quantised and len(q) * q.shape[1] <= _FEW_ROWS * device.sm_count
+    most_keys = attention.Extent.of(like).lengths[1]
+    is_few = len(q) * q.shape[1] <= _FEW_ROWS * device.sm_count and most_keys >= _MANY_KEYS
     may_prefill = len(q) > _DECODED and (options.deterministic or not (is_few or _looks_even(len(q), batch)))
     if prefill is not None and may_prefill and k.numel():
         limit, own_device = _DECODED, device._replace(arch=prefill_arch(device.arch, page_size))
