@@ -24,8 +24,8 @@ from keen_attn.runtime import targets
 from keen_attn.runtime.devices import Device
 
 _DECODED = 32  # a request with more queries is a prefill
-# Decoding takes about four times the forward's time, but splits the keys. So where a request may have many,
-# it is faster with up to this many rows for each SM, which fill a quarter of the forward's tiles.
+# Decoding has small tiles, but splits the keys. Where a request may have many, it is faster than the forward
+# with up to this many rows for each SM over an e4m3 cache, and half as many over a 16-bit one.
 _FEW_ROWS, _MANY_KEYS = 32, 2048
 _LEAST_BOX = 16  # the fewest keys that Hopper's loaders copy from a page at once
 
@@ -101,7 +101,7 @@ def _prepare_separate(device: Device, tensors: Tensors, options: PagedOptions) -
     own = SoftmaxOptions(None, None, None, mask, scale, False, options.backend, scoring)
     launches, limit, like = [], MAX_ROWS, _named(tensors) | {"out": writable(tensors["out"])}
     most_keys = attention.Extent.of(like).lengths[1]
-    is_few = len(q) * q.shape[1] <= _FEW_ROWS * device.sm_count and most_keys >= _MANY_KEYS
+    is_few = len(q) * q.shape[1] * k.itemsize <= _FEW_ROWS * device.sm_count and most_keys >= _MANY_KEYS
     may_prefill = len(q) > _DECODED and (options.deterministic or not (is_few or _looks_even(len(q), batch)))
     if prefill is not None and may_prefill and k.numel():
         limit, own_device = _DECODED, device._replace(arch=prefill_arch(device.arch, page_size))
