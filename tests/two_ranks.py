@@ -1,7 +1,8 @@
-"""What each of two gloo processes checks, against the same work done whole. `torchrun` starts them."""
+"""What each gloo process checks, against the same work done whole. `torchrun` starts them."""
 
 import copy
 import json
+import os
 import re
 import sys
 import traceback
@@ -562,7 +563,7 @@ def main(folder, ending):
                 outcomes[name] = traceback.format_exc()
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # the mesh keeps gloo's threads alive, and they may abort an interpreter that is ending
 
 
 if __name__ == "__main__":
