@@ -11,10 +11,23 @@ import torch.nn.functional as F
 import keen_attn as ka
 from oracles.hstu import mask_of
 from oracles.modified import dropout_factors
-from softmax_oracle import LIMITS
+from softmax_oracle import BF16, CASES, LIMITS
 from softmax_problems import Packed, Padded
 
 LIMITS = LIMITS | {torch.float32: 2e-5, torch.float64: 1e-6}  # the last for an `lse`, which is always fp32
+PEAKED_OR_REDONE = [
+    ["normal", "v_offset", "saturated_deep", "sink"],
+    ["v_offset", "v_offset", "saturated_deep", "sink"],
+]
+
+
+def peaked_or_redone(site, length):
+    """Two sequences with those cases for heads: each head's q, k, v and dout, and the four as a batch."""
+    heads = [
+        [CASES[name](length, 64, BF16, seed) for name in own] for seed, own in enumerate(PEAKED_OR_REDONE)
+    ]
+    batch = (torch.stack([torch.stack([x[i] for x in own]) for own in heads]) for i in range(4))
+    return heads, [x.to(site.device) for x in batch]
 
 
 def padded(site, mask="causal", **keywords):

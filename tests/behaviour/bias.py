@@ -6,7 +6,17 @@ import torch
 import keen_attn as ka
 from hstu_problems import Problem
 from oracles import modified
-from scored_problems import assert_near, check, learn, normal, packed, padded, run
+from scored_problems import (
+    PEAKED_OR_REDONE,
+    assert_near,
+    check,
+    learn,
+    normal,
+    packed,
+    padded,
+    peaked_or_redone,
+    run,
+)
 from softmax_oracle import BF16, CASES, FP16, oracle
 
 
@@ -47,19 +57,12 @@ def test_a_bias_that_a_function_also_captures(site):
 
 def test_the_gradient_of_a_bias_in_heads_that_are_peaked_or_redone(site):
     """The two sequences share the bias. In each head, their gradients have about the same size."""
-    names = [
-        ["normal", "v_offset", "saturated_deep", "sink"],
-        ["v_offset", "v_offset", "saturated_deep", "sink"],
-    ]
-    heads = [[CASES[name](200, 64, BF16, seed) for name in own] for seed, own in enumerate(names)]
-    q, k, v, dout = (
-        torch.stack([torch.stack([x[i] for x in own]) for own in heads]).to(site.device) for i in range(4)
-    )
+    heads, (q, k, v, dout) = peaked_or_redone(site, 200)
     bias = torch.zeros(4, 200, 200, dtype=BF16, device=site.device, requires_grad=True)
     (got,) = torch.autograd.grad(ka.attention(q, k, v, bias=bias, backend=site.backend), bias, dout)
     for h, own in enumerate(got.cpu()):
         want = sum(modified.oracle(*sequence[h])["dscores"] for sequence in heads)
-        assert_near(own, want, BF16, names[0][h])
+        assert_near(own, want, BF16, PEAKED_OR_REDONE[0][h])
         assert_near(own.double().cumsum(1), want.cumsum(1), BF16, "sums over keys")
 
 

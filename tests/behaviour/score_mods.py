@@ -10,6 +10,7 @@ from hstu_problems import MASKS, Problem
 from oracles import modified
 from score_operations import FAMILIES
 from scored_problems import (
+    PEAKED_OR_REDONE,
     alibi,
     assert_near,
     by_distance,
@@ -21,9 +22,10 @@ from scored_problems import (
     normal,
     packed,
     padded,
+    peaked_or_redone,
     run,
 )
-from softmax_oracle import BF16, CASES, FP16
+from softmax_oracle import BF16, FP16
 from softmax_problems import Packed
 
 operators = pytest.mark.parametrize("kind", [Packed, Problem], ids=["softmax", "hstu"])
@@ -58,19 +60,14 @@ def test_a_table_with_every_distance_beside_a_bias_a_sink_and_dropout(site):
 
 def test_the_gradient_of_a_table_in_heads_that_are_peaked_or_redone(site):
     """The two sequences share the table. In each head, their gradients have about the same size."""
-    names = [
-        ["normal", "v_offset", "saturated_deep", "sink"],
-        ["v_offset", "v_offset", "saturated_deep", "sink"],
-    ]
-    heads = [[CASES[name](150, 64, BF16, seed) for name in own] for seed, own in enumerate(names)]
-    q, k, v, dout = (
-        torch.stack([torch.stack([x[i] for x in own]) for own in heads]).to(site.device) for i in range(4)
-    )
+    heads, (q, k, v, dout) = peaked_or_redone(site, 150)
     table = torch.zeros(4, 300, device=site.device, requires_grad=True)
     out = ka.attention(q, k, v, score_mod=lambda *place: every_distance(*place, table), backend=site.backend)
     for h, got in enumerate(torch.autograd.grad(out, table, dout)[0].cpu()):
         want = sum(modified.oracle(*sequence[h])["dscores"] for sequence in heads)
-        assert_near(got, torch.stack([want.diagonal(x).sum() for x in range(-150, 150)]), BF16, names[0][h])
+        assert_near(
+            got, torch.stack([want.diagonal(x).sum() for x in range(-150, 150)]), BF16, PEAKED_OR_REDONE[0][h]
+        )
 
 
 @pytest.mark.parametrize("dim", [64, 512])
