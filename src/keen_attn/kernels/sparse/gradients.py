@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Float16, Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, QueryRows, across_row, half_of, pair
+from keen_attn.kernels.attention.weights.by_queries import QueryRows
+from keen_attn.kernels.attention.weights.row_registers import across_row, half_of, pair
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_row
 from keen_attn.kernels.device.tensors import GlobalTensor

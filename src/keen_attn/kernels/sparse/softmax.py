@@ -12,16 +12,11 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
+from keen_attn.kernels.attention.weights.forward import Forward, ForwardTile
 from keen_attn.kernels.attention.weights.rests import Rests, scale_rows
-from keen_attn.kernels.attention.weights.softmax import (
-    NO_MAX,
-    Forward,
-    ForwardTile,
-    Softmax,
-    across_row,
-    half_of,
-    pair,
-)
+from keen_attn.kernels.attention.weights.row_registers import across_row, half_of, pair
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.attention.weights.weighting import TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row

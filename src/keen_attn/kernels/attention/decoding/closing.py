@@ -16,7 +16,7 @@ from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.stages.audit import Audit
 from keen_attn.kernels.attention.stages.finish import load_eight
 from keen_attn.kernels.attention.stages.splits import Merged, SplitSums
-from keen_attn.kernels.attention.weights.softmax import NO_MAX
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.decoding import THREADS, WARPS
 

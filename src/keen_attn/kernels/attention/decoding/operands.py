@@ -17,7 +17,8 @@ from keen_attn.kernels.attention.decoding.work import Work
 from keen_attn.kernels.attention.schedule.masks import Span
 from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.stages.audit import strays
-from keen_attn.kernels.attention.weights.softmax import across_row, ungained
+from keen_attn.kernels.attention.weights.row_registers import across_row
+from keen_attn.kernels.attention.weights.row_stats import ungained
 from keen_attn.kernels.device import fp8, ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import AttentionSpec

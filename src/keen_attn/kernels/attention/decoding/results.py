@@ -6,8 +6,9 @@ from cutlass import Boolean, Float32, Int32
 
 from keen_attn.kernels.attention.decoding.work import Work
 from keen_attn.kernels.attention.stages.splits import Merged, SplitSums
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.attention.weights.scaled import Scales
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 

@@ -25,8 +25,11 @@ from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.scoring.evaluation import Cell, Coordinates
 from keen_attn.kernels.attention.stages.splits import Merged, SplitSums
 from keen_attn.kernels.attention.weights import pipeline
+from keen_attn.kernels.attention.weights.forward import Forward
+from keen_attn.kernels.attention.weights.row_registers import half_of, pair
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.attention.weights.scaled import Scales
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, Forward, Softmax, half_of, pair
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.crew import Crew

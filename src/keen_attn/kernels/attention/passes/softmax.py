@@ -20,9 +20,11 @@ from keen_attn.kernels.attention.stages.normalisers import sum_pulls
 from keen_attn.kernels.attention.stages.verdicts import Judge
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.attention.weights.capped import Capped
+from keen_attn.kernels.attention.weights.forward import SLOPE_ROOM, lift_of
 from keen_attn.kernels.attention.weights.rests import Rests
+from keen_attn.kernels.attention.weights.row_stats import RowStats
 from keen_attn.kernels.attention.weights.scaled import Scaled, Scales
-from keen_attn.kernels.attention.weights.softmax import SLOPE_ROOM, Extras, RowStats, Softmax, lift_of
+from keen_attn.kernels.attention.weights.softmax import Extras, Softmax
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Tiling

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from keen_attn.kernels.attention.stages.deltas import Deltas
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, gained
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX, gained
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Channel
 from keen_attn.kernels.device.sm80 import tiles

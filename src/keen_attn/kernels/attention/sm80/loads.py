@@ -11,7 +11,7 @@ from keen_attn.kernels.attention.schedule.pages import Pages
 from keen_attn.kernels.attention.schedule.plan import Plan
 from keen_attn.kernels.attention.schedule.problem import Sequence
 from keen_attn.kernels.attention.sm80.steps import Step, Steps
-from keen_attn.kernels.attention.weights.softmax import RowStats, row_stat_place
+from keen_attn.kernels.attention.weights.row_stats import RowStats, row_stat_place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.tiles import Locate, Tile

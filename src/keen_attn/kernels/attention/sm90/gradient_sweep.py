@@ -24,7 +24,8 @@ from keen_attn.kernels.attention.stages.finish import QuerySums
 from keen_attn.kernels.attention.stages.group_sums import GroupSums
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.softmax import Softmax, ungained
+from keen_attn.kernels.attention.weights.row_stats import ungained
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles

@@ -15,7 +15,7 @@ from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, Step
 from keen_attn.kernels.attention.sm90.bias_loader import BiasLoader
 from keen_attn.kernels.attention.sm90.dq_adder import DqAdder
 from keen_attn.kernels.attention.sm90.shared import Shared
-from keen_attn.kernels.attention.weights.softmax import RowStats, row_stat_place
+from keen_attn.kernels.attention.weights.row_stats import RowStats, row_stat_place
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.channel import Channel
 from keen_attn.kernels.device.sm90.tiles import Source, Tile

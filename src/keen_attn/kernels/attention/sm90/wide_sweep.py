@@ -24,7 +24,7 @@ from cutlass.cute.nvgpu import warpgroup
 from keen_attn.kernels.attention.schedule.stream import DONE, FIRST, LAST, Cue
 from keen_attn.kernels.attention.sm90.wide_shared import WideShared
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.softmax import half_of
+from keen_attn.kernels.attention.weights.row_registers import half_of
 from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90 import tiles

@@ -21,7 +21,9 @@ from keen_attn.kernels.attention.stages.verdicts import CENTERED, Judge
 from keen_attn.kernels.attention.weights.anchored import Anchored
 from keen_attn.kernels.attention.weights.modified import Wrapper
 from keen_attn.kernels.attention.weights.place import Place, cells
-from keen_attn.kernels.attention.weights.softmax import RowStats, Softmax, centred, half_of, ungained
+from keen_attn.kernels.attention.weights.row_registers import half_of
+from keen_attn.kernels.attention.weights.row_stats import RowStats, centred, ungained
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling

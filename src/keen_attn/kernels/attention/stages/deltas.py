@@ -15,7 +15,9 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from keen_attn.kernels.attention.stages.leaks import LeakSums
 from keen_attn.kernels.attention.weights.anchored import PEAKED, Anchored
 from keen_attn.kernels.attention.weights.rests import Rests
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax, across_row, gained
+from keen_attn.kernels.attention.weights.row_registers import across_row
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX, gained
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.sm90.tiles import Tile
 from keen_attn.kernels.device.tensors import GlobalTensor

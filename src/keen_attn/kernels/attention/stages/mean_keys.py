@@ -12,8 +12,11 @@ from cutlass import Float32, Int32
 
 from keen_attn.kernels.attention.scoring.dropout import Dropout
 from keen_attn.kernels.attention.stages.leaks import LeakSums
+from keen_attn.kernels.attention.weights.by_queries import Queries, QueryRows
+from keen_attn.kernels.attention.weights.forward import RoundedForward
 from keen_attn.kernels.attention.weights.place import Place
-from keen_attn.kernels.attention.weights.softmax import Queries, QueryRows, RoundedForward, Softmax, pair
+from keen_attn.kernels.attention.weights.row_registers import pair
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row

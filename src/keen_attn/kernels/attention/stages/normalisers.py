@@ -9,7 +9,8 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from keen_attn.kernels.attention.stages.finish import THREADS
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, Softmax, ungained
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX, ungained
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.scoring import SINK_PARTS
 

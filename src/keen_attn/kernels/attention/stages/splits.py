@@ -13,7 +13,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from keen_attn.kernels.attention.schedule.plan import Item, Plan
 from keen_attn.kernels.attention.stages.finish import THREADS, load_eight
-from keen_attn.kernels.attention.weights.softmax import NO_MAX
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import SPLIT_STATS_BYTES

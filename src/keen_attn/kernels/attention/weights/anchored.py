@@ -15,22 +15,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
+from keen_attn.kernels.attention.weights.by_keys import Keys, KeysTile
+from keen_attn.kernels.attention.weights.by_queries import Queries
+from keen_attn.kernels.attention.weights.forward import Normaliser, RoundedForward, RoundedTile
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.rests import Rests, scale_rows
-from keen_attn.kernels.attention.weights.softmax import (
-    Keys,
-    KeysTile,
-    Normaliser,
-    Queries,
-    RoundedForward,
-    RoundedTile,
-    Softmax,
-    across_row,
-    half_of,
-    pair,
-    row_stat_of,
-    ungained,
-)
+from keen_attn.kernels.attention.weights.row_registers import across_row, half_of, pair
+from keen_attn.kernels.attention.weights.row_stats import row_stat_of, ungained
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling

@@ -27,16 +27,10 @@ from keen_attn.kernels.attention.weights.anchored import (
     AnchoredKeysTile,
     AnchoredQueries,
 )
+from keen_attn.kernels.attention.weights.forward import Normaliser
 from keen_attn.kernels.attention.weights.place import HopperPlace, Place
-from keen_attn.kernels.attention.weights.softmax import (
-    NO_MAX,
-    Normaliser,
-    RowStats,
-    across_row,
-    centred,
-    half_of,
-    pair,
-)
+from keen_attn.kernels.attention.weights.row_registers import across_row, half_of, pair
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX, RowStats, centred
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling

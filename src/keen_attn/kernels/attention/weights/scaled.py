@@ -6,7 +6,9 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.softmax import Forward, Softmax, pair
+from keen_attn.kernels.attention.weights.forward import Forward
+from keen_attn.kernels.attention.weights.row_registers import pair
+from keen_attn.kernels.attention.weights.softmax import Softmax
 from keen_attn.kernels.attention.weights.weighting import RowState
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.specs.attention import Tiling

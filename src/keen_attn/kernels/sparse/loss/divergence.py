@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from keen_attn.kernels.attention.weights.softmax import NO_MAX
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import integers
 from keen_attn.kernels.sparse.loss.norms import Norm

@@ -18,7 +18,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
-from keen_attn.kernels.attention.weights.softmax import across_row, half_of, pair
+from keen_attn.kernels.attention.weights.row_registers import across_row, half_of, pair
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import write_row
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers

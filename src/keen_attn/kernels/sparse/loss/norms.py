@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, across_row, half_of, pair
+from keen_attn.kernels.attention.weights.row_registers import across_row, half_of, pair
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.device import ptx
 
 Norm = tuple[Float32, Float32]

@@ -17,7 +17,8 @@ from cutlass import Boolean, Float32, Int32
 from keen_attn.kernels.attention.decoding.operands import in_fp16
 from keen_attn.kernels.attention.decoding.work import Cleared
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.softmax import NO_MAX, half_of
+from keen_attn.kernels.attention.weights.row_registers import half_of
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.device import fp8, ptx
 from keen_attn.kernels.device.sm80 import tiles
 from keen_attn.kernels.device.sm80.crew import Crew

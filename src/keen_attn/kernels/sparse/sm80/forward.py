@@ -20,7 +20,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
 from keen_attn.kernels.attention.weights import pipeline
-from keen_attn.kernels.attention.weights.softmax import NO_MAX
+from keen_attn.kernels.attention.weights.row_stats import NO_MAX
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_operand
 from keen_attn.kernels.device.sm80 import tiles

@@ -9,7 +9,7 @@ the zero of a hidden pair multiplies them. A NaN among the slopes passes even wh
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.softmax import half_of
+from keen_attn.kernels.attention.weights.row_registers import half_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.fragments import read_operand
 from keen_attn.kernels.sparse.loss.gradients import round_with_rests

@@ -10,7 +10,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.softmax import half_of
+from keen_attn.kernels.attention.weights.row_registers import half_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.sparse.loss.norms import weight
 from keen_attn.kernels.sparse.warmup.walk import Box, Call, Feed, further, hide, own_column, own_rows, repeat

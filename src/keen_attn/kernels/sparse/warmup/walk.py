@@ -12,7 +12,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from keen_attn.kernels.attention.weights.softmax import half_of
+from keen_attn.kernels.attention.weights.row_registers import half_of
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.sparse.warmup.slab import Slab
