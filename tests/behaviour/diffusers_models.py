@@ -6,6 +6,7 @@ import diffusers
 import pytest
 import torch
 from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import keen_attn as ka
 from keen_attn.integrations.diffusers import register
@@ -46,7 +47,10 @@ def step(model, inputs, site):
 def assert_as_stock(results, stock, inputs, site):
     """Within fp32's rounding of an fp32 model, or as near to it as the stock model is under autocast."""
     exact = step(stock, inputs, site._replace(backend="torch"))
-    for got, theirs, want in zip(results, step(stock, inputs, site), exact, strict=True):
+    # With cuDNN 9.19, Flux's gradients are NaN whenever freed memory holds NaN.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        rounded = step(stock, inputs, site)
+    for got, theirs, want in zip(results, rounded, exact, strict=True):
         assert (got - want).norm() <= 2 * (theirs - want).norm() + 1e-5 * want.norm()
 
 
