@@ -2,6 +2,7 @@
 
 The two models have the same weights, and run eagerly with the default cache. Times are on the wall clock, so
 the host's share counts. "tokens/s" is the batch over the median time from one new token to the next.
+"again" is the same for a second request, whose lengths are not new: SDPA's cuDNN backend plans for each one.
 """
 
 import argparse
@@ -49,12 +50,14 @@ def generate(model: transformers.PreTrainedModel, prompt: Tensor, count: int) ->
 def compare(options: argparse.Namespace) -> None:
     sizes = {"num_hidden_layers": options.layers, "max_position_embeddings": options.tokens + options.new}
     title = f"{options.batch} x {options.new} new tokens, after {options.tokens:,}."
-    table = measure.Table(title, {"attention": 9}, {"first token ms": ".1f", "tokens/s": ".1f"})
+    columns = dict.fromkeys(("first token ms", "tokens/s", "again"), ".1f")
+    table = measure.Table(title, {"attention": 9}, columns)
     prompt = steps.text(0, options.batch, options.tokens)
     for name in ("keen", "sdpa"):
         model = steps.build(transformers.LlamaConfig(**LLAMA, **sizes, eos_token_id=None), name).eval()
         generate(model, prompt, steps.WARM_UP)
-        table.row(name, figures=generate(model, prompt, options.new))
+        first, second = (generate(model, prompt, options.new) for _ in range(2))
+        table.row(name, figures=first | {"again": second["tokens/s"]})
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -132,9 +132,12 @@ def host(options: argparse.Namespace) -> None:
         calls["forward, autograd"] = partial(
             ka.hstu_attention, *leaves, batch.cu_q, causal=True, **batch.keywords
         )
+        calls["both, autograd"] = lambda: torch.autograd.grad(
+            calls["forward, autograd"](), leaves, batch.dout
+        )
     table = Table(f"Host time of a warm call on {len(batch.q):,} tokens.", {"call": 18}, {"us": ".1f"})
-    for name, call in calls.items():
-        table.row(name, figures={"us": measure.host_us(call)})
+    for name, us in measure.host_us(calls).items():
+        table.row(name, figures={"us": us})
 
 
 def memory(options: argparse.Namespace) -> None:

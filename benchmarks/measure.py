@@ -57,19 +57,26 @@ def graph_ms(call: Call) -> float:
     return gpu_ms(graphed(call))
 
 
-def host_us(call: Call, bursts: int = 40, burst: int = 25) -> float:
-    """The median host time of a call. Bursts are too short to fill the launch queue, so none waits for it."""
+def host_us(calls: Mapping[str, Call], bursts: int = 200, burst: int = 25) -> dict[str, float]:
+    """Each call's median host time. Bursts are too short to fill the launch queue, so none waits for it.
+
+    The calls take turns, since a shared host's speed changes from second to second.
+    """
     warm = time.perf_counter() + 0.2  # an idle processor runs at a lower clock
     while time.perf_counter() < warm:
-        call()
-    times = []
-    for _ in range(bursts):
+        for call in calls.values():
+            call()
+
+    def timed(call: Call) -> float:
+        call()  # another call's turn may have cleared what this one remembers
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(burst):
             call()
-        times.append((time.perf_counter() - start) / burst)
-    return statistics.median(times) * 1e6
+        return (time.perf_counter() - start) / burst * 1e6
+
+    times = [{name: timed(call) for name, call in calls.items()} for _ in range(bursts)]
+    return {name: statistics.median(each[name] for each in times) for name in calls}
 
 
 def extra_mib(call: Call) -> float:

@@ -173,9 +173,9 @@ def host(options: argparse.Namespace) -> None:
     table = Table("Host time of a warm call, in us.", {"call": 19}, dict.fromkeys(functions, ".1f"))
     calls = {who: passes(function, inputs) for who, function in functions.items()}
     for name in PRODUCTS:
-        table.row(name, figures={who: measure.host_us(each[name]) for who, each in calls.items()})
+        table.row(name, figures=measure.host_us({who: each[name] for who, each in calls.items()}))
     anew = {who: lambda each=each: repeats.forget() or each["forward"]() for who, each in calls.items()}
-    table.row("forward, new layout", figures={who: measure.host_us(call) for who, call in anew.items()})
+    table.row("forward, new layout", figures=measure.host_us(anew))
 
 
 SECTIONS = {section.__name__: section for section in (shapes, sink, padding, groups, host)}

@@ -51,7 +51,7 @@ def test_both_models_generate(monkeypatch, capsys):
     assert generate.main(["--layers", "1", "--batch", "2", "--tokens", "24", "--new", "3"]) == 0
     rows = table_rows(capsys.readouterr().out)
     assert [row["attention"] for row in rows] == ["keen", "sdpa"]
-    assert all(float(row["tokens/s"]) > 0 for row in rows)
+    assert all(float(row[name]) > 0 for row in rows for name in ("tokens/s", "again"))
 
 
 def test_each_dsa_model_runs_until_it_is_out_of_memory(monkeypatch, capsys):

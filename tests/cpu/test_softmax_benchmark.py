@@ -24,7 +24,7 @@ def pretend_gpu(monkeypatch):
         monkeypatch.setattr(benchmark, name, value)
     pretend_cuda(monkeypatch, benchmark)
     monkeypatch.setattr(measure, "gpu_ms", lambda call: 2**15 / 1e9)
-    monkeypatch.setattr(measure, "host_us", lambda call: len(call()))
+    monkeypatch.setattr(measure, "host_us", lambda calls: {who: len(call()) for who, call in calls.items()})
     monkeypatch.setitem(benchmark.RIVALS, "cuDNN", lambda: F.scaled_dot_product_attention)
     monkeypatch.setitem(sys.modules, "flash_attn.cute", None)
 
