@@ -27,7 +27,7 @@ def test_a_given_output_is_overwritten(site, return_lse):
 
 def test_a_repeated_call_reads_its_own_tensors_and_lengths(site, monkeypatch):
     Paged(site, *_LENGTHS).check()
-    monkeypatch.delattr(registrar, "_Call")
+    monkeypatch.delattr(registrar.Call, "__init__")
     Paged(site, [6, 1, 1], [70, 33, 20], seed=1).check()
 
 

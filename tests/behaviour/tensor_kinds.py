@@ -84,9 +84,9 @@ def test_saved_metadata_that_comes_back_wrapped(site, name):
         return torch.autograd.grad(first_of(call(**leaves)).sum(), list(leaves.values()))
 
     call = DIFFERENTIABLE[name](site)
+    plain = gradients()  # which the next call repeats
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
-        got = gradients()
-    assert_equal(got, gradients(), name)
+        assert_equal(gradients(), plain, name)
 
 
 @needs_torchscript

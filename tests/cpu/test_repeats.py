@@ -56,7 +56,7 @@ def test_every_operator_repeats_on_the_new_tensors(name, monkeypatch):
     call = CALLS[name](CPU)
     call(**moved(call))
     with monkeypatch.context() as patch:
-        patch.delattr(registrar, "_Call")
+        patch.delattr(registrar.Call, "__init__")
         repeated = pytree.tree_leaves(call(**moved(call, 2)))
     repeats.forget()
     expected = pytree.tree_leaves(call(**moved(call, 2)))
@@ -75,7 +75,7 @@ def test_every_backward_repeats_on_the_new_tensors(name, monkeypatch):
 
     gradients(0.5)
     with monkeypatch.context() as patch:
-        patch.delattr(registrar, "_Call")
+        patch.delattr(registrar.Call, "__init__")
         repeated = gradients(2)
     repeats.forget()
     assert all(torch.equal(*pair) for pair in zip(repeated, gradients(2), strict=True))
@@ -89,6 +89,28 @@ def test_every_kernel_is_launched_as_on_a_first_call(launches, name):
     repeats.forget()
     call(**second)
     assert launches[0] != launches[1] == launches[2]
+
+
+@pytest.mark.parametrize("change", ["dout", "saved"])
+def test_a_repeated_forward_may_have_a_backward_with_other_layouts(launches, change):
+    q, k, v, dout = torch.zeros(4, 1, 2, 5, 64, dtype=torch.bfloat16)
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+
+    def relaid(x, kind):
+        return torch.zeros(1, 2, 5, 128, dtype=x.dtype)[..., ::2] if kind == change and x.ndim == 4 else x
+
+    def changed_step():
+        def unpack(x):
+            return relaid(x, "saved") if x.data_ptr() == k.data_ptr() else x
+
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            torch.autograd.grad(ka.attention(*leaves), leaves, relaid(dout, "dout"))
+        return launches[-1][2]
+
+    torch.autograd.grad(ka.attention(*leaves), leaves, dout)
+    repeated = changed_step()
+    repeats.forget()
+    assert repeated == changed_step() and all(layout is None or layout[1][-1] == 1 for layout in repeated)
 
 
 @pytest.mark.parametrize("known_to_attention", [False, True])

@@ -12,7 +12,8 @@ from watcher import Watcher
 @pytest.fixture
 def bare(monkeypatch):
     """Show dispatch modes the backend's own work, where they would see one operator."""
-    monkeypatch.setattr("keen_attn.ops.registrar.needs_operator", lambda *tensors: False)
+    for module in ("registrar", "differentiable"):
+        monkeypatch.setattr(f"keen_attn.ops.{module}.needs_operator", lambda *tensors: False)
 
 
 @both

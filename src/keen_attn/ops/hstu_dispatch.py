@@ -12,8 +12,9 @@ from keen_attn.kernels.launch.attention import mask_kind
 from keen_attn.kernels.launch.scoring import changes_of
 from keen_attn.ops import scored_dispatch
 from keen_attn.ops.backends import choose
+from keen_attn.ops.differentiable import Differentiable
 from keen_attn.ops.metadata import check_longest, check_packed, check_paged, checks_requested
-from keen_attn.ops.registrar import Differentiable, Operator
+from keen_attn.ops.registrar import Operator
 from keen_attn.options import HstuOptions, Operand, Scoring, Tables, Tensors, pick
 
 Packed = Annotated[Tensor, Operand(".h.", learns=True)]

@@ -8,7 +8,8 @@ from torch import Tensor
 from keen_attn.eager import indexer_loss as eager
 from keen_attn.kernels.launch import indexer_loss as kernels
 from keen_attn.ops.backends import choose
-from keen_attn.ops.registrar import Differentiable, Operator
+from keen_attn.ops.differentiable import Differentiable
+from keen_attn.ops.registrar import Operator
 from keen_attn.options import LossOptions, Operand, Tensors, pick
 
 

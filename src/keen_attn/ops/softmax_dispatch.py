@@ -18,9 +18,10 @@ from keen_attn.kernels.launch.families import family_of
 from keen_attn.kernels.launch.scoring import changes_of
 from keen_attn.ops import scored_dispatch
 from keen_attn.ops.backends import choose, may_run_kernel
+from keen_attn.ops.differentiable import Differentiable
 from keen_attn.ops.metadata import check_longest, check_packed, check_padded, checks_requested
 from keen_attn.ops.outputs import empty_in_order
-from keen_attn.ops.registrar import Differentiable, Operator
+from keen_attn.ops.registrar import Operator
 from keen_attn.options import Operand, Scoring, SoftmaxOptions, Tables, Tensors, pick
 from keen_attn.runtime.devices import describe
 

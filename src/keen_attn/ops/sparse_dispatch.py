@@ -8,7 +8,8 @@ from torch import Tensor
 from keen_attn.eager import sparse as eager
 from keen_attn.kernels.launch import sparse as kernels
 from keen_attn.ops.backends import choose, may_run_kernel
-from keen_attn.ops.registrar import Differentiable, Operator
+from keen_attn.ops.differentiable import Differentiable
+from keen_attn.ops.registrar import Operator
 from keen_attn.options import Operand, SparseOptions, Tensors, pick
 
 
