@@ -13,7 +13,8 @@ from keen_attn.kernels.attention.stages.deltas import Deltas
 from keen_attn.kernels.attention.weights.forward import lift_of
 from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.row_stats import RowStats
-from keen_attn.kernels.attention.weights.softmax import Extras, Softmax
+from keen_attn.kernels.attention.weights.softmax import Softmax
+from keen_attn.kernels.attention.weights.terms import Extras
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import ELEMENT_TYPES, GlobalTensor, fake_tensor, integers
 from keen_attn.kernels.sparse.gain import Gains

@@ -24,7 +24,8 @@ from keen_attn.kernels.attention.weights.forward import SLOPE_ROOM, lift_of
 from keen_attn.kernels.attention.weights.rests import Rests
 from keen_attn.kernels.attention.weights.row_stats import RowStats
 from keen_attn.kernels.attention.weights.scaled import Scaled, Scales
-from keen_attn.kernels.attention.weights.softmax import Extras, Softmax
+from keen_attn.kernels.attention.weights.softmax import Softmax
+from keen_attn.kernels.attention.weights.terms import Extras
 from keen_attn.kernels.device import ptx
 from keen_attn.kernels.device.tensors import GlobalTensor
 from keen_attn.kernels.specs.attention import ROW_STATS_BYTES, Tiling

@@ -1,7 +1,7 @@
 """The rows of softmax's backward by keys, which read the statistics of the queries in their columns."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32
@@ -9,16 +9,14 @@ from cutlass import Boolean, Float32
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.row_registers import any_set
 from keen_attn.kernels.attention.weights.row_stats import centred, row_stat_of
+from keen_attn.kernels.attention.weights.terms import Terms
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import pairs
-
-if TYPE_CHECKING:
-    from keen_attn.kernels.attention.weights.softmax import Softmax
 
 
 @dataclass(frozen=True)
 class Keys(RowState):
-    softmax: "Softmax"
+    softmax: Terms
 
     def open(self, place: Place, scores: cute.Tensor | None) -> TileWeights:
         return KeysTile(self.softmax, place, {}, self.softmax.gain_in(place) if scores is None else None)
@@ -38,7 +36,7 @@ class Keys(RowState):
 
 @dataclass(frozen=True)
 class KeysTile(TileWeights):
-    softmax: "Softmax"
+    softmax: Terms
     place: Place
     loaded: dict[tuple[int, ...], tuple[Float32, ...]]
     gain: Float32 | None

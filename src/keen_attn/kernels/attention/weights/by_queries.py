@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
@@ -10,18 +10,16 @@ from cutlass import Boolean, Float32, Int32
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.row_registers import across_row, any_set, by_rows, half_of, pair
 from keen_attn.kernels.attention.weights.row_stats import centred, gained
+from keen_attn.kernels.attention.weights.terms import Terms
 from keen_attn.kernels.attention.weights.weighting import Pending, RowState, TileWeights
 from keen_attn.kernels.device import pairs, ptx
-
-if TYPE_CHECKING:
-    from keen_attn.kernels.attention.weights.softmax import Softmax
 
 
 @dataclass(frozen=True)
 class QueryRows(RowState, TileWeights):
     """The rows of a backward by queries, which read their statistics in their first step."""
 
-    softmax: "Softmax"
+    softmax: Terms
     offsets: cute.Tensor = field(default_factory=pair)
     shifts: cute.Tensor = field(default_factory=pair)
     deltas: cute.Tensor = field(default_factory=pair)
@@ -69,7 +67,7 @@ class Queries(QueryRows):
     needs_mean = True
 
     @classmethod
-    def of(cls, softmax: "Softmax") -> "Queries":
+    def of(cls, softmax: Terms) -> "Queries":
         modifier = softmax.extras.modifier
         count = 3 - modifier.only_caps if modifier is not None and modifier.bends else 0
         return cls(softmax, bent=tuple(pair() for _ in range(count)))

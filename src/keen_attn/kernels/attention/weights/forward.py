@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -14,11 +14,9 @@ from cutlass import Boolean, Float32, Int32, Uint32
 from keen_attn.kernels.attention.weights.place import Place
 from keen_attn.kernels.attention.weights.row_registers import across_row, any_set, by_rows_if, half_of
 from keen_attn.kernels.attention.weights.row_stats import NO_MAX, exp2
+from keen_attn.kernels.attention.weights.terms import Terms
 from keen_attn.kernels.attention.weights.weighting import RowState, TileWeights
 from keen_attn.kernels.device import pairs, ptx
-
-if TYPE_CHECKING:
-    from keen_attn.kernels.attention.weights.softmax import Softmax
 
 # Up to this exponent, one FMA both scales a score and subtracts the row maximum, and errs by less than 3e-6.
 _MODERATE = 128.0
@@ -54,7 +52,7 @@ class StepScale:
 
 @dataclass(frozen=True)
 class Forward(RowState):
-    softmax: "Softmax"
+    softmax: Terms
     row_max: cute.Tensor
     total: cute.Tensor  # of this thread's weights
 
