@@ -29,7 +29,11 @@ def gpu_ms(call: Call) -> float:
 
 def in_turn_ms(calls: Mapping[str, Call], rounds: int = 3) -> dict[str, float]:
     """Each call's median `gpu_ms`. They take turns, since a card's clock follows its temperature."""
-    times = [{name: gpu_ms(call) for name, call in calls.items()} for _ in range(rounds)]
+    return _in_turn(gpu_ms, calls, rounds)
+
+
+def _in_turn(clock: Callable[[Call], float], calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+    times = [{name: clock(call) for name, call in calls.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in times) for name in calls}
 
 
@@ -75,8 +79,7 @@ def host_us(calls: Mapping[str, Call], bursts: int = 200, burst: int = 25) -> di
             call()
         return (time.perf_counter() - start) / burst * 1e6
 
-    times = [{name: timed(call) for name, call in calls.items()} for _ in range(bursts)]
-    return {name: statistics.median(each[name] for each in times) for name in calls}
+    return _in_turn(timed, calls, bursts)
 
 
 def extra_mib(call: Call) -> float:
