@@ -65,6 +65,17 @@ def both_passes(mode, lengths, mask):
     return both_passes_of(eager, mode, x, HstuOptions(cu, cu, mask, 1.0, 1.0, False, "torch"))
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("highest", torch.float32), ("medium", torch.float64)])
+def test_a_lower_matmul_precision_does_not_reach_the_products(precision, dtype):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        watcher = both_passes(Watcher(), [20], FlatMask(right=0))
+        Problem(CPU, [100, 30], dtype=torch.float32).check()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert watcher.product_dtypes == {dtype}  # few CPUs would show it in the result
+
+
 def test_no_tensor_grows_with_the_square_of_the_length():
     sizes = [both_passes(Watcher(), [n], FlatMask(right=0)).largest for n in (3000, 6000)]
     assert sizes[0] == sizes[1] < 3000**2 / 10

@@ -42,6 +42,16 @@ def test_the_torch_backend_runs_on_the_gpu(mask):
     problem.verify(problem.paged(problem.pages(16, beside=mask == "groups")))
 
 
+def test_the_torch_backend_ignores_tf32():
+    problem = Problem(GPU._replace(backend="torch"), [256, 256], dtype=torch.float32)
+    torch.set_float32_matmul_precision("high")
+    try:
+        problem.check()
+        problem.verify(problem.paged(problem.pages(16)))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_a_capture_refuses_the_torch_backend(backend):
     problem = Problem(GPU, [100, 30], dtype=torch.float32)

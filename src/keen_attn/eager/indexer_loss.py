@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keen_attn.eager.precision import accumulating
-from keen_attn.eager.selection import blocks, new_total, working_dtype
+from keen_attn.eager.precision import accumulating, working_dtype
+from keen_attn.eager.selection import blocks, new_total
 from keen_attn.options import LossOptions, Tensors, pick
 
 

@@ -27,3 +27,8 @@ def product_dtype(q: Tensor) -> torch.dtype:
         if library.matmul.fp32_precision in ("tf32", "bf16"):
             return torch.float64
     return torch.float32
+
+
+def working_dtype(q: Tensor, least: torch.dtype) -> torch.dtype:
+    """Weights and their gradients enter products too, and must not be rounded there, whatever `q` is."""
+    return product_dtype(q.new_empty(0, dtype=least))

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from keen_attn.eager.precision import product_dtype
-
 # Elements in a block's temporaries: a CPU wants them in its cache, and a GPU wants few launches.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 26
 
@@ -73,11 +71,6 @@ def blocks(
     height = 1 if alone else max((_CPU_BLOCK if ids.is_cpu else _GPU_BLOCK) // per_row, 1)
     for first in range(0, rows, height):
         yield Block(ids, slice(first, first + height), keys, dtype)
-
-
-def working_dtype(q: Tensor, least: torch.dtype) -> torch.dtype:
-    """Weights and their gradients enter products too, and must not be rounded there, whatever `q` is."""
-    return product_dtype(q.new_empty(0, dtype=least))
 
 
 def new_total(k: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager.packing import cut
-from keen_attn.eager.precision import accumulating, product_dtype
+from keen_attn.eager.precision import accumulating, working_dtype
 from keen_attn.eager.strips import Strip, plan
 from keen_attn.options import SoftmaxOptions, Tensors, pick
 
@@ -67,7 +67,7 @@ def _plan(q: Tensor, k: Tensor, options: SoftmaxOptions) -> Any:
 
 def dtypes(q: Tensor, least: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
     """The dtypes to compute in: the general one, and that of the scores until they lose their maximum."""
-    dtype = product_dtype(q.new_empty(0, dtype=least))  # weights must not be rounded, whatever `q` is
+    dtype = working_dtype(q, least)
     # Summed in fp32, logits of 10,000 put more error in a gradient than rounding it to fp16 does.
     return dtype, torch.float64 if q.dtype == torch.float16 and not q.is_mps else dtype
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from keen_attn.eager.precision import accumulating
-from keen_attn.eager.selection import Block, blocks, new_total, working_dtype
+from keen_attn.eager.precision import accumulating, working_dtype
+from keen_attn.eager.selection import Block, blocks, new_total
 from keen_attn.options import SparseOptions, Tensors, pick
 
 

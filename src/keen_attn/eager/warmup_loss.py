@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager.indexer_loss import log_shares
-from keen_attn.eager.precision import accumulating
-from keen_attn.eager.selection import working_dtype
+from keen_attn.eager.precision import accumulating, working_dtype
 from keen_attn.eager.sweeps import Sweep, Tile, sweeps
 from keen_attn.options import LossOptions, Tensors, pick
 
