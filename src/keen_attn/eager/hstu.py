@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 
 from keen_attn.eager.blocks import Block, plan
 from keen_attn.eager.packing import Group, cut, unpage
-from keen_attn.eager.precision import accumulating, working_dtype
+from keen_attn.eager.precision import accumulating
 from keen_attn.eager.scoring import Scored, Scorer
 from keen_attn.options import HstuOptions, Tensors, pick
 
@@ -21,8 +21,7 @@ def forward(tensors: Tensors, options: HstuOptions) -> None:
     q, k, v, out, cache, *pages = pick(tensors, "q k v out kv_cache page_ids page_indptr")
     cu_q, cu_k = options.cu_seqlens_q, options.cu_seqlens_k
     alpha, scale = options.alpha, 1 / options.scaling_seqlen
-    with accumulating(q) as least:
-        dtype = working_dtype(q, least)
+    with accumulating(q) as dtype:
         out.zero_()
         if cache is not None:
             k, v, cu_k = unpage(cache, k, v, cu_q, cu_k, pages[0], pages[1], options.mask.num_targets)
@@ -42,8 +41,7 @@ def forward(tensors: Tensors, options: HstuOptions) -> None:
 def backward(tensors: Tensors, options: HstuOptions) -> None:
     dout, q, k, v, dq, dk, dv = pick(tensors, "dout q k v dq dk dv")
     alpha, scale = options.alpha, 1 / options.scaling_seqlen
-    with accumulating(q) as least:
-        dtype = working_dtype(q, least)
+    with accumulating(q) as dtype:
         for grad in (dq, dk, dv):
             grad.zero_()
         groups = plan(options.cu_seqlens_q, options.cu_seqlens_k, options.mask, q.shape[1])

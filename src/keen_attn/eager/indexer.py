@@ -7,7 +7,7 @@ and tiles of keys start at fixed places. A score's bits then do not depend on th
 import torch
 from torch import Tensor
 
-from keen_attn.eager.precision import accumulating, product_dtype
+from keen_attn.eager.precision import accumulating, product_dtype, sum_dtype
 
 _SPAN = 16384  # keys scored between two selections; a multiple of every tile's width
 _FILL = 1 << 20  # ids written at once for the rows that need no scores
@@ -17,14 +17,14 @@ def select(
     q: Tensor, k: Tensor, weights: Tensor, k_scale: Tensor | None, starts: Tensor, ends: Tensor, out: Tensor
 ) -> None:
     topk = out.shape[1]
-    with accumulating(q) as dtype:
+    with accumulating(q):
         starts, ends = (x.long().clamp(0, len(k)) for x in (starts, ends))
         _take_first(starts, ends, out)
         crowded = (ends - starts > topk).nonzero()[:, 0]
         height = _block_shape(q)[0]
         for first in range(0, len(crowded), height):
             rows = crowded[first : first + height]
-            block = _padded(q[rows], height, product_dtype(q)), _padded(weights[rows], height, dtype)
+            block = _padded(q[rows], height, product_dtype(q)), _padded(weights[rows], height, sum_dtype(q))
             out[rows] = _sweep(*block, k, k_scale, starts[rows, None], ends[rows, None], topk).int()
 
 

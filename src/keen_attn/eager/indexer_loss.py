@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keen_attn.eager.precision import accumulating, working_dtype
+from keen_attn.eager.precision import accumulating
 from keen_attn.eager.selection import blocks, new_total
 from keen_attn.options import LossOptions, Tensors, pick
 
@@ -20,11 +20,11 @@ def forward(tensors: Tensors, options: LossOptions) -> None:
         options.index_scale,
         options.attn_scale,
     )
-    with accumulating(q) as least:
+    with accumulating(q) as dtype:
         loss.zero_()
         if slopes is not None:
             slopes.zero_()
-        for block in blocks(ids, len(kv), working_dtype(q, least), index_q, q):
+        for block in blocks(ids, len(kv), dtype, index_q, q):
             heads, lse = block.attend(q, block.gather(kv), attn_scale)
             if extra is None:
                 target = heads.mean(1)
@@ -46,8 +46,7 @@ def log_shares(lse: Tensor, extra_lse: Tensor) -> Tensor:
 def backward(tensors: Tensors, index_scale: float, deterministic: bool) -> None:
     dloss, index_q, index_k, weights, ids, slopes = pick(tensors, "dloss index_q index_k weights ids slopes")
     dindex_q, dindex_k, dweights = pick(tensors, "dq dk dweights")
-    with accumulating(index_q) as least:
-        dtype = working_dtype(index_q, least)
+    with accumulating(index_q) as dtype:
         dindex_q.zero_()
         dweights.zero_()
         total = new_total(index_k, dtype)

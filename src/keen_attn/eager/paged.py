@@ -22,7 +22,7 @@ def forward(tensors: Tensors, options: PagedOptions) -> None:
     q, k_cache, v_cache, out, lse = pick(tensors, "q k_cache v_cache out lse")
     cu_q, seqlens_k, block_table = pick(tensors, "cu_seqlens_q seqlens_k block_table")
     (_, page_size, kv_heads, head_dim), mask = k_cache.shape, FlatMask(options.left, options.right)
-    with accumulating(q) as least:
+    with accumulating(q) as dtype:
         out.zero_()
         if lse is not None:
             lse.fill_(-math.inf)
@@ -32,10 +32,10 @@ def forward(tensors: Tensors, options: PagedOptions) -> None:
         scale = options.scale_for(head_dim) * _by_head(tensors.get("k_scales"), options.k_scale)
         v_scale = _by_head(tensors.get("v_scales"), options.v_scale)
         scoring = options.scoring or Scoring()
-        weigher = Weigher(tensors | {"first_keys": starts.int()}, scoring, kv_heads, scale, least)
+        weigher = Weigher(tensors | {"first_keys": starts.int()}, scoring, kv_heads, scale, dtype)
         for group, strips in plan(q, k_cache, cu_q, cu_k, mask, None, alone=options.deterministic):
-            group_q = group.queries.gather_heads(q, kv_heads, weigher.dtype)
-            group_k, group_v = (_gather(x, places, group.keys, weigher.dtype) for x in (k_cache, v_cache))
+            group_q = group.queries.gather_heads(q, kv_heads, dtype)
+            group_k, group_v = (_gather(x, places, group.keys, dtype) for x in (k_cache, v_cache))
             group_out = group_q.new_zeros(*group_q.shape[:4], out.shape[2])
             group_lse = group_q.new_full((*group_q.shape[:4], 1), -math.inf)
             for strip in strips:

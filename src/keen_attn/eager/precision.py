@@ -9,9 +9,17 @@ from torch import Tensor
 
 @contextmanager
 def accumulating(q: Tensor) -> Iterator[torch.dtype]:
-    """The dtype to compute in, with autograd off, and autocast too since it would lower that dtype."""
+    """The dtype to compute in, with autograd off, and autocast too since it would lower that dtype.
+
+    Weights and their gradients enter products too, and must not be rounded there, whatever `q` is.
+    """
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        yield torch.float64 if q.dtype == torch.float64 else torch.float32
+        yield product_dtype(q.new_empty(0, dtype=sum_dtype(q)))
+
+
+def sum_dtype(q: Tensor) -> torch.dtype:
+    """The dtype that suffices for work outside matrix products."""
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 def product_dtype(q: Tensor) -> torch.dtype:
@@ -27,8 +35,3 @@ def product_dtype(q: Tensor) -> torch.dtype:
         if library.matmul.fp32_precision in ("tf32", "bf16"):
             return torch.float64
     return torch.float32
-
-
-def working_dtype(q: Tensor, least: torch.dtype) -> torch.dtype:
-    """Weights and their gradients enter products too, and must not be rounded there, whatever `q` is."""
-    return product_dtype(q.new_empty(0, dtype=least))

@@ -30,10 +30,10 @@ class Weigher:
     """Turns a strip's queries and keys into weights. `scale` is a number or `[kv_heads, 1, 1]`."""
 
     def __init__(
-        self, tensors: Tensors, scoring: Scoring, kv_heads: int, scale: Tensor | float, least: torch.dtype
+        self, tensors: Tensors, scoring: Scoring, kv_heads: int, scale: Tensor | float, dtype: torch.dtype
     ) -> None:
         q, self.kv_heads, self.scale, self.sink = tensors["q"], kv_heads, scale, tensors.get("sink")
-        self.dtype, self.score_dtype = softmax.dtypes(q, least)
+        self.dtype, self.score_dtype = dtype, softmax.dtype_of_scores(q, dtype)
         self.wide = torch.float32 if q.is_mps else torch.float64
         self.scorer = Scorer(tensors, scoring, self.kv_heads)
 
@@ -62,10 +62,10 @@ class _Pass(Weigher):
     """What both passes do alike."""
 
     def __init__(
-        self, tensors: Tensors, options: SoftmaxOptions, scoring: Scoring, least: torch.dtype
+        self, tensors: Tensors, options: SoftmaxOptions, scoring: Scoring, dtype: torch.dtype
     ) -> None:
         q, k = softmax.rows_first(tensors, "q k")
-        super().__init__(tensors, scoring, k.shape[-2], options.scale_for(q.shape[-1]), least)
+        super().__init__(tensors, scoring, k.shape[-2], options.scale_for(q.shape[-1]), dtype)
         grid = BlockGrid(tensors["blocks"], *scoring.block_size) if "blocks" in tensors else None
         offsets = options.cu_seqlens_q, options.cu_seqlens_k
         self.groups = plan(q, k, *offsets, options.mask, options.allowed, grid)
@@ -78,16 +78,16 @@ def _by_row(x: Tensor) -> Tensor:
 
 def forward(tensors: Tensors, options: SoftmaxOptions, scoring: Scoring) -> None:
     (q, k, v, out), lse = softmax.rows_first(tensors, "q k v out"), tensors.get("lse")
-    with accumulating(q) as least:
-        call = _Pass(tensors, options, scoring, least)
+    with accumulating(q) as dtype:
+        call = _Pass(tensors, options, scoring, dtype)
         out.zero_()
         if "stats" in tensors:
             tensors["stats"].zero_()
         if lse is not None:
             lse.fill_(-math.inf)
         for group, strips in call.groups:
-            group_q = group.queries.gather_heads(q, call.kv_heads, call.dtype)
-            group_k, group_v = (group.keys.gather_heads(x, call.kv_heads, call.dtype) for x in (k, v))
+            group_q = group.queries.gather_heads(q, call.kv_heads, dtype)
+            group_k, group_v = (group.keys.gather_heads(x, call.kv_heads, dtype) for x in (k, v))
             group_out = group_q.new_zeros(*group_q.shape[:4], v.shape[-1])
             group_lse = group_q.new_full((*group_q.shape[:4], 1), -math.inf)
             for strip in strips:
@@ -105,9 +105,9 @@ def backward(tensors: Tensors, options: SoftmaxOptions, scoring: Scoring) -> Non
         softmax.rows_first(tensors, "dout q k v dq dk dv"),
         tensors.get("dlse"),
     )
-    with accumulating(q) as least:
-        call = _Pass(tensors, options, scoring, least)
-        kv_heads, dtype = call.kv_heads, call.dtype
+    with accumulating(q) as dtype:
+        call = _Pass(tensors, options, scoring, dtype)
+        kv_heads = call.kv_heads
         for grad in (dq, dk, dv):
             grad.zero_()
         dsink = q.new_zeros(kv_heads, q.shape[-2] // kv_heads, dtype=call.wide)

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager.packing import cut
-from keen_attn.eager.precision import accumulating, working_dtype
+from keen_attn.eager.precision import accumulating
 from keen_attn.eager.strips import Strip, plan
 from keen_attn.options import SoftmaxOptions, Tensors, pick
 
 
 def forward(tensors: Tensors, options: SoftmaxOptions) -> None:
     (q, k, v, out), stats = rows_first(tensors, "q k v out"), tensors.get("stats")
-    with accumulating(q) as least:
-        (dtype, score_dtype), kv_heads = dtypes(q, least), k.shape[-2]
+    with accumulating(q) as dtype:
+        score_dtype, kv_heads = dtype_of_scores(q, dtype), k.shape[-2]
         out.zero_()
         if stats is not None:
             stats.zero_()  # an operator's outputs must not vary between runs
@@ -36,8 +36,8 @@ def forward(tensors: Tensors, options: SoftmaxOptions) -> None:
 def backward(tensors: Tensors, options: SoftmaxOptions) -> None:
     dout, q, k, v, dq, dk, dv = rows_first(tensors, "dout q k v dq dk dv")
     scale = options.scale_for(q.shape[-1])
-    with accumulating(q) as least:
-        (dtype, score_dtype), kv_heads = dtypes(q, least), k.shape[-2]
+    with accumulating(q) as dtype:
+        score_dtype, kv_heads = dtype_of_scores(q, dtype), k.shape[-2]
         for grad in (dq, dk, dv):
             grad.zero_()
         for (_, queries, keys), strips in _plan(q, k, options):
@@ -65,11 +65,10 @@ def _plan(q: Tensor, k: Tensor, options: SoftmaxOptions) -> Any:
     return plan(q, k, options.cu_seqlens_q, options.cu_seqlens_k, options.mask, options.allowed)
 
 
-def dtypes(q: Tensor, least: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
-    """The dtypes to compute in: the general one, and that of the scores until they lose their maximum."""
-    dtype = working_dtype(q, least)
+def dtype_of_scores(q: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """What scores have in place of `dtype` until they lose their maximum."""
     # Summed in fp32, logits of 10,000 put more error in a gradient than rounding it to fp16 does.
-    return dtype, torch.float64 if q.dtype == torch.float16 and not q.is_mps else dtype
+    return torch.float64 if q.dtype == torch.float16 and not q.is_mps else dtype
 
 
 def _weights(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from keen_attn.eager.precision import accumulating, working_dtype
+from keen_attn.eager.precision import accumulating
 from keen_attn.eager.selection import Block, blocks, new_total
 from keen_attn.options import SparseOptions, Tensors, pick
 
@@ -24,10 +24,10 @@ def attend(
 ) -> None:
     """The forward over `count` keys, which `gather` finds as `Block.gather` does."""
     (q, sink, out, lse), scale = pick(tensors, "q sink out lse"), options.scale
-    with accumulating(q) as least:
+    with accumulating(q) as dtype:
         out.zero_()
         lse.fill_(-math.inf)
-        for block in blocks(ids, count, working_dtype(q, least), q, alone=options.deterministic):
+        for block in blocks(ids, count, dtype, q, alone=options.deterministic):
             keys = gather(block)
             weights, block_lse = block.attend(q, keys, scale)
             if sink is not None:
@@ -39,8 +39,8 @@ def attend(
 def backward(tensors: Tensors, options: SparseOptions) -> None:
     dout, dlse, q, kv, ids, sink, dq, dkv, dsink = pick(tensors, "dout dlse q kv ids sink dq dkv dsink")
     scale, deterministic = options.scale, options.deterministic
-    with accumulating(q) as least:
-        dtype, value_dim = working_dtype(q, least), dout.shape[2]
+    with accumulating(q) as dtype:
+        value_dim = dout.shape[2]
         dq.zero_()
         kv_total, sink_total = new_total(kv, dtype), q.new_zeros(q.shape[1], dtype=dtype)
         for block in blocks(ids, len(kv), dtype, q):

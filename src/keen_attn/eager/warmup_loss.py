@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from keen_attn.eager.indexer_loss import log_shares
-from keen_attn.eager.precision import accumulating, working_dtype
+from keen_attn.eager.precision import accumulating, sum_dtype
 from keen_attn.eager.sweeps import Sweep, Tile, sweeps
 from keen_attn.options import LossOptions, Tensors, pick
 
@@ -19,17 +19,17 @@ from keen_attn.options import LossOptions, Tensors, pick
 class _Scores:
     """A sweep's scores. Each takes the sign of its scale, so that the highest has the most weight."""
 
-    def __init__(self, tensors: Tensors, options: LossOptions, sweep: Sweep, least: torch.dtype) -> None:
+    def __init__(self, tensors: Tensors, options: LossOptions, sweep: Sweep, dtype: torch.dtype) -> None:
         self.index_k, k = pick(tensors, "index_k k")
         self.k = k if k.ndim == 3 else k[:, None]
-        self.sweep, self.least, self.dtype = sweep, least, working_dtype(k, least)
+        self.sweep, self.least, self.dtype = sweep, sum_dtype(k), dtype
         self.index_q, self.weights, q = (
             x[sweep.rows].to(self.dtype).contiguous() for x in pick(tensors, "index_q weights q")
         )
         self.q = q.mul_(math.copysign(1, options.attn_scale)).unflatten(1, (self.k.shape[1], -1))
         self.signed_weights = self.weights[:, None] * math.copysign(1, options.index_scale)
         scales = [abs(options.attn_scale)] * q.shape[1] + [abs(options.index_scale)]
-        self.scales = q.new_tensor(scales, dtype=least)[:, None]
+        self.scales = q.new_tensor(scales, dtype=self.least)[:, None]
 
     def of(self, tile: Tile) -> tuple[Tensor, Tensor]:
         """`[rows, H + 1, keys]` with the indexer's last, and its heads' `[rows, Hi, keys]` after the ReLU."""
@@ -73,12 +73,12 @@ def _sweeps(tensors: Tensors) -> list[Sweep]:
 
 def forward(tensors: Tensors, options: LossOptions) -> None:
     q, extra_lse, losses, saved = pick(tensors, "q extra_lse losses norms")
-    with accumulating(q) as least:
+    with accumulating(q) as dtype:
         losses.zero_()
         if saved is not None:
             saved.zero_()
         for sweep in _sweeps(tensors):
-            scores = _Scores(tensors, options, sweep, least)
+            scores = _Scores(tensors, options, sweep, dtype)
             norms, total = scores.norms(extra_lse), losses.new_zeros(len(sweep.rows))
             for tile in sweep:
                 target, log_guess = scores.distributions(scores.of(tile)[0], norms, tile)
@@ -92,12 +92,12 @@ def forward(tensors: Tensors, options: LossOptions) -> None:
 def backward(tensors: Tensors, options: LossOptions) -> None:
     """Every sum has a fixed order."""
     dloss, index_k, saved, dq, dk, dweights = pick(tensors, "dloss index_k norms dq dk dweights")
-    with accumulating(index_k) as least:
+    with accumulating(index_k) as dtype:
         dq.zero_()
         dweights.zero_()
-        k_total = index_k.new_zeros(index_k.shape, dtype=working_dtype(index_k, least))
+        k_total = index_k.new_zeros(index_k.shape, dtype=dtype)
         for sweep in _sweeps(tensors):
-            scores, norms = _Scores(tensors, options, sweep, least), saved[sweep.rows]
+            scores, norms = _Scores(tensors, options, sweep, dtype), saved[sweep.rows]
             factors = options.index_scale * dloss[sweep.rows, None, None].to(scores.dtype)
             q_total, weights_total = torch.zeros_like(scores.index_q), torch.zeros_like(scores.weights)
             queries = _finite(scores.index_q)
