@@ -12,7 +12,7 @@ from keen_attn.eager import hstu as eager
 from keen_attn.masks import FlatMask
 from keen_attn.options import HstuOptions
 from oracles.hstu import hstu as oracle
-from sites import CPU, offsets
+from sites import CPU, matmul_precision, offsets
 from watcher import Watcher, both_passes_of
 
 
@@ -67,12 +67,9 @@ def both_passes(mode, lengths, mask):
 
 @pytest.mark.parametrize(("precision", "dtype"), [("highest", torch.float32), ("medium", torch.float64)])
 def test_a_lower_matmul_precision_does_not_reach_the_products(precision, dtype):
-    torch.set_float32_matmul_precision(precision)
-    try:
+    with matmul_precision(precision):
         watcher = both_passes(Watcher(), [20], FlatMask(right=0))
         Problem(CPU, [100, 30], dtype=torch.float32).check()
-    finally:
-        torch.set_float32_matmul_precision("highest")
     assert watcher.product_dtypes == {dtype}  # few CPUs would show it in the result
 
 

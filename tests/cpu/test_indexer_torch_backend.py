@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from indexer_problems import Problem
 from keen_attn.eager import indexer as eager
-from sites import CPU, NAN
+from sites import CPU, NAN, matmul_precision
 
 
 def run(problem):
@@ -63,13 +63,10 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("precision", ["high", "medium"])
 def test_a_lower_matmul_precision_does_not_reach_the_scores(precision):
     problem = Problem(CPU, 20, 3000, 512, dtype=torch.float32, exact=False)
-    torch.set_float32_matmul_precision(precision)
-    try:
+    with matmul_precision(precision):
         with Recorder() as recorder:
             ids = run(problem)
         assert torch.get_float32_matmul_precision() == precision
-    finally:
-        torch.set_float32_matmul_precision("highest")
     assert recorder.product_dtypes == {torch.float64}  # few CPUs would show it in the result
     problem.verify(ids)
 

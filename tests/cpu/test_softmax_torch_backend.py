@@ -10,7 +10,7 @@ from hstu_problems import MASKS
 from keen_attn.eager import softmax as eager
 from keen_attn.masks import FlatMask
 from keen_attn.options import SoftmaxOptions
-from sites import CPU, offsets
+from sites import CPU, matmul_precision, offsets
 from softmax_oracle import BF16, CASES, errors, oracle
 from softmax_problems import Packed, Padded
 from watcher import Watcher, both_passes_of
@@ -59,12 +59,8 @@ def both_passes(mode, x, cu=None, mask=None, allowed=None):
 
 @pytest.mark.parametrize(("precision", "dtype"), [("highest", torch.float32), ("medium", torch.float64)])
 def test_neither_autocast_nor_a_lower_matmul_precision_rounds_the_weights(precision, dtype):
-    torch.set_float32_matmul_precision(precision)
-    try:
-        with torch.autocast("cpu"):
-            watcher = both_passes(Watcher(), torch.ones(1, 20, 2, 4, dtype=BF16))
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    with matmul_precision(precision), torch.autocast("cpu"):
+        watcher = both_passes(Watcher(), torch.ones(1, 20, 2, 4, dtype=BF16))
     assert watcher.product_dtypes == {dtype}  # few CPUs would show it in the result
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from keen_attn.eager import selection
-from sites import CPU, Site
+from sites import CPU, Site, matmul_precision
 from sparse_problems import Attention, Loss, assert_same, both
 from watcher import Watcher
 
@@ -50,12 +50,8 @@ def test_small_gradients_survive_beside_a_dominant_key():
 @pytest.mark.parametrize("precision", ["high", "medium"])
 def test_a_lower_matmul_precision_does_not_reach_the_products(kind, precision, bare):
     problem = kind(CPU, dtype=torch.float32)
-    torch.set_float32_matmul_precision(precision)
-    try:
-        with Watcher() as watcher:
-            results = problem.autograd()
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    with matmul_precision(precision), Watcher() as watcher:
+        results = problem.autograd()
     assert watcher.product_dtypes == {torch.float64}  # few CPUs would show it in the result
     problem.verify(results)
 

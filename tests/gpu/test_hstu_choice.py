@@ -10,7 +10,7 @@ import torch
 
 import keen_attn as ka
 from hstu_problems import KINDS, Problem
-from sites import GPU
+from sites import GPU, matmul_precision
 
 pytestmark = pytest.mark.gpu
 
@@ -44,12 +44,9 @@ def test_the_torch_backend_runs_on_the_gpu(mask):
 
 def test_the_torch_backend_ignores_tf32():
     problem = Problem(GPU._replace(backend="torch"), [256, 256], dtype=torch.float32)
-    torch.set_float32_matmul_precision("high")
-    try:
+    with matmul_precision("high"):
         problem.check()
         problem.verify(problem.paged(problem.pages(16)))
-    finally:
-        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

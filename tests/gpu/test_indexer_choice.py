@@ -8,7 +8,7 @@ import torch
 import keen_attn as ka
 from indexer_problems import FEW, MANY, Problem
 from keen_attn.runtime import compile as compiler
-from sites import GPU
+from sites import GPU, matmul_precision
 
 pytestmark = pytest.mark.gpu
 
@@ -44,11 +44,8 @@ def test_the_torch_backend_runs_on_the_gpu_and_agrees(dtype):
 def test_the_torch_backend_ignores_tf32_and_other_rows():
     problem = Problem(TORCH, 300, 9000, 2048, dtype=torch.float32, exact=False)
     assert torch.equal(problem.check(sample=100)[77:], problem.rows(slice(77, None)).select())
-    torch.set_float32_matmul_precision("high")
-    try:
+    with matmul_precision("high"):
         problem.check(sample=100)
-    finally:
-        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
